@@ -242,6 +242,8 @@ static void take_back(kvr_client *client, struct op *op)
 
 void op_return(kvr_client *client, struct op *op, int status, uint32_t count, const char *reason)
 {
+    if (!op->ended)
+        op->result.elapsed_ns = clock_now_ns() - op->entry.submitted_ns;
     end(client, op, status, count, reason);
     take_back(client, op);
     doorbell_wake_client(client->channel, client->bell[1]);
@@ -310,6 +312,9 @@ static bool take_completion(kvr_client *client, const struct completion *complet
     if (!unwanted) {
         op->result.lease = lease;
         memcpy(op->result.hit_blocks, completion->hit_blocks, sizeof op->result.hit_blocks);
+        op->result.elapsed_ns = (int64_t)completion->elapsed_ns;
+        if (op->entry.opcode == OP_LOOKUP)
+            op->result.found = MAX(MIN(completion->found, op->entry.count), completion->count);
     }
     end(client, op, status_of(completion->outcome), completion->count,
         completion->outcome == OUTCOME_DONE ? "" : outcome_name(completion->outcome));

@@ -1,7 +1,8 @@
 /*
  * The client protocol: everything that a client and the sidecar share in memory, and the limits
  * that both enforce. Fields are in the host's byte order. Any change here, in attach.h or in the
- * payloads of message.h needs a new PROTOCOL_VERSION.
+ * payloads of message.h needs a new PROTOCOL_VERSION, except a field at the end of a completion:
+ * an older sidecar leaves it 0, and an older client does not read it.
  */
 #pragma once
 
@@ -99,6 +100,9 @@ struct completion {
     uint32_t count; /* leading keys hit, stored or loaded */
     uint64_t lease; /* lookup: 0 if count is 0 */
     uint32_t hit_blocks[HIT_SOURCES];
+    uint64_t elapsed_ns; /* from taking the entry off its ring */
+    uint32_t found;      /* lookup: the hit if every read had succeeded in time */
+    uint32_t unused;
 };
 
 /* One cache line, so that handing an entry over moves exactly one line between cores. */

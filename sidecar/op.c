@@ -51,7 +51,7 @@ static void record(const struct op *op, const struct completion *completion)
 {
     struct client *client = op->client;
     struct journal *journal = &client->control->journal;
-    int64_t now_ns = clock_now_ns();
+    int64_t now_ns = op->began_ns + (int64_t)completion->elapsed_ns;
     histogram_add(&journal->latencies[op->entry.opcode], now_ns - op->began_ns);
     COUNT(client, operation_microseconds, (uint64_t)((now_ns - op->began_ns) / MICROSECOND));
     if (op->entry.opcode == OP_LOOKUP && op->in_store)
@@ -80,6 +80,8 @@ static void finish(struct op *op, enum outcome outcome)
         outcome = OUTCOME_CLOSING;
     struct completion completion = {op->entry.id, outcome, op->request.count, op->request.lease};
     memcpy(completion.hit_blocks, op->request.hit_blocks, sizeof completion.hit_blocks);
+    completion.elapsed_ns = (uint64_t)(clock_now_ns() - op->began_ns);
+    completion.found = op->request.found;
     answer(client, completion);
     record(op, &completion);
     client->slot_busy[op->entry.id % RING_SLOTS] = false;
@@ -167,6 +169,15 @@ static enum step prepare(struct op *op, int *budget)
     return code == -EAGAIN ? STEP_AGAIN : STEP_DONE;
 }
 
+/*
+ * The store's clock is a little behind. On it, a lookup that was given no time would seem to have
+ * some left, and would ask the directory only to give up at once.
+ */
+static int64_t lookup_deadline_ns(const struct op *op)
+{
+    return op->entry.timeout_ns < MICROSECOND ? 0 : clock_after(op->began_ns, op->entry.timeout_ns);
+}
+
 static enum step step(struct op *op, int *budget)
 {
     struct store *store = op->client->control->store;
@@ -224,8 +235,7 @@ static int begin_request(struct client *client, const struct submission *entry, 
     op->began_ns = clock_now_ns();
     op->request.member = client->member;
     op->request.zone = client->zone;
-    op->request.deadline_ns =
-        entry->opcode == OP_LOOKUP ? clock_after(op->began_ns, entry->timeout_ns) : NEVER;
+    op->request.deadline_ns = entry->opcode == OP_LOOKUP ? lookup_deadline_ns(op) : NEVER;
     client->slot_busy[entry->id % RING_SLOTS] = true;
     client->ops_in_flight++;
     client->argument_bytes += entry->args_bytes;

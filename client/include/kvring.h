@@ -190,7 +190,14 @@ struct kvr_result {
     struct kvr_lease lease;
     const char *reason;               /* static text; empty after success */
     uint32_t hit_blocks[KVR_SOURCES]; /* lookup: the blocks of all groups, by where they were */
-    uint64_t reserved[4];
+    /*
+     * How long the work took, whenever the result is collected: without the wait for a fence, and
+     * for a staged copy with the library's part. 0 from a sidecar of release 0.1.
+     */
+    int64_t elapsed_ns;
+    /* Lookup: `count`, or more if reads were still under way at the timeout, or failed. */
+    uint32_t found;
+    uint32_t reserved[5];
 };
 
 /*

@@ -230,6 +230,7 @@ struct request {
     struct transfer transfer;
     enum outcome outcome;
     uint32_t count; /* leading keys hit, stored or loaded */
+    uint32_t found; /* lookup: the hit if every read had succeeded in time */
     uint32_t hit_blocks[HIT_SOURCES];
 
     /* The store's own. */

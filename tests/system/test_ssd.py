@@ -1,6 +1,7 @@
 """The SSD tier on a real file system, in each of its modes."""
 
 import errno
+import time
 
 import numpy as np
 import pytest
@@ -278,3 +279,27 @@ def test_a_disk_without_room_takes_down_only_its_own_ring(sidecars, engines, fol
     assert engine.fetch(KEYS) == 20
     assert [ring["state"] for ring in sidecar.ctl("ssd")] == ["down", "up"]
     assert "No space left" in sidecar.ring()["problem"]
+
+
+def test_a_lookup_with_no_time_gives_what_is_in_ram_and_says_how_much_more_there_is(start):
+    sidecar, engine = start()
+    engine.save(KEYS)
+    sidecar.ctl("evict")
+    assert engine.fetch(KEYS[:5]) == 5
+    with engine.cache.lookup(KEYS + chain("b", 3), timeout=0).wait() as hit:
+        assert (hit.count, hit.found) == (5, 20)
+    eventually(lambda: sidecar["blocks"] == 20)
+    with engine.cache.lookup(KEYS, timeout=0).wait() as hit:
+        assert (hit.count, hit.found, hit.sources.ssd) == (20, 20, 15)
+
+
+def test_an_operations_time_does_not_depend_on_when_it_is_collected(start):
+    sidecar, engine = start()
+    engine.save(KEYS)
+    began = time.monotonic()
+    lookup = engine.cache.lookup(KEYS)
+    eventually(lambda: sidecar["hit_keys"] == 20)
+    ended = time.monotonic()
+    time.sleep(0.05)
+    lookup.wait().release()
+    assert 0 < lookup.seconds <= ended - began

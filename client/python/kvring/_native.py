@@ -122,7 +122,9 @@ class Result(Structure):
         ("lease", Lease),
         ("reason", c_char_p),
         ("hit_blocks", c_uint32 * 4),
-        ("reserved", c_uint64 * 4),
+        ("elapsed_ns", c_int64),
+        ("found", c_uint32),
+        ("reserved", c_uint32 * 5),
     )
 
 

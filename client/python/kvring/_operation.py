@@ -51,10 +51,11 @@ class Hit:
 
     A hit that is dropped releases itself, unless its token was taken or it was pickled: then
     another process may be using it, and only `release()` or the sidecar's timeout ends it.
+    `found` is more than `count` if reads were still under way at the lookup's timeout, or failed.
     """
 
     def __init__(self, token: Token, handle: Handle | None = None) -> None:
-        self.count = token.keys
+        self.count = self.found = token.keys
         self.sources = Sources()
         self._token = token
         self._handle = handle if token.number else None
@@ -118,10 +119,12 @@ class Collector:
 
 
 class Operation(Generic[T]):
-    """Something submitted. `error` says why it fell short, once it has ended."""
+    """Something submitted. Once it has ended, `error` says why it fell short, and `seconds` how
+    long the work took, however late that was noticed."""
 
     def __init__(self, collector: Collector) -> None:
         self.error: Error | None = None
+        self.seconds = 0.0
         self._collector = collector
         self._id = 0
         self._ended = False
@@ -152,6 +155,7 @@ class Operation(Generic[T]):
 
     def _end(self, result: _native.Result) -> None:
         self._count = result.count
+        self.seconds = result.elapsed_ns / 1e9
         if result.status:
             self.error = Error(result.reason.decode(), -result.status)
         self._ended = True
@@ -191,6 +195,7 @@ class Lookup(Operation[Hit]):
         token = Token(result.lease.boot_id, result.lease.number, result.count)
         self._hit = Hit(token, self._collector.handle)
         self._hit.sources = Sources(*result.hit_blocks)
+        self._hit.found = result.found
         super()._end(result)
 
     def _value(self) -> Hit:
