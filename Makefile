@@ -120,8 +120,12 @@ $(BUILD)/lib/pkgconfig/kvring.pc: client/kvring.pc.in client/include/kvring.h ba
 	@mkdir -p $(@D)
 	@sed 's|@PREFIX@|$(abspath $(BUILD))|; s|@VERSION@|$(VERSION)|' $< >$@
 
+# With the entry point that pip would install, by which vLLM's workers load the plugin.
+PYTHON_METADATA := $(BUILD)/python/kvring-$(VERSION).dist-info
 $(PYTHON_PACKAGE): $(BUILD)/lib/libkvring.so $(shell find client/python/kvring -name '*.py')
-	@rm -rf $(@D) && mkdir -p $(BUILD)/python && cp -r client/python/kvring $(@D)
+	@rm -rf $(BUILD)/python && mkdir -p $(PYTHON_METADATA) && cp -r client/python/kvring $(@D)
+	@printf 'Metadata-Version: 2.1\nName: kvring\nVersion: $(VERSION)\n' >$(PYTHON_METADATA)/METADATA
+	@printf '[vllm.general_plugins]\nkvring = kvring.vllm:register\n' >$(PYTHON_METADATA)/entry_points.txt
 	@cp $< $@
 
 # ---- Python environments ----

@@ -10,14 +10,15 @@ os.environ |= ENVIRONMENT
 
 
 @pytest.fixture
-def rigs(sidecars):
+def rigs(sidecars, monkeypatch):
     """Makes engines around the real scheduler. None may hold a block once it is idle."""
-    from harness.vllm_rig import Rig
+    from harness.vllm_rig import Clock, Rig
 
-    made = []
+    made, clock = [], Clock()
+    monkeypatch.setattr("kvring.vllm.clock.now", clock)
 
     def make(sidecar, *specs, **options):
-        made.append(Rig(sidecar.socket, *specs, **options))
+        made.append(Rig(sidecar.socket, clock, *specs, **options))
         return made[-1]
 
     yield make

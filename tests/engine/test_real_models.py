@@ -17,7 +17,7 @@ import pytest
 from harness.cluster import free_port
 from harness.sidecar import eventually
 from harness.tiny_models import VOCABULARY, make_adapter, make_eagle, make_model
-from harness.vllm_process import Vllm, with_connector
+from harness.vllm_process import ALWAYS_LOAD, Vllm, with_connector
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -42,6 +42,7 @@ def expected(llama, tmp_path_factory):
 @pytest.fixture
 def start(sidecar, folder, llama):
     def start(model=llama, settings=None, transfer=None, cached=True, **options):
+        settings = ALWAYS_LOAD | (settings or {})
         connector = with_connector(sidecar.socket, settings, **transfer or {}) if cached else {}
         return Vllm(
             folder / f"log{len(os.listdir(folder))}", model=model, **SMALL | connector | options
@@ -140,7 +141,7 @@ def test_one_engine_prefills_and_another_decodes_beside_another_connector(
     ) as producer:
         producer.generate(TEXT, tokens=1)
         eventually(lambda: sidecar["blocks"] == BLOCKS)
-    ours = with_connector(sidecar.socket, kv_role="kv_consumer")["kv_transfer_config"]
+    ours = with_connector(sidecar.socket, ALWAYS_LOAD, kv_role="kv_consumer")["kv_transfer_config"]
     theirs = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
     theirs["kv_connector_extra_config"] = {"shared_storage_path": str(folder / "theirs")}
     multi = {"kv_connector": "MultiConnector", "kv_connector_module_path": None}

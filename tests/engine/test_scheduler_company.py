@@ -6,7 +6,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorLogging,
     KVConnectorProm,
 )
+from vllm.v1.outputs import KVConnectorOutput
 
+from harness.sidecar import eventually
 from harness.vllm_process import with_connector
 from harness.vllm_rig import BLOCK, FULL, prompt
 
@@ -52,6 +54,18 @@ def test_a_step_in_which_another_connectors_load_failed_is_not_saved(sidecars, r
     rig.ask(TEXT)
     copies.held.clear()
     assert rigs(first).ask(TEXT) == 5 * BLOCK
+
+
+def test_under_the_v2_runner_such_a_step_ends_all_saving(sidecar, rigs, said):
+    rig = rigs(sidecar, as_on_a_gpu=True)
+    rig.add(TEXT)
+    output, connector = rig.scheduler.schedule(), rig.scheduler.connector
+    connector._scheduler._tracked[next(iter(output.num_scheduled_tokens))].unproven_steps = 2
+    rig.in_flight.append((output, rig.execute(output)))
+    connector.update_connector_output(KVConnectorOutput(invalid_block_ids={1}))
+    saves = eventually(lambda: sidecar["saves"])
+    assert (rig.ask(prompt("b", 100)), sidecar["saves"], len(said)) == (0, saves, 1)
+    assert "another connector's load failed" in said[0]
 
 
 def test_a_policy_that_would_fail_requests_is_named_with_its_fix(sidecar, rigs, said):

@@ -1,7 +1,6 @@
 """Aborts, preemptions, answers and failures in every order, against vLLM's real scheduler."""
 
 import itertools
-import time
 
 import pytest
 from vllm.v1 import kv_cache_interface as kv
@@ -67,9 +66,9 @@ def is_answered(request):
     ("specs", "options"),
     [
         (layers(FULL), {}),
-        (layers(FULL, WINDOW), {"async_scheduling": True, "tensor_parallel_size": 2}),
+        (layers(FULL, WINDOW), {"as_on_a_gpu": True, "tensor_parallel_size": 2}),
     ],
-    ids=["plain", "hybrid on two ranks, asynchronous"],
+    ids=["plain", "hybrid on two ranks, as on a GPU"],
 )
 def test_every_order_of_events_gives_right_tokens_and_frees_each_block_once(
     sidecar, rigs, copies, specs, options, load_fails
@@ -178,11 +177,11 @@ def test_an_answer_to_a_longer_question_is_cut_to_the_present_one(sidecar, rigs,
 
 def test_a_slow_lookup_holds_up_no_other_request(sidecars, rigs, folder):
     sidecar = sidecars("--ssd-dir", folder / "ssd", "--ssd-size", "3MiB")
-    rig = rigs(sidecar, settings={"lookup_timeout": "30s"})
+    rig = rigs(sidecar, settings={"lookup_timeout": "30s", "always_load": True})
     rig.ask(TEXT)
     sidecar.ctl("evict")
     with sidecar.stuck("ssd"):
-        slow, quick = rig.add(TEXT), rig.add(prompt("b", 100))
+        slow, quick = rig.add(TEXT), rig.add(prompt("b", 60))
         rig.run(quick.is_finished)
         assert slow.status == RequestStatus.WAITING
     rig.run()
@@ -190,7 +189,7 @@ def test_a_slow_lookup_holds_up_no_other_request(sidecars, rigs, folder):
 
 
 def test_a_long_queue_is_not_all_looked_up_at_once(sidecar, rigs, copies):
-    rig = rigs(sidecar)
+    rig = rigs(sidecar, blocks=256, max_num_seqs=128)
     copies.hold("lookup")
     requests = [rig.add(prompt(number, 40), count=1) for number in range(100)]
     steps(rig)
@@ -250,6 +249,7 @@ def test_a_step_whose_load_failed_spoils_neither_the_cache_nor_a_request_beside_
     ("specs", "options", "reason"),
     [
         (layers(FULL), {"async_scheduling": True}, "--no-async-scheduling"),
+        (layers(FULL), {"as_on_a_gpu": True}, "VLLM_USE_V2_MODEL_RUNNER=0"),
         (layers(FULL, WINDOW), {}, "only full attention"),
     ],
 )
@@ -300,6 +300,6 @@ def test_one_engine_prefills_and_another_decodes_from_its_blocks(sidecar, rigs, 
 
 
 def test_a_promise_that_is_not_kept_costs_only_the_lookup_timeout(sidecar, rigs):
-    rig, start = rigs(sidecar, settings={"lookup_timeout": 0.2}), time.monotonic()
+    rig = rigs(sidecar, settings={"lookup_timeout": 0.2}, token_seconds=0)
     assert rig.ask(TEXT, transfer_params={"kvring_saved_tokens": 5 * BLOCK}) == 0
-    assert time.monotonic() - start >= 0.2
+    assert 0.2 <= rig.clock() < 0.25

@@ -37,7 +37,8 @@ def with_states(config):
 
 
 def with_eagle(config):
-    """Enough of a drafter's settings for the scheduler and the connector. It proposes nothing."""
+    """Enough of a drafter's settings for the scheduler and the connector. Only an asynchronous
+    scheduler gives it drafts to verify."""
 
     class Drafter(SimpleNamespace):
         def __getattr__(self, name):
@@ -96,9 +97,11 @@ MODELS = {
 }
 
 
+@pytest.mark.parametrize("as_on_a_gpu", [False, True], ids=["V1", "V2, asynchronous"])
 @pytest.mark.parametrize("model", MODELS)
-def test_a_second_engine_loads_what_the_first_computed(sidecar, rigs, said, model):
+def test_a_second_engine_loads_what_the_first_computed(sidecar, rigs, said, model, as_on_a_gpu):
     specs, options, blocks = MODELS[model]
+    options = options | {"as_on_a_gpu": as_on_a_gpu}
     assert rigs(sidecar, specs, **options).ask(TEXT) == 0
     second = rigs(sidecar, specs, **options)
     assert second.ask(TEXT) == blocks * BLOCK
@@ -118,6 +121,13 @@ def test_ranks_with_equal_bytes_store_them_once(sidecar, rigs):
 def test_a_window_loads_only_its_last_blocks(sidecar, rigs):
     rig = rigs(sidecar, layers(FULL, WINDOW))
     assert [rig.ask(TEXT), rig.ask(TEXT), sidecar["loaded_blocks"]] == [0, 7 * BLOCK, 7 + 3]
+
+
+def test_what_was_generated_with_drafts_that_were_partly_rejected_is_saved_right(sidecar, rigs):
+    specs, options, _ = MODELS["eagle"]
+    rig, first = rigs(sidecar, specs, as_on_a_gpu=True, **options), prompt("a", 40)
+    rig.ask(first, count=150)
+    assert rig.ask(first + continuation(first, 150) + prompt("b", 9)) == 4 * BLOCK
 
 
 @pytest.mark.parametrize("model", ["plain", "sliding-window hybrid", "asynchronous scheduling"])

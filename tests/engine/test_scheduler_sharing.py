@@ -1,13 +1,9 @@
 """What must never share blocks: adapters, media, salts, and the times before and after a reset."""
 
 import hashlib
-import os
 from types import SimpleNamespace
 
 import pytest
-from vllm.config import LoRAConfig
-from vllm.lora.request import LoRARequest
-from vllm.lora.worker_manager import WorkerLoRAManager
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.worker.worker_base import WorkerBase
 
@@ -35,23 +31,6 @@ class Worker(WorkerBase):
         pass
 
 
-def with_adapters(config):
-    config.lora_config = LoRAConfig(max_loras=4)
-
-
-def write_adapter(path, weights, alpha=8):
-    path.mkdir(exist_ok=True)
-    (path / "adapter_config.json").write_text(f'{{"lora_alpha": {alpha}}}')
-    (path / "adapter_model.safetensors").write_text(weights)
-    os.utime(path / "adapter_model.safetensors", (1, 1))
-    return {"lora_request": LoRARequest("name", 1, str(path)), "meaning": (weights, alpha)}
-
-
-def read_adapter(adapter):
-    with pytest.raises(Exception, match="NoneType"):  # only the connector's wrapper is to run
-        WorkerLoRAManager._load_adapter(None, adapter["lora_request"])
-
-
 def test_two_salts_share_nothing(sidecar, rigs):
     rig = rigs(sidecar)
     salts = [None, "one", "two", "one"]
@@ -65,42 +44,6 @@ def test_the_two_kinds_of_fp8_share_nothing(sidecar, rigs):
         )
 
     assert [start(kind).ask(TEXT) for kind in ("fp8_e4m3", "fp8_e5m2", "fp8_e4m3")] == [0, 0, HIT]
-
-
-def test_an_adapter_is_known_by_its_files_and_not_by_its_name(sidecar, rigs, folder):
-    rig = rigs(sidecar, adjust=with_adapters)
-    versions = [("one", 8), ("two", 8), ("one", 16), ("one", 8)]
-    hits = [rig.ask(TEXT, **write_adapter(folder / "lora", *version)) for version in versions]
-    assert [rig.ask(TEXT), *hits] == [0, 0, 0, 0, HIT]
-
-
-def test_an_adapter_that_cannot_be_read_is_not_cached(sidecar, rigs, folder):
-    rig, lora = rigs(sidecar, adjust=with_adapters), LoRARequest("name", 1, str(folder / "none"))
-    assert [rig.ask(TEXT, lora_request=lora) for _ in range(2)] == [0, 0]
-    assert sidecar["saves"] == 0
-
-
-def test_an_adapter_whose_files_changed_after_it_was_loaded_neither_saves_nor_loads(
-    sidecar, rigs, folder
-):
-    old = write_adapter(folder / "lora", "old")
-    rig = rigs(sidecar, adjust=with_adapters)
-    read_adapter(old)
-    new = write_adapter(folder / "lora", "new")
-    assert (rig.ask(TEXT, **old), sidecar["blocks"]) == (0, 0)
-    assert rigs(sidecar, adjust=with_adapters).ask(TEXT, **new) == 0
-    assert (rig.ask(TEXT, **old), sidecar["loads"]) == (0, 0)
-
-
-def test_blocks_that_vllm_kept_of_an_earlier_adapter_are_not_saved_for_the_new(
-    sidecar, rigs, folder
-):
-    rig = rigs(sidecar, adjust=with_adapters, enable_prefix_caching=True)
-    rig.ask(TEXT, **write_adapter(folder / "lora", "old"))
-    new = write_adapter(folder / "lora", "new")
-    rig.add(TEXT, **new)  # vLLM's own cache answers it wrongly
-    rig.run()
-    assert rigs(sidecar, adjust=with_adapters).ask(TEXT, **new) == 0
 
 
 @pytest.mark.parametrize(
@@ -201,31 +144,3 @@ def test_old_blocks_that_vllm_kept_across_an_update_are_gone_after_its_own_reset
         rig.run()
     assert rig.scheduler.reset_prefix_cache()
     assert rig.ask(TEXT) == 0
-
-
-def test_engines_that_apply_an_adapter_to_other_modules_share_only_the_base_model(
-    sidecar, rigs, folder
-):
-    def start(modules):
-        return rigs(
-            sidecar,
-            adjust=lambda config: setattr(
-                config, "lora_config", LoRAConfig(target_modules=modules)
-            ),
-        )
-
-    lora, engines = write_adapter(folder / "lora", "one"), [start(None), start(["v_proj"])]
-    assert [(rig.ask(TEXT), rig.ask(TEXT, **lora)) for rig in engines] == [(0, 0), (HIT, 0)]
-
-
-def test_a_request_that_began_with_an_old_adapter_saves_nothing_once_the_new_is_read(
-    sidecar, rigs, folder
-):
-    old, rig = write_adapter(folder / "lora", "old"), rigs(sidecar, adjust=with_adapters)
-    read_adapter(old)
-    new = write_adapter(folder / "lora", "new")
-    request = rig.add(TEXT, count=2 * BLOCK, **old)
-    rig.run(lambda: request.num_output_tokens > 2)
-    read_adapter(new)
-    rig.run()
-    assert sidecar["blocks"] == 0

@@ -2,6 +2,7 @@
 
 A block's bytes are a function of its layer, its shard and the tokens that decide it. The model
 checks every block that it attends to, and samples a wrong token from a wrong one, as any would.
+Time is made up too: it passes only as steps end, by what each would have cost.
 """
 
 import copy
@@ -12,16 +13,14 @@ import pickle
 import tempfile
 import time
 import zlib
-from collections import deque
+from collections import Counter, deque
 from pathlib import Path
 
 import numpy as np
 import torch
 from vllm import EngineArgs, SamplingParams
-from vllm.config import KVTransferConfig
-from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.config import KVTransferConfig, VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.utils.hashing import sha256
 from vllm.v1 import kv_cache_interface as kv
 from vllm.v1.core import kv_cache_utils
@@ -29,18 +28,31 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import register_all_kvcache_specs
 from vllm.v1.kv_cache_layout import KVCacheLayout
-from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.utils import allocate_kv_cache
 
 from harness.vllm_process import with_connector
+from harness.vllm_runners import Worker
 
 BLOCK = 32
 WRONG = 1
 ATTENTION = {"block_size": BLOCK, "num_kv_heads": 2, "head_size": 8, "dtype": torch.float16}
 FULL = kv.FullAttentionSpec(**ATTENTION)
 INSTANCES = itertools.count()
+
+
+class ConfigWithV2(VllmConfig):
+    use_v2_model_runner = True
+
+
+class Clock:
+    def __init__(self):
+        self.seconds = 0.0
+
+    def __call__(self):
+        return self.seconds
 
 
 def layers(*specs):
@@ -80,13 +92,10 @@ class Rank:
         config = copy.copy(config)
         config.parallel_config = copy.copy(config.parallel_config)
         config.parallel_config.rank = number
-        self.is_last = number >= config.parallel_config.world_size - rig.tp
-        self.connector = KVConnectorFactory.create_connector(
-            config, KVConnectorRole.WORKER, kv_config
-        )
         kernel = [rig.kernel_block or group.kv_cache_spec.block_size for group in self.groups]
         self.tensors = allocate_kv_cache(kv_config, torch.device("cpu"), rig.layout, kernel)
-        self.connector.register_kv_caches(rig.tamper(number, self.tensors))
+        self.worker = Worker(config, kv_config, rig.tamper(number, self.tensors))
+        self.connector = self.worker.connector
         self.pages = {
             name: tensor.view(torch.uint8).unflatten(0, (kv_config.num_blocks, -1)).numpy()
             for name, tensor in self.tensors.items()
@@ -119,57 +128,54 @@ class Rank:
         for at in range((work.end - 1 if is_state else work.start) // size, -(-work.end // size)):
             pages[table[at]] = expected(at, work.end) if work.sound else 0xEE
 
-    def execute(self, output, works):
-        connector = self.connector
-        connector.bind_connector_metadata(pickle.loads(pickle.dumps(output.kv_connector_metadata)))
-        if output.has_sync_kv_loads:
-            connector.start_load_kv(None)
+    def forward(self, works):
         for index, group in enumerate(self.groups):
-            for name in group.layer_names if works else ():
+            for name in group.layer_names:
                 if "indexer" not in name:
-                    connector.wait_for_layer_load(name)
+                    self.connector.wait_for_layer_load(name)
                 spec = getattr(group.kv_cache_spec, "kv_cache_specs", {}).get(
                     name, group.kv_cache_spec
                 )
                 for work in works:
                     self.attend(name, spec, work.tables[index], work)
-        if not output.has_sync_kv_loads:
-            connector.start_load_kv(None)
-        # With a drafter, the older model runner asks only the last stage to save, and late.
-        deferred = self.rig.lookahead and works
-        if not deferred:
-            connector.wait_for_save()
-        results = connector.get_transfer_results(output.finished_req_ids)
-        report = KVConnectorOutput(
-            finished_sending=results.finished_sending,
-            finished_recving=results.finished_recving,
-            failed_recving=results.failed_recving,
-            invalid_block_ids=connector.get_block_ids_with_load_errors(),
-            kv_connector_stats=connector.get_kv_connector_stats(),
-            kv_connector_worker_meta=pickle.loads(
-                pickle.dumps(connector.build_connector_worker_meta())
-            ),
-        )
-        if deferred and self.is_last:
-            connector.wait_for_save()
-        connector.clear_connector_metadata()
-        return report
+
+    def execute(self, output, works):
+        """Everything between the scheduler and a worker is pickled on its way."""
+        output = copy.copy(output)
+        output.kv_connector_metadata = pickle.loads(pickle.dumps(output.kv_connector_metadata))
+        for work in works:
+            if lora := work.request.lora_request:
+                work.salt = self.worker.model_runner.lora_manager.use(lora)
+        forward = functools.partial(self.forward, works) if works else None
+        return pickle.loads(pickle.dumps(self.worker.execute(output, forward)))
 
 
 class Work:
-    def __init__(self, rig, request, count):
+    def __init__(self, rig, request, count, drafts):
         self.request, self.tokens = request, request.whole_text
         self.end = request.num_computed_tokens
-        self.start, self.sound = self.end - count, True
+        self.start, self.sound, self.accepted = self.end - count, True, 0
+        if drafts:  # the scheduler runs ahead as if all were right, and only some are
+            self.start = getattr(request, "settled_tokens", self.start)
+            self.accepted = drafts if self.start % 3 else 0
+            self.end = self.start + 1 + self.accepted
+        request.settled_tokens = self.end
         self.samples = not request.is_prefill_chunk
         self.tables = rig.scheduler.kv_cache_manager.get_block_ids(request.request_id)
         self.salt = request.meaning() if callable(request.meaning) else request.meaning
+
+    def sample(self):
+        if not self.samples:
+            return []
+        right = self.tokens[self.end - self.accepted : self.end + 1]
+        return right if self.sound else [WRONG] * len(right)
 
 
 class Rig:
     def __init__(
         self,
         socket,
+        clock,
         specs=None,
         *,
         blocks=64,
@@ -182,8 +188,13 @@ class Rig:
         tamper=lambda rank, tensors: tensors,
         settings=None,
         async_scheduling=False,
+        as_on_a_gpu=False,
+        step_seconds=0.001,
+        token_seconds=0.005,
         **options,
     ):
+        """`as_on_a_gpu` is vLLM's default there: the V2 model runner, scheduled asynchronously."""
+        self.clock, self.step_seconds, self.token_seconds = clock, step_seconds, token_seconds
         self.layout, self.kernel_block, self.tamper = KVCacheLayout[layout], kernel_block, tamper
         self.replicated, self.lookahead, self.weights = replicated, lookahead, 0
         self.config = config = copy.deepcopy(base_config(tuple(options.items())))
@@ -196,12 +207,15 @@ class Rig:
         config.model_config.max_model_len = min(
             config.model_config.max_model_len, (blocks - 1) * BLOCK
         )
-        config.scheduler_config.async_scheduling = async_scheduling  # the CPU back end turns it off
+        # The CPU back end has turned both off.
+        config.scheduler_config.async_scheduling = async_scheduling or as_on_a_gpu
+        if as_on_a_gpu:
+            config.__class__ = ConfigWithV2
         adjust(config)
         self.tp = config.parallel_config.tensor_parallel_size
         self.start(config, specs or layers(FULL, FULL))
         self.in_flight, self.stats, self.transfer_params = deque(), [], {}
-        self.computed_tokens = 0
+        self.computed_tokens = self.prefilled_tokens = self.steps = 0
 
     def start(self, config, specs):
         register_all_kvcache_specs(config)
@@ -236,7 +250,7 @@ class Rig:
         parameters = SamplingParams(max_tokens=count, ignore_eos=True, extra_args=extra)
         name = name or f"request{next(INSTANCES)}"
         request = Request(name, tokens, parameters, None, block_hasher=self.hasher, **options)
-        request.whole_text, request.meaning = tokens + continuation(tokens, count + 1), meaning
+        request.whole_text, request.meaning = tokens + continuation(tokens, count + 6), meaning
         self.scheduler.add_request(request)
         return request
 
@@ -250,12 +264,17 @@ class Rig:
 
     def execute(self, output):
         scheduled = output.num_scheduled_tokens
+        drafts = output.scheduled_spec_decode_tokens
         works = [
-            Work(self, self.scheduler.requests[name], count) for name, count in scheduled.items()
+            Work(self, self.scheduler.requests[name], count, len(drafts.get(name, ())))
+            for name, count in scheduled.items()
         ]
+        for work in works:
+            prompt_end = min(work.end, work.request.num_prompt_tokens)
+            self.prefilled_tokens += max(prompt_end - work.start, 0)
         self.computed_tokens += output.total_num_scheduled_tokens
         reports = [rank.execute(output, works) for rank in self.ranks]
-        sampled = [[w.tokens[w.end] if w.sound else WRONG] if w.samples else [] for w in works]
+        sampled = [work.sample() for work in works]
         indices = {name: i for i, name in enumerate(scheduled)}
         return self.aggregator.aggregate(
             [
@@ -266,13 +285,17 @@ class Rig:
 
     def step(self):
         """With asynchronous scheduling, a step's results are heard only after the next is made."""
+        self.steps += 1
         output = self.scheduler.schedule()
         self.in_flight.append((output, self.execute(output)))
         while len(self.in_flight) >= self.config.max_concurrent_batches:
             self.hear()
 
     def hear(self):
-        for outputs in self.scheduler.update_from_output(*self.in_flight.popleft()).values():
+        output, results = self.in_flight.popleft()
+        tokens = output.total_num_scheduled_tokens
+        self.clock.seconds += self.step_seconds + tokens * self.token_seconds if tokens else 0.001
+        for outputs in self.scheduler.update_from_output(output, results).values():
             self.transfer_params |= {
                 one.request_id: one.kv_transfer_params for one in outputs.outputs
             }
@@ -289,10 +312,25 @@ class Rig:
 
     def ask(self, tokens, count=4, **options):
         """Checks the answer, and returns how many of the prompt's tokens were not computed."""
-        before, request = self.computed_tokens, self.add(tokens, count, **options)
+        before, request = self.prefilled_tokens, self.add(tokens, count, **options)
         self.run()
         assert list(request.output_token_ids) == continuation(tokens, count)
-        return len(tokens) + count - 1 - (self.computed_tokens - before)
+        return len(tokens) - (self.prefilled_tokens - before)
+
+    def first_token(self, request):
+        """The steps and the made-up seconds from now until it has one."""
+        steps, began = self.steps, self.clock()
+        self.run(lambda: request.num_output_tokens)
+        return self.steps - steps, self.clock() - began
+
+    def count(self, metric):
+        """One of the connector's counters so far, by tier."""
+        totals = Counter()
+        for data in filter(None, (step.kv_connector_stats for step in self.stats)):
+            for key, values in data.items():
+                if key.startswith(metric):
+                    totals[key.partition(":")[2]] += sum(values)
+        return dict(totals)
 
     def assert_all_blocks_are_free(self):
         assert self.pool.get_num_free_blocks() == len(self.pool.blocks) - 1

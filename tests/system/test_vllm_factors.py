@@ -1,14 +1,12 @@
 """The connector's namespace and settings, which need no vLLM. tests/engine uses the real one."""
 
-import os
 from functools import reduce
 from types import SimpleNamespace as Config
 
 import pytest
 
-from kvring.vllm.factors import derive_factors
+from kvring.vllm.factors import derive_factors, separate_drafter
 from kvring.vllm.settings import Settings
-from kvring.vllm.weights import weights_identity
 
 COMMIT = "0123456789abcdef0123456789abcdef01234567"
 
@@ -38,7 +36,9 @@ def factors(changes=(), backend="FLASH_ATTN"):
     for path, value in dict(changes).items():
         *parents, name = path.split(".")
         setattr(reduce(getattr, parents, config), name, value)
-    return derive_factors(config, [backend], None, "unknown")
+    draft = separate_drafter(config)
+    identities = [one and f"{one.model}@{one.revision}" for one in (config.model_config, draft)]
+    return derive_factors(config, [backend], *identities)
 
 
 def drafter(method, draft=None):
@@ -89,7 +89,6 @@ def test_whatever_changes_the_bytes_splits_the_namespace(monkeypatch):
         {"model_config.hf_text_config.rope_parameters": {"rope_theta": 1e6}},
         longrope,
         longrope | {"model_config.max_model_len": 131072},
-        {"load_config.load_format": "dummy"},
         {"cache_config.cache_dtype": "fp8_e4m3"},
         {"cache_config.cache_dtype": "fp8_e5m2"},
         {"cache_config.block_size": 32},
@@ -117,30 +116,6 @@ def test_whatever_changes_the_bytes_splits_the_namespace(monkeypatch):
 )
 def test_what_leaves_the_bytes_alone_shares_it(change):
     assert factors(change) == factors()
-
-
-def test_local_weights_are_known_by_their_files_and_not_their_folder(folder):
-    (folder / "a").mkdir()
-    weights = folder / "a/model.safetensors"
-    weights.write_bytes(bytes(1 << 20))
-    os.utime(weights, (1, 1))
-    original = weights_identity(str(folder / "a"), None)
-    (folder / "a").rename(folder / "b")
-    weights = folder / "b/model.safetensors"
-    assert weights_identity(str(folder / "b"), None) == original
-
-    os.utime(weights, (2, 2))
-    touched = weights_identity(str(folder / "b"), None)
-    weights.write_bytes(bytes(1 << 19) + b"\1" * (1 << 19))
-    os.utime(weights, (1, 1))
-    assert len({original, touched, weights_identity(str(folder / "b"), None)}) == 3
-
-
-def test_weights_that_nothing_pins_are_unknown():
-    assert (
-        factors({"model_config.model": "s3://a/b", "model_config.revision": None})["model"]
-        == "unknown"
-    )
 
 
 def test_a_misspelt_setting_is_refused_by_name():

@@ -17,9 +17,13 @@ def __getattr__(name: str) -> Any:
 
 
 def register() -> None:
-    """vLLM calls this as a plugin, so that the connector's name is enough to find it."""
+    """vLLM calls this as a plugin, so that the connector's name is enough to find it, and so
+    that the connector sees the weights being loaded."""
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
+    from kvring.vllm import hooks, identity
+
+    hooks.when_a_worker_is_made(identity.watch_loading)
     try:
         KVConnectorFactory.register_connector("KvringConnector", __name__, "KvringConnector")
     except ValueError:  # plugins may be loaded more than once

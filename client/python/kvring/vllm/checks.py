@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import logging
 from typing import Any
 
@@ -11,17 +10,6 @@ from kvring.vllm.groups import Geometry
 logger = logging.getLogger("vllm.kvring")
 
 _FIX = 'add "kv_load_failure_policy": "recompute" to'
-
-
-def outermost_transfer_config(own: Any) -> Any:
-    """A MultiConnector shows each child only its own part, though the outer policy is what counts.
-    It is making this one now, so it is among the callers."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        caller = frame.f_locals.get("self")
-        if caller is not None and type(caller).__name__ == "MultiConnector":
-            own = caller._kv_transfer_config
-    return own
 
 
 def check_failure_policy(own: Any, outer: Any) -> None:
@@ -44,6 +32,8 @@ def check_failure_policy(own: Any, outer: Any) -> None:
 
 def why_not_layer_by_layer(config: Any, kv_cache_config: Any, geometry: Geometry) -> str | None:
     """A load within a step can fail, and vLLM takes such a step back only in the plainest case."""
+    if config.use_v2_model_runner:  # it would go on from the tokens that failed to load
+        return "needs the older model runner, VLLM_USE_V2_MODEL_RUNNER=0"
     if config.max_concurrent_batches > 1:
         return "needs --no-async-scheduling and no pipeline parallelism"
     if len(kv_cache_config.kv_cache_groups) > 1 or geometry.groups[0].window:

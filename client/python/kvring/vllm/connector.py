@@ -14,8 +14,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 import kvring
-from kvring.vllm import checks, groups, hooks, memory, register, stats
-from kvring.vllm.factors import derive_factors
+from kvring.vllm import callers, checks, groups, hooks, layout, memory, register, stats
+from kvring.vllm.adapters import HeldAdapters
+from kvring.vllm.identity import identify_engine
 from kvring.vllm.messages import Orders, Report
 from kvring.vllm.scheduler import SchedulerSide, say_caching_is_off
 from kvring.vllm.settings import Settings
@@ -36,7 +37,7 @@ class KvringConnector(KVConnectorBase_V1, SupportsHMA):
         transfer = vllm_config.kv_transfer_config
         self._settings = Settings.read(transfer.kv_connector_extra_config)
         self._instance = f"vllm-{transfer.engine_id}-{vllm_config.instance_id}"
-        outer = checks.outermost_transfer_config(transfer)
+        outer = callers.outermost_transfer_config(transfer)
         self._is_alone = outer is transfer
         self._recorder = stats.Recorder()
         self._scheduler: SchedulerSide | None = None
@@ -65,6 +66,10 @@ class KvringConnector(KVConnectorBase_V1, SupportsHMA):
     @classmethod
     def requires_piecewise_for_cudagraph(cls, extra_config: dict[str, Any]) -> bool:
         return Settings.read(extra_config).layer_by_layer
+
+    @classmethod
+    def get_required_kvcache_layout(cls, vllm_config: Any) -> str | None:
+        return layout.wanted_layout(vllm_config)
 
     def _instance_in(self, era: str) -> str:
         return f"{self._instance}-{era[:8]}" if era else self._instance
@@ -144,6 +149,8 @@ class KvringConnector(KVConnectorBase_V1, SupportsHMA):
         if self._scheduler:
             report = connector_output.kv_connector_worker_meta
             self._scheduler.hear(report, connector_output.finished_recving)
+            if connector_output.invalid_block_ids and self._vllm_config.use_v2_model_runner:
+                self._scheduler.other_load_failed()
 
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, int] | None]:
         return False, self._scheduler.finished(request) if self._scheduler else None
@@ -154,8 +161,8 @@ class KvringConnector(KVConnectorBase_V1, SupportsHMA):
         return bool(self._scheduler and self._scheduler.frees_blocks_soon())
 
     def has_pending_push_work(self) -> bool:
-        """Keeps an idle engine stepping until the workers have reported their saves."""
-        return bool(self._scheduler and self._scheduler.holds_blocks())
+        """Keeps an idle engine stepping until its saves and lookups have ended."""
+        return bool(self._scheduler and self._scheduler.needs_more_steps())
 
     def reset_cache(self) -> bool:
         if self._scheduler:
@@ -170,34 +177,26 @@ class KvringConnector(KVConnectorBase_V1, SupportsHMA):
         replicas = groups.replicas(self._vllm_config, self._kv_cache_config, geometry)
         self._shard, self._shards = rank // replicas, parallel.world_size // replicas
         stage_ranks = parallel.world_size // parallel.pipeline_parallel_size
-        self._factors: dict[str, str] = {}
         self._is_last_stage = rank >= parallel.world_size - stage_ranks
-        self._worker = WorkerSide(self._attach_worker, rank, replicas, self._recorder)
-        hooks.listen(self._worker, uses_adapters=self._vllm_config.lora_config is not None)
+        worker = callers.worker()
+        self._identity = identify_engine(self._vllm_config, self._settings, worker, self._instance)
+        adapters = HeldAdapters(
+            getattr(getattr(worker, "model_runner", None), "lora_manager", None),
+            # Each rank then reads only its own experts, and some ranks are another engine's.
+            not (parallel.enable_expert_parallel and parallel.data_parallel_size > 1),
+        )
+        self._worker = WorkerSide(self._attach_worker, rank, replicas, adapters, self._recorder)
+        hooks.listen(self._worker)
 
     def _attach_worker(self, described: memory.Memory, era: str) -> kvring.Cache:
-        # Once only: later, the files may no longer be what was loaded.
-        self._factors = self._factors or self._derive_factors(described)
         return kvring.attach(
             described.groups,
-            self._factors | ({"era": era} if era else {}),
+            self._identity.factors(described.backends) | ({"era": era} if era else {}),
             socket=self._settings.socket,
             instance=self._instance_in(era),
             shard=self._shard,
             shards=self._shards,
         )
-
-    def _derive_factors(self, described: memory.Memory) -> dict[str, str]:
-        unknown = f"unknown to {self._instance}"
-        factors = derive_factors(
-            self._vllm_config, described.backends, self._settings.weights_id, unknown
-        )
-        if self._shard == 0 and any(unknown in value for value in factors.values()):
-            logger.warning(
-                "kvring: the weights cannot be identified, so blocks are not shared with any other "
-                "start; name them with the setting weights_id"
-            )
-        return factors
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         if self._worker and (geometry := self._geometry):
@@ -215,7 +214,7 @@ class KvringConnector(KVConnectorBase_V1, SupportsHMA):
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         if self._worker:
-            self._worker.start_loads(self._get_connector_metadata())
+            self._worker.start_loads()
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         if self._worker:
@@ -235,6 +234,7 @@ class KvringConnector(KVConnectorBase_V1, SupportsHMA):
         self._worker.finish_step_loads()
         if not self._is_last_stage:
             self._worker.start_saves()
+        self._worker.end_step()
         self._worker.collect_saves()
         ended, failed = self._worker.take_ended_loads()
         return KVConnectorTransferResults(finished_recving=ended, failed_recving=failed)

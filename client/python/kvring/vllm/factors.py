@@ -12,8 +12,6 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from kvring.vllm.weights import weights_identity
-
 # These guess from the tokens alone. Any other method, known or not, may keep KV of its own.
 _DRAFTERS_WITHOUT_KV = {"ngram", "ngram_gpu", "suffix"}
 _MEDIA_SETTINGS = (
@@ -44,13 +42,6 @@ def _text(value: Any) -> str:
     return text if len(text) <= 200 else hashlib.sha256(text.encode()).hexdigest()
 
 
-def _weights(model: Any, load: Any) -> str | None:
-    if load.load_format == "dummy":
-        return f"dummy, seed {model.seed}"
-    source = getattr(model, "model_weights", None) or model.model
-    return weights_identity(source, model.revision, load.download_dir)
-
-
 def _rope(model: Any) -> dict[str, Any]:
     config = model.hf_text_config
     names = ("rope_parameters", "rope_scaling", "rope_theta", "partial_rotary_factor")
@@ -60,27 +51,34 @@ def _rope(model: Any) -> dict[str, Any]:
     return rope
 
 
-def _drafter(config: Any, unknown: str) -> str:
+def separate_drafter(config: Any) -> Any:
+    """The ModelConfig of a drafter that has weights of its own, or None."""
+    speculative = config.speculative_config
+    if speculative is None or speculative.method in _DRAFTERS_WITHOUT_KV:
+        return None
+    draft = getattr(speculative, "draft_model_config", None)
+    return None if draft is config.model_config else draft
+
+
+def _drafter(config: Any, weights: str | None) -> str:
     speculative = config.speculative_config
     if speculative is None or speculative.method in _DRAFTERS_WITHOUT_KV:
         return "none"
-    draft = getattr(speculative, "draft_model_config", None)
-    if draft is None or draft is config.model_config:
+    if (draft := separate_drafter(config)) is None:
         return f"method {speculative.method}"
     details = [draft.hf_config, draft.dtype, draft.quantization]
-    weights = _weights(draft, config.load_config) or unknown
     return f"method {speculative.method}, {weights}, {_text(details)}"
 
 
 def derive_factors(
-    config: Any, backends: Iterable[str], weights_id: str | None, unknown: str
+    config: Any, backends: Iterable[str], weights: str, drafter_weights: str | None = None
 ) -> dict[str, str]:
-    """`config` is a VllmConfig. `unknown` stands for weights that cannot be identified."""
+    """`config` is a VllmConfig. The weights are named by their identities."""
     model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
     multimodal = getattr(model, "multimodal_config", None)
     return {
         "engine": "vllm",
-        "model": weights_id or _weights(model, config.load_config) or unknown,
+        "model": weights,
         "model_config": _text(model.hf_config),
         "dtype": str(model.dtype).removeprefix("torch."),
         "kv_dtype": _text([cache.cache_dtype, getattr(cache, "kv_cache_dtype_skip_layers", [])]),
@@ -106,5 +104,5 @@ def derive_factors(
         "hash": _text([cache.prefix_caching_hash_algo, os.environ.get("PYTHONHASHSEED")]),
         "block_size": str(cache.block_size),
         "hash_tokens": _text(getattr(cache, "prefix_match_unit", None)),
-        "drafter": _drafter(config, unknown),
+        "drafter": _drafter(config, drafter_weights),
     }

@@ -37,6 +37,10 @@ class Geometry:
     # A block is named by the hash so many keys later, as it depends on those tokens.
     keys_ahead: int
 
+    def blocks_of(self, keys: int) -> int:
+        """In all groups, what a hit of so many keys loads."""
+        return sum(min(keys // group.span, group.window or keys) for group in self.groups)
+
 
 def _window_tokens(spec: Any) -> int | None:
     """The tokens before a hit's end that this kind of layer still needs; None for all."""

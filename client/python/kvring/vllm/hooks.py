@@ -7,6 +7,7 @@ listeners, and then does what the method always did.
 from __future__ import annotations
 
 import functools
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
@@ -16,7 +17,6 @@ class Listener(Protocol):
     def memory_goes(self) -> None: ...
     def memory_is_back(self) -> None: ...
     def weights_change(self) -> None: ...
-    def adapter_is_read(self, request: Any) -> None: ...
 
 
 _listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
@@ -50,10 +50,6 @@ def _before_new_weights(*_: Any, **__: Any) -> None:
     _tell("weights_change")
 
 
-def _before_reading_adapter(lora_request: Any) -> None:
-    _tell("adapter_is_read", lora_request)
-
-
 _WORKER_METHODS: dict[str, Callable[..., None]] = {
     "sleep": _before_sleep,
     "discard": _before_discard,
@@ -85,7 +81,7 @@ def _wrap(owner: type, name: str, before: Callable[..., None]) -> None:
     setattr(owner, name, wrapper)
 
 
-def listen(listener: Listener, uses_adapters: bool) -> None:
+def listen(listener: Listener) -> None:
     """For a worker's process, where the class of its worker has been imported by now."""
     from vllm.v1.worker.worker_base import WorkerBase
 
@@ -93,11 +89,61 @@ def listen(listener: Listener, uses_adapters: bool) -> None:
     for owner in _family(WorkerBase):
         for name, before in _WORKER_METHODS.items():
             _wrap(owner, name, before)
-    if uses_adapters:
-        from vllm.lora.worker_manager import WorkerLoRAManager
-
-        _wrap(WorkerLoRAManager, "_load_adapter", _before_reading_adapter)
 
 
 def around_prefix_cache_reset(manager: Any, around: Callable[[Callable[[], bool]], bool]) -> None:
     manager.reset_prefix_cache = functools.partial(around, manager.reset_prefix_cache)
+
+
+def refuse_blocks(manager: Any, is_refused: Callable[[Any], bool]) -> None:
+    """To vLLM such a request does not fit, so it stays in the queue and none passes it."""
+    allocate = manager.allocate_slots
+
+    def allocate_unless_refused(request: Any, *arguments: Any, **options: Any) -> Any:
+        return None if is_refused(request) else allocate(request, *arguments, **options)
+
+    manager.allocate_slots = allocate_unless_refused
+
+
+def around_adapters(
+    manager: Any,
+    read: Callable[[Any, Callable[[], Any]], Any],
+    removed: Callable[[int], None],
+) -> None:
+    """For a worker's LoRA manager. `read` gets the request, and vLLM's own way to read it."""
+    load_adapter, remove_adapter = manager._load_adapter, manager.remove_adapter
+
+    def load(lora_request: Any) -> Any:
+        return read(lora_request, lambda: load_adapter(lora_request))
+
+    def remove(adapter_id: int) -> Any:
+        removed(adapter_id)
+        return remove_adapter(adapter_id)
+
+    manager._load_adapter, manager.remove_adapter = load, remove
+
+
+def when_a_worker_is_made(before: Callable[..., None]) -> None:
+    """`before` gets the arguments of its constructor."""
+    from vllm.v1.worker.worker_base import WorkerBase
+
+    _wrap(WorkerBase, "__init__", before)
+
+
+def before_repacking(before: Callable[[Any, Any], None]) -> None:
+    """`before` gets each model, as its loader has left it, and its ModelConfig."""
+    from vllm.model_executor.model_loader import utils
+
+    repack = utils.process_weights_after_loading
+    if hasattr(repack, "tells_kvring"):
+        return
+
+    @functools.wraps(repack)
+    def wrapper(model: Any, model_config: Any, *arguments: Any, **options: Any) -> Any:
+        before(model, model_config)
+        return repack(model, model_config, *arguments, **options)
+
+    wrapper.tells_kvring = True  # type: ignore[attr-defined]
+    for module in list(sys.modules.values()):  # loaders import it by name
+        if getattr(module, "__dict__", {}).get(repack.__name__) is repack:
+            setattr(module, repack.__name__, wrapper)

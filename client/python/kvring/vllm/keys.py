@@ -8,20 +8,14 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from kvring._native import MAX_KEYS
-from kvring.vllm.weights import adapter_identity
 
 if TYPE_CHECKING:
+    from kvring.vllm.adapters import Adapter
     from kvring.vllm.groups import Geometry
 
 # With a LoRA for the vision tower, vLLM puts the adapter's name in front.
 _CONTENT_HASH = re.compile(r"(.*:)?[0-9a-f]{64,128}", re.DOTALL)
 _MAX_HASH_BYTES = 48
-
-
-@dataclass(frozen=True)
-class Adapter:
-    number: int  # by which workers know it
-    identity: bytes
 
 
 @dataclass(frozen=True)
@@ -58,17 +52,44 @@ def _named_tokens(request: Any, trusts_media: bool) -> float:
     return float("inf")
 
 
+class _WithoutAdapter:
+    """A request as vLLM would hash it with no LoRA. Its own hashes have the adapter's name and
+    path in them, so that a copy of the adapter would share nothing."""
+
+    lora_request = None
+
+    def __init__(self, request: Any, hash_tokens: int, algorithm: str) -> None:
+        from vllm.utils.hashing import get_hash_fn_by_name
+        from vllm.v1.core.kv_cache_utils import get_request_block_hasher
+
+        self._request = request
+        self._hasher = get_request_block_hasher(hash_tokens, get_hash_fn_by_name(algorithm))
+        self.block_hashes: list[bytes] = []
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._request, name)
+
+    def catch_up(self) -> None:
+        self.block_hashes += self._hasher(self)
+
+
 class Keys:
-    def __init__(self, request: Any, naming: Naming) -> None:
+    def __init__(
+        self, request: Any, naming: Naming, adapter: Adapter | None = None, algorithm: str = ""
+    ) -> None:
         self._hashes = request.block_hashes  # it grows with the request
         self._geometry = geometry = naming.geometry
         self._most = int(
             min(_named_tokens(request, naming.trusts_media) / geometry.key_tokens, MAX_KEYS)
         )
-        self.adapter: Adapter | None = None
+        self.adapter, lora = adapter, request.lora_request
+        self._unnamed: _WithoutAdapter | None = None
         self._suffix = b""
-        if (lora := request.lora_request) and (identity := adapter_identity(lora.lora_path)):
-            self.adapter = Adapter(lora.lora_int_id, identity)
+        if adapter:
+            hash_tokens = geometry.key_tokens // geometry.hashes_per_key
+            self._unnamed = _WithoutAdapter(request, hash_tokens, algorithm)
+            self._hashes = self._unnamed.block_hashes
+            identity = repr(adapter.digests).encode()
             self._suffix = hashlib.sha256(identity + naming.lora_settings).digest()[:16]
         # A streaming session takes back tokens that were already hashed.
         if (lora and not self.adapter) or getattr(request, "resumable", False):
@@ -77,6 +98,8 @@ class Keys:
     def count_within(self, tokens: int) -> int:
         """The keys that can be named among so many leading tokens, in whole steps."""
         geometry = self._geometry
+        if self._unnamed:
+            self._unnamed.catch_up()
         known = min(len(self._hashes) // geometry.hashes_per_key, self._most) - geometry.keys_ahead
         count = max(min(known, tokens // geometry.key_tokens), 0)
         return count - count % geometry.step

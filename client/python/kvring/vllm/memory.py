@@ -20,6 +20,13 @@ class Memory:
     layers: dict[str, int]  # the number that `Load.wait_layers` knows each by
     block_bytes: list[int]  # of each group
     backends: set[str]
+    side_stream: Any  # None for host memory
+
+    def stream_at_this_point(self) -> Any:
+        """A stream that waits for the engine's work so far, and for none that comes later."""
+        if self.side_stream is not None:
+            self.side_stream.wait_stream(torch.cuda.current_stream(self.side_stream.device))
+        return self.side_stream
 
     def bytes_of(self, blocks: BlockLists) -> int:
         pairs = zip(self.block_bytes, blocks, strict=True)
@@ -90,4 +97,6 @@ def describe(
             kvring.Group(views, group.span, group.window, [layers[n] for n in group.layers], note)
         )
         block_bytes.append(sum(spec.real_page_size_bytes for spec in group.layers.values()))
-    return Memory(groups, layers, block_bytes, set(backends.values()))
+    gpus = [kv_caches[name].device for name in names if kv_caches[name].is_cuda]
+    side_stream = torch.cuda.Stream(gpus[0]) if gpus else None
+    return Memory(groups, layers, block_bytes, set(backends.values()), side_stream)

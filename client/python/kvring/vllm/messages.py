@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorMetadata,
@@ -12,7 +13,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 from kvring import Sources, Token
-from kvring.vllm.keys import Adapter
+from kvring.vllm.adapters import Adapter
 
 BlockLists = list[list[int | None]]  # a list for each cached group; None leaves a position out
 
@@ -45,29 +46,38 @@ class SaveOrder:
 
 @dataclass
 class Orders(KVConnectorMetadata):
+    step: int = 0
     era: str = ""  # empty until a reset or new weights; from then on, part of the namespace
     loads: list[LoadOrder] = field(default_factory=list)
     saves: list[SaveOrder] = field(default_factory=list)
+    adapters: list[Any] = field(default_factory=list)  # LoRARequests whose digests are wanted
+    wait_seconds: float = 0  # for loads to end, so that this step can report them
 
 
 @dataclass
 class Report(KVConnectorWorkerMetadata):
+    step: int = 0
+    waited_seconds: float = 0  # the part of the step that was the connector's
     ended_saves: Counter[int] = field(default_factory=Counter)  # how many workers ended each
+    load_seconds: dict[str, float] = field(default_factory=dict)
     failed_loads: set[str] = field(default_factory=set)
     outdated_eras: set[str] = field(default_factory=set)  # the weights have changed since
-    other_adapters: set[int] = field(default_factory=set)  # loaded from other files than there are
+    adapters: dict[tuple[int, int], str] = field(default_factory=dict)  # by number and rank
     hosts: set[str] = field(default_factory=set)
     problems: set[str] = field(default_factory=set)  # why a worker cannot cache
 
-    def __bool__(self) -> bool:
-        return any(vars(self).values())
-
     def aggregate(self, other: Report) -> Report:
         return Report(
+            max(self.step, other.step),
+            max(self.waited_seconds, other.waited_seconds),
             self.ended_saves + other.ended_saves,
+            {
+                key: max(self.load_seconds.get(key, 0), other.load_seconds.get(key, 0))
+                for key in self.load_seconds | other.load_seconds
+            },
             self.failed_loads | other.failed_loads,
             self.outdated_eras | other.outdated_eras,
-            self.other_adapters | other.other_adapters,
+            self.adapters | other.adapters,
             self.hosts | other.hosts,
             self.problems | other.problems,
         )

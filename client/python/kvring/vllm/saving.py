@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from kvring.vllm import clock
 from kvring.vllm.groups import Geometry
 from kvring.vllm.messages import SaveOrder
 from kvring.vllm.tracked import Tracked
@@ -95,7 +95,7 @@ class Saver:
             ],
             adapter=tracked.keys.adapter,
         )
-        self._held[order.number] = _Held(held, self._workers, time.monotonic())
+        self._held[order.number] = _Held(held, self._workers, clock.now())
         self._orders.append(order)
 
     def take_orders(self) -> list[SaveOrder]:
@@ -119,8 +119,13 @@ class Saver:
         return bool(self._held)
 
     def frees_blocks_soon(self) -> bool:
-        oldest = next(iter(self._held.values()), None)
-        return oldest is not None and time.monotonic() - oldest.since < _WORTH_WAITING_SECONDS
+        """Whether some block is held by nothing but saves, all of them young."""
+        now = clock.now()
+        young = [h for h in self._held.values() if now - h.since < _WORTH_WAITING_SECONDS]
+        holds = Counter(block.block_id for held in young for block in held.blocks)
+        return any(
+            block.ref_cnt == holds[block.block_id] for held in young for block in held.blocks
+        )
 
     @contextlib.contextmanager
     def letting_go(self) -> Iterator[None]:

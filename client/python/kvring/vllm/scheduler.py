@@ -5,16 +5,18 @@ from __future__ import annotations
 import logging
 import secrets
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import kvring
 from kvring.vllm import hooks
-from kvring.vllm.asking import PROMISE, Asker
+from kvring.vllm.adapters import KnownAdapters
+from kvring.vllm.costs import Costs, Step
 from kvring.vllm.groups import SEVERAL_HOSTS, Geometry
-from kvring.vllm.keys import Adapter, Keys, Naming, describe_lora, hashes_media
-from kvring.vllm.messages import LoadOrder, Orders, Report, this_host
-from kvring.vllm.saving import Saver, block_ids
+from kvring.vllm.keys import Keys, Naming, describe_lora, hashes_media
+from kvring.vllm.loading import PROMISE, Loader
+from kvring.vllm.lookups import Lookups
+from kvring.vllm.messages import Orders, Report, this_host
+from kvring.vllm.saving import Saver
 from kvring.vllm.settings import Settings
 from kvring.vllm.stats import Recorder
 from kvring.vllm.tracked import Phase, Tracked
@@ -24,16 +26,6 @@ logger = logging.getLogger("vllm.kvring")
 
 def say_caching_is_off(reason: object) -> None:
     logger.warning("kvring: caching is off for this engine: %s", reason)
-
-
-@dataclass
-class _StepLoad:
-    """A load within a step. vLLM offers its blocks to other requests before they are filled."""
-
-    hit: kvring.Hit
-    hashes: list[bytes]
-    first_hash: int
-    block_ids: set[int]  # its own, and those that are computed from them
 
 
 class SchedulerSide:
@@ -53,18 +45,20 @@ class SchedulerSide:
         self._naming = Naming(
             geometry, settings.cache_media and hashes_media(config), describe_lora(config)
         )
+        self._hash_algorithm = config.cache_config.prefix_caching_hash_algo
+        self._costs = Costs(self._steps_at_once)
+        self._loader = Loader(config, settings, geometry, manager, self._costs, recorder)
         self._saver = Saver(geometry, manager, config.parallel_config.world_size)
+        self._adapters = KnownAdapters(config.parallel_config.world_size)
         self._tracked: dict[str, Tracked] = {}
-        self._load_orders: list[LoadOrder] = []
-        self._loading: dict[str, kvring.Hit] = {}
-        self._step_loads: dict[str, _StepLoad] = {}
-        # vLLM's own cache knows an adapter by name, and keeps its blocks when the files change.
-        self._adapters: dict[str, Adapter] = {}
-        self._changed_adapters: set[str] = set()
+        self._running: set[str] = set()
+        self._held_back: Any = None  # the request at which this step's admissions end
+        self._steps = 0
         self._vllm_has_stale_blocks = False
-        self._asker: Asker | None = None
+        self._lookups: Lookups | None = None
         self._begin_era("")
         hooks.around_prefix_cache_reset(manager, self._reset_prefix_cache)
+        hooks.refuse_blocks(manager, lambda request: request is self._held_back)
 
     # ---- Namespaces ----
 
@@ -73,12 +67,14 @@ class SchedulerSide:
         self.close()
         self._era = era
         try:
-            self._asker = Asker(self._attach(era), self._settings.lookup_timeout, self._recorder)
+            self._lookups = Lookups(
+                self._attach(era), self._settings, self._geometry, self._costs, self._recorder
+            )
         except kvring.Error as error:
             say_caching_is_off(error)
 
     def reset(self) -> None:
-        if self._asker:
+        if self._lookups:
             logger.info("kvring: this engine moves to a fresh namespace")
             self._begin_era(secrets.token_hex(16))
 
@@ -95,93 +91,60 @@ class SchedulerSide:
         """What the workers have been sent ends as usual."""
         self._tracked.clear()
         self._saver.withdraw_orders()
-        if self._asker:
-            self._asker.cache.close()
-        self._asker = None
+        if self._lookups:
+            self._lookups.cache.close()
+        self._lookups = None
 
     # ---- Lookups and loads ----
 
-    def _track(self, request: Any) -> Tracked:
+    def _track(self, request: Any) -> Tracked | None:
+        """None until the workers have said what its adapter is."""
         tracked = self._tracked.get(request.request_id)
         if tracked is None or tracked.request is not request:
-            keys = Keys(request, self._naming)
+            lora = request.lora_request
+            if lora and not self._adapters.is_described(lora):
+                return None
+            adapter = self._adapters.identify(lora) if lora else None
+            keys = Keys(request, self._naming, adapter, self._hash_algorithm)
             may_load = self._transfer.is_kv_consumer and not request.skip_reading_prefix_cache
             tracked = Tracked(request, keys, may_load, self._transfer.is_kv_producer)
             self._tracked[request.request_id] = tracked
-            if (
-                keys.adapter
-                and self._adapters.setdefault(request.lora_request.lora_name, keys.adapter)
-                != keys.adapter
-            ):
-                self._changed_adapters.add(request.lora_request.lora_name)
         return tracked
 
-    def _builds_on_step_load(self, request: Any, local_tokens: int) -> bool:
-        last = local_tokens // self._geometry.key_tokens - 1
-        return any(
-            last >= load.first_hash
-            and load.hashes[load.first_hash] == request.block_hashes[load.first_hash]
-            for load in self._step_loads.values()
-        )
-
     def match(self, request: Any, local_tokens: int) -> tuple[int | None, bool]:
-        if self._asker is None:
+        if (lookups := self._lookups) is None:
             return 0, False
-        tracked, key_tokens = self._track(request), self._geometry.key_tokens
-        tracked.ask(local_tokens)
-        if self._builds_on_step_load(request, local_tokens):
-            return None, False
-        # One token is always left to compute, since the next is sampled from it.
-        first, end = local_tokens // key_tokens, tracked.keys.count_within(request.num_tokens - 1)
-        if not tracked.may_load or first >= end:
-            tracked.question = None
+        self._running.discard(request.request_id)
+        lookups.is_busy = bool(self._running)
+        tracked = self._track(request)
+        if tracked:
+            tracked.ask(local_tokens)
+        is_new = tracked is None or tracked.search is None
+        if (is_new and lookups.is_full()) or self._loader.has_no_room(request, len(self._running)):
+            self._held_back = request
             return 0, False
-        hit_end = self._asker.hit_end(tracked, first, end, key_tokens)
-        if hit_end is None:
+        if tracked is None:
+            self._loader.pass_over(request)
             return None, False
-        tokens = max(hit_end - first, 0) * key_tokens
-        return tokens, tokens > 0 and not self._settings.layer_by_layer
+        tokens = self._loader.tokens_to_load(tracked, lookups)
+        return tokens, bool(tokens) and not self._settings.layer_by_layer
 
     def allocated(self, request: Any, blocks: Any, external_tokens: int) -> None:
         tracked = self._tracked.get(request.request_id)
-        if tracked is None or tracked.phase is not Phase.ASKING:
+        if tracked is None or tracked.phase is not Phase.ASKING or self._lookups is None:
             return
         if tracked.cached_tokens and request.lora_request:
-            tracked.may_save &= request.lora_request.lora_name not in self._changed_adapters
+            tracked.may_save &= not self._adapters.has_changed(request.lora_request)
         if external_tokens:
-            self._order_load(tracked, blocks.blocks, external_tokens)
+            self._loader.order(tracked, blocks.blocks, external_tokens, self._lookups)
+        if search := tracked.search:
+            # What the engine had itself may not be in the sidecar. A second save copies nothing.
+            tracked.stored = search.stored_end if search.first == 0 else 0
+            local_keys = tracked.cached_tokens // self._geometry.key_tokens
+            self._lookups.settle(search, local_keys + tracked.offered_keys)
         tracked.admit(external_tokens, in_background=not self._settings.layer_by_layer)
-
-    def _order_load(self, tracked: Tracked, tables: Any, tokens: int) -> None:
-        question, geometry, request = tracked.question, self._geometry, tracked.request
-        assert question is not None
-        assert question.hit is not None
-        first = tracked.cached_tokens // geometry.key_tokens
-        end = first + tokens // geometry.key_tokens
-        # What the engine had itself may not be in the sidecar. Saving a block again copies nothing.
-        tracked.stored = end if question.first == 0 else 0
-        tracked.sources = question.hit.sources
-        self._recorder.add_by_tier("hit_tokens", tokens, question.hit.sources)
-        order = LoadOrder(
-            request_id=request.request_id,
-            token=question.hit.token,
-            first=first - question.first,
-            blocks=[
-                block_ids(tables[group.index][first // group.span : end // group.span])
-                for group in geometry.groups
-            ],
-            sources=question.hit.sources,
-            adapter=tracked.keys.adapter,
-            in_this_step=self._settings.layer_by_layer,
-        )
-        self._load_orders.append(order)
-        if order.in_this_step:
-            ids = {block.block_id for block in tables[0][first:]}
-            self._step_loads[order.request_id] = _StepLoad(
-                question.hit, request.block_hashes, first, ids
-            )
-        else:
-            self._loading[order.request_id] = question.hit
+        if tracked.phase is not Phase.LOADING:
+            self._running.add(request.request_id)
 
     def sources_of(self, request: Any) -> kvring.Sources | None:
         tracked = self._tracked.get(request.request_id)
@@ -191,62 +154,75 @@ class SchedulerSide:
 
     def take_orders(self, output: Any) -> Orders:
         scheduled = output.num_scheduled_tokens
+        step = Step(is_typical=not (output.scheduled_encoder_inputs or output.has_sync_kv_loads))
         for request_id, tokens in scheduled.items():
-            if tracked := self._tracked.get(request_id):
-                tracked.schedule(self._steps_at_once if output.has_sync_kv_loads else 0)
-                if tracked.can_be_saved:
-                    self._saver.save_up_to(tracked, tracked.request.num_computed_tokens + tokens)
+            if (tracked := self._tracked.get(request_id)) is None:
+                step.is_typical = False
+                continue
+            request = tracked.request
+            first = request.num_computed_tokens
+            if first < max(request.num_prompt_tokens, request.num_tokens - 1):
+                step.add_prefill(first, first + tokens)
+            else:
+                step.decodes = True
+            tracked.schedule(self._steps_at_once if output.has_sync_kv_loads else 0)
+            if tracked.can_be_saved:
+                self._saver.save_up_to(tracked, first + tokens)
         for request_id, offers in output.kv_connector_block_state.boundary_state_offloads.items():
             tracked = self._tracked.get(request_id)
             if tracked and tracked.can_be_saved:
                 tokens = tracked.request.num_computed_tokens + scheduled.get(request_id, 0)
                 self._saver.save_states(tracked, offers, tokens)
-        if self._asker:
-            self._asker.end_step()
-        loads, self._load_orders = self._load_orders, []
-        return Orders(self._era, loads, self._saver.take_orders())
+        self._running.difference_update(set(output.preempted_req_ids or ()).difference(scheduled))
+        self._held_back = None
+        if self._lookups:
+            self._lookups.end_step()
+        self._steps += 1
+        self._costs.step_began(self._steps, step)
+        loads, wait_seconds = self._loader.take_orders(is_busy=bool(scheduled or self._running))
+        saves, adapters = self._saver.take_orders(), self._adapters.take_questions(self._steps)
+        return Orders(self._steps, self._era, loads, saves, adapters, wait_seconds)
 
     def hear(self, report: Report | None, loaded: set[str] | None) -> None:
         if report:
             self._hear_report(report)
-        for load in self._step_loads.values():
-            load.hit.release()
-        self._step_loads.clear()
+        self._loader.receive(report, loaded or set())
         for request_id in loaded or ():
-            if (hit := self._loading.pop(request_id, None)) is not None:
-                hit.release()
-            if tracked := self._tracked.get(request_id):
-                tracked.load_ended()
+            if (tracked := self._tracked.get(request_id)) and tracked.phase is Phase.LOADING:
+                tracked.phase = Phase.ADMITTED
+                self._running.add(request_id)
 
     def _hear_report(self, report: Report) -> None:
+        self._costs.step_ended(report.step, report.waited_seconds)
         self._saver.hear(report.ended_saves)
         for request_id in report.failed_loads:
             if tracked := self._tracked.get(request_id):
                 tracked.load_failed()
-            if load := self._step_loads.get(request_id):
-                self._manager.evict_blocks(load.block_ids)
-        if report.other_adapters:
-            self._distrust_adapters(report.other_adapters)
+        changed = self._adapters.receive(report.step, report.adapters)
+        for tracked in self._tracked.values() if changed else ():
+            if tracked.keys.adapter and tracked.keys.adapter.request.lora_int_id in changed:
+                tracked.may_load = tracked.may_save = False
         problems = report.problems | (
             {SEVERAL_HOSTS} if report.hosts and report.hosts != {this_host()} else set()
         )
-        if problems and self._asker:
+        if problems and self._lookups:
             say_caching_is_off("; ".join(sorted(problems)))
             self.close()
         elif self._era in report.outdated_eras:
             self._vllm_has_stale_blocks = True
             self.reset()
 
-    def _distrust_adapters(self, numbers: set[int]) -> None:
-        self._changed_adapters.update(
-            name for name, known in self._adapters.items() if known.number in numbers
-        )
-        for tracked in self._tracked.values():
-            if tracked.keys.adapter and tracked.keys.adapter.number in numbers:
-                tracked.may_save = False
+    def other_load_failed(self) -> None:
+        """The V2 model runner does not take back a step whose load failed. It computes wrong KV,
+        which vLLM's own cache then hands to other requests."""
+        if any(tracked.unproven_steps for tracked in self._tracked.values()):
+            say_caching_is_off("another connector's load failed within a step")
+            self.close()
 
     def finished(self, request: Any) -> dict[str, int] | None:
         """Returns what an engine that decodes from these blocks should be told."""
+        self._running.discard(request.request_id)
+        self._loader.request_ended(request.request_id)
         tracked = self._tracked.pop(request.request_id, None)
         if tracked is None or not tracked.may_save or tracked.phase is not Phase.COMPUTING:
             return None
@@ -261,8 +237,10 @@ class SchedulerSide:
         promised = min(tracked.stored, tracked.keys.count_within(request.num_prompt_tokens - 1))
         return {PROMISE: promised * self._geometry.key_tokens}
 
-    def holds_blocks(self) -> bool:
-        return self._saver.holds_blocks()
+    def needs_more_steps(self) -> bool:
+        """Only a step frees the blocks of a save, or the pins of a lookup that was given up."""
+        has_lookups = self._lookups is not None and self._lookups.has_given_up_lookups()
+        return has_lookups or self._saver.holds_blocks()
 
     def frees_blocks_soon(self) -> bool:
         return self._saver.frees_blocks_soon()

@@ -42,16 +42,20 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "lookup_timeout": _seconds,
     "layer_by_layer": _switch,
     "cache_media": _switch,
+    "always_load": _switch,
+    "block_major": _switch,
 }
 
 
 @dataclass(frozen=True)
 class Settings:
     socket: str | None = None
-    weights_id: str | None = None  # names the weights, in place of looking at their files
-    lookup_timeout: float = 0.5
+    weights_id: str | None = None  # names the weights, in place of their digest
+    lookup_timeout: float | None = None  # else it follows the time that the hit would save
     layer_by_layer: bool = False
     cache_media: bool = True
+    always_load: bool = False
+    block_major: bool | None = None  # by default wherever it is known to be safe
 
     @classmethod
     def read(cls, given: Mapping[str, Any] | None) -> Settings:

@@ -16,9 +16,14 @@ from kvring import Sources
 
 _TIERS = Sources._fields
 _NO_TIER = ("",)
+LATE = "late"  # in place of the tier of blocks that had not arrived by a lookup's deadline
 # Each with its tiers. A name that ends in _seconds is a histogram, and any other a counter.
 _METRICS = {
     "hit_tokens": (_TIERS, "Tokens that were found in kvring, by where."),
+    "declined_tokens": (
+        (*_TIERS, LATE),
+        "Tokens that kvring had and the engine computed, since that was sooner.",
+    ),
     "loaded_bytes": (_TIERS, "Bytes loaded into the engine, by where the lookup found them."),
     "failed_loads": (_TIERS, "Loads that were recomputed, on each rank, by their farthest tier."),
     "load_seconds": (_TIERS, "From a load's start to the step that saw its end."),

@@ -12,15 +12,13 @@ save's blocks are held elsewhere, until the workers report.
 from __future__ import annotations
 
 import enum
-import time
 from dataclasses import dataclass
 from typing import Any
 
 import kvring
+from kvring.vllm import clock
 from kvring.vllm.keys import Keys
-
-# A request that waits for room is looked up anew this often, well within a lease's life.
-_ANSWER_LIFE_SECONDS = 2.0
+from kvring.vllm.lookups import Search
 
 
 class Phase(enum.Enum):
@@ -32,48 +30,29 @@ class Phase(enum.Enum):
 
 
 @dataclass
-class Question:
-    """Dropping it releases its hit, now or when the answer comes."""
-
-    lookup: kvring.Lookup
-    first: int
-    end: int
-    asked_at: float
-    hit: kvring.Hit | None = None
-
-    def still_serves(self, first: int, end: int) -> bool:
-        """The engine's own cache may have gained blocks since, and that needs no other answer."""
-        is_old = self.hit is not None and time.monotonic() - self.asked_at > _ANSWER_LIFE_SECONDS
-        return self.first <= first and self.end == end and not is_old
-
-
-@dataclass
 class Tracked:
     request: Any
     keys: Keys
     may_load: bool
     may_save: bool
     phase: Phase = Phase.NEW
-    question: Question | None = None
+    search: Search | None = None
     first_asked_at: float = 0.0
     cached_tokens: int = 0  # from the engine's own cache, and from our load
+    offered_keys: int = 0  # what we last said that we would load
     unproven_steps: int = 0
     stored: int = 0  # leading keys that the sidecar has, or has been sent
     sources: kvring.Sources | None = None  # of its load
 
     def ask(self, local_tokens: int) -> None:
         if self.phase is not Phase.ASKING:
-            self.first_asked_at = time.monotonic()
+            self.first_asked_at = clock.now()
         self.phase, self.cached_tokens, self.stored = Phase.ASKING, local_tokens, 0
 
     def admit(self, loaded_tokens: int, in_background: bool) -> None:
         self.phase = Phase.LOADING if loaded_tokens and in_background else Phase.ADMITTED
         self.cached_tokens += loaded_tokens
-        self.question = None
-
-    def load_ended(self) -> None:
-        if self.phase is Phase.LOADING:
-            self.phase = Phase.ADMITTED
+        self.search = None
 
     def load_failed(self) -> None:
         """A key that keeps hitting and failing would otherwise be tried for ever."""

@@ -1,105 +1,169 @@
-"""What tells one set of weights from another, without reading all of it."""
+"""The identity of the weights that an engine's workers hold.
+
+It is a digest of every parameter and stored buffer, on every rank. The digest is taken as soon as
+the loader has filled them, because vLLM then repacks them for its kernels, and some kernels keep
+theirs where nobody can read them. `weights_id` and an intact hub commit stand in for it.
+"""
 
 from __future__ import annotations
 
-import functools
-import hashlib
-import os
-import re
-import time
-from collections.abc import Iterable
-from pathlib import Path
+import itertools
+import json
+import logging
+import weakref
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
 
-_WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".gguf", ".npz", ".tensors"}
-_ADAPTER_CONFIG = "adapter_config.json"
-_SETTLED_NS = 2_000_000_000
-_SAMPLES = 16
-_SAMPLE_BYTES = 4096
-_COMMIT = re.compile(r"[0-9a-f]{40}")
-_CONTENT_HASH = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
+import torch
 
+from kvring.vllm import clock, digest, hub
 
-def _describe_file(path: Path) -> bytes:
-    """The hub's cache names each file by its content. For any other, the time is what shows a
-    change for sure, and the samples cover images whose files all carry one fixed time."""
-    real = path.resolve()
-    if real.parent.name == "blobs" and _CONTENT_HASH.fullmatch(real.name):
-        return real.name.encode()
-    with real.open("rb") as file:
-        status = os.fstat(file.fileno())
-        samples = [
-            os.pread(file.fileno(), _SAMPLE_BYTES, status.st_size * i // _SAMPLES)
-            for i in range(_SAMPLES)
-        ]
-    return f"{status.st_size} {status.st_mtime_ns} ".encode() + b"".join(samples)
+logger = logging.getLogger("vllm.kvring")
+
+_RANKS_MEET_WITHIN = timedelta(minutes=2)
+_METHODS_WITH_MATRICES = {"LinearMethodBase", "FusedMoEMethodBase"}
+_NO_MODEL = "no model"
+
+_meetings = itertools.count()
+# By module, since a drafter swaps some of its own for the model's after loading.
+_as_loaded: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
-def _weights_among(files: Iterable[Path]) -> tuple[Path, ...]:
-    return tuple(
-        sorted(file for file in files if file.suffix in _WEIGHT_SUFFIXES and file.is_file())
+class UnknownWeightsError(Exception):
+    """Says why nothing proves which weights these are."""
+
+
+@dataclass(frozen=True)
+class Identity:
+    value: str
+    is_readable: bool = False  # people can tell the model from it
+
+
+# ---- One rank's tensors ----
+
+
+def _own_tensors(module: Any) -> list[tuple[str, Any]]:
+    """Buffers that no checkpoint holds follow from the configuration, or are scratch space."""
+    derived = module._non_persistent_buffers_set
+    buffers = [pair for pair in module.named_buffers(recurse=False) if pair[0] not in derived]
+    return sorted([*module.named_parameters(recurse=False), *buffers], key=lambda pair: pair[0])
+
+
+def _check_is_readable(name: str, module: Any) -> None:
+    kinds = {kind.__name__ for kind in type(getattr(module, "quant_method", None)).__mro__}
+    needs_matrix = kinds & _METHODS_WITH_MATRICES and not hasattr(module, "get_attn_backend")
+    has_matrix = any(
+        tensor.ndim > 1 and tensor.numel() and not any(word in key for word in ("scale", "bias"))
+        for key, tensor in (module.named_parameters() if needs_matrix else ())
+    )
+    if (needs_matrix and not has_matrix) or any(t.is_meta for _, t in _own_tensors(module)):
+        raise UnknownWeightsError(
+            f"vLLM had repacked {name} before the connector could read it (if kvring is not "
+            "installed with pip, or VLLM_PLUGINS leaves it out, that is the cause)"
+        )
+
+
+def _record(model: Any) -> None:
+    unread = [(name, one) for name, one in model.named_modules() if one not in _as_loaded]
+    for name, module in unread:
+        _check_is_readable(name, module)
+    by_module = {module: _own_tensors(module) for _, module in unread}
+    tensors = {id(tensor): tensor for listed in by_module.values() for _, tensor in listed}
+    began = clock.now()
+    digests = dict(zip(tensors, digest.digest_each(list(tensors.values())), strict=True))
+    for module, listed in by_module.items():
+        described = [(name, digests[id(tensor)]) for name, tensor in listed]
+        _as_loaded[module] = digest.digest_of(described) if listed else ""
+    if tensors:
+        logger.info("kvring: read every byte of the weights in %.2f s", clock.now() - began)
+
+
+def _digest(model: Any) -> str:
+    """With LoRA enabled, each layer lies inside a wrapper, and that changes no byte of KV."""
+    _record(model)
+    return digest.digest_of(
+        sorted(
+            (name.replace(".base_layer", ""), _as_loaded[module])
+            for name, module in model.named_modules()
+            if _as_loaded[module]
+        )
     )
 
 
-def _identity_of_files(weights: Iterable[Path]) -> str:
-    digest = hashlib.sha256()
-    for file in weights:
-        digest.update(
-            os.fsencode(file.name) + b"\0" + hashlib.sha256(_describe_file(file)).digest()
-        )
-    return f"files {digest.hexdigest()}"
-
-
-def _identity_of_path(path: Path) -> str | None:
-    weights = _weights_among([path] if path.is_file() else path.rglob("*"))
-    return _identity_of_files(weights) if weights else None
-
-
-def _cached_file(
-    repository: str, name: str, revision: str | None, cache: str | None
-) -> Path | None:
+def were_loaded(model: Any, model_config: Any, load: Any) -> None:
+    """Call it between the loader and the repacking. It never raises."""
     try:
-        from huggingface_hub import try_to_load_from_cache
-
-        found = [
-            try_to_load_from_cache(repository, name, cache_dir=where, revision=revision)
-            for where in (None, cache)
-        ]
-    except (ImportError, ValueError):  # not the name of a repository
-        return None
-    return next((Path(path) for path in found if isinstance(path, str)), None)
+        if load.load_format != "dummy" and not hub.commit_of(model_config, load):
+            _record(model)
+    except Exception as error:  # identify() meets it again, and says so
+        logger.debug("kvring: the weights were not read: %s", error)
 
 
-def weights_identity(model: str, revision: str | None, cache: str | None = None) -> str | None:
-    """None if nothing here pins the weights, as for a bucket whose files can be replaced."""
-    if os.path.exists(model):
-        return _identity_of_path(Path(model))
-    # A branch moves, so it is the commit that counts. vLLM may have resolved it already.
-    commit = getattr(revision, "resolved", revision)
-    if not (commit and _COMMIT.fullmatch(commit)):
-        config = _cached_file(model, "config.json", revision, cache)
-        commit = config.parent.name if config else None
-    return f"{model}@{commit}" if commit else None
+# ---- All ranks ----
 
 
-@functools.lru_cache(maxsize=1024)
-def _identity_of_adapter(config: Path, weights: tuple[Path, ...], _changes: object) -> bytes:
-    return hashlib.sha256(config.read_bytes() + _identity_of_files(weights).encode()).digest()
+def _place(config: Any) -> tuple[int, int]:
+    """This rank, among all that compute together. With experts that spans data-parallel engines.
+    Those that join a running engine start alone."""
+    if not torch.distributed.is_initialized() or _is_elastic(config):
+        return 0, 1
+    return torch.distributed.get_rank(), torch.distributed.get_world_size()
 
 
-def adapter_identity(path: str) -> bytes | None:
-    """Of a LoRA in a folder or the hub's cache: its weights, and its scaling too. The scheduler
-    asks for each request, so the files are read again only when they have been touched."""
+def _is_elastic(config: Any) -> bool:
+    return bool(getattr(config.parallel_config, "enable_elastic_ep", False))
+
+
+def _gather(own: dict[str, str], rank: int, ranks: int) -> list[dict[str, str]]:
+    """Through torch's store, which unlike a collective can give up on a rank and go on."""
+    if ranks == 1:
+        return [own]
+    store = torch.distributed.group.WORLD.get_group_store()
+    meeting = next(_meetings)
+    keys = [f"kvring/{meeting}/{other}" for other in range(ranks)]
+    store.set(keys[rank], json.dumps(own))
     try:
-        config: Path | None = Path(path).expanduser() / _ADAPTER_CONFIG
-        if config and not config.exists():
-            config = _cached_file(path, _ADAPTER_CONFIG, None, None)
-        if config is None or not (weights := _weights_among(config.parent.iterdir())):
-            return None
-        changes = tuple(
-            (status.st_ino, status.st_ctime_ns) for status in map(os.stat, (config, *weights))
-        )
-        # A file's clock is coarse, so a second change just after the first might not show.
-        is_settled = time.time_ns() - max(when for _, when in changes) > _SETTLED_NS
-        return _identity_of_adapter(config, weights, changes if is_settled else object())
-    except (OSError, RuntimeError, ValueError):
-        return None
+        store.wait(keys, _RANKS_MEET_WITHIN)
+    except RuntimeError:
+        raise UnknownWeightsError("not every rank has the same connector settings") from None
+    return [json.loads(store.get(key)) for key in keys]
+
+
+def _examine(model: Any, commit: hub.Commit | None, rank: int, ranks: int) -> dict[str, str]:
+    """This rank's part of the proof: its share of the commit's files, or its tensors."""
+    try:
+        if commit is None:
+            return {"digest": _NO_MODEL if model is None else _digest(model)}
+        with digest.threads() as pool:
+            files, began = commit.files[rank::ranks], clock.now()
+            for file, is_intact in zip(files, pool.map(hub.is_intact, files), strict=True):
+                if not is_intact:
+                    return {"problem": f"{file} was changed after it was downloaded"}
+        logger.info("kvring: read every byte of the weights in %.2f s", clock.now() - began)
+        return {"commit": commit.name}
+    except Exception as error:  # the other ranks wait for an answer, and the engine must start
+        return {"problem": str(error)}
+
+
+def identify(config: Any, model_config: Any, load: Any, model: Any) -> Identity:
+    """Every rank calls it, with None for a model that it has no part of.
+    Raises UnknownWeightsError, on all ranks alike."""
+    if load.load_format == "dummy":
+        return Identity(f"dummy, seed {model_config.seed}", is_readable=True)
+    commit = hub.commit_of(model_config, load)
+    if commit is None and _is_elastic(config):
+        raise UnknownWeightsError("with elastic expert parallelism, no rank sees all the weights")
+    rank, ranks = _place(config)
+    parts = _gather(_examine(model, commit, rank, ranks), rank, ranks)
+    if problems := [part["problem"] for part in parts if "problem" in part]:
+        raise UnknownWeightsError(problems[0])
+    if any(part.keys() != parts[0].keys() for part in parts) or (
+        commit and parts != parts[:1] * ranks
+    ):
+        raise UnknownWeightsError("the ranks have loaded from different sources")
+    if commit:
+        return Identity(commit.name, is_readable=True)
+    if all(part["digest"] == _NO_MODEL for part in parts):
+        raise UnknownWeightsError("no worker shows them")
+    return Identity("sha256 " + digest.digest_of([part["digest"] for part in parts]))

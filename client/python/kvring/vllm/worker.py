@@ -5,18 +5,18 @@ Without a cache it still answers each order, as failed, so that no block stays h
 
 from __future__ import annotations
 
+import contextlib
 import logging
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import kvring
-from kvring.vllm.keys import Adapter
+from kvring.vllm import clock
+from kvring.vllm.adapters import Adapter, HeldAdapters
 from kvring.vllm.memory import Memory
 from kvring.vllm.messages import LoadOrder, Orders, Report, SaveOrder, this_host
 from kvring.vllm.stats import Recorder, tier_of
-from kvring.vllm.weights import adapter_identity
 
 logger = logging.getLogger("vllm.kvring")
 
@@ -29,14 +29,14 @@ class _Load:
     order: LoadOrder
     operation: kvring.Load | None
     problem: str = ""
-    started: float = field(default_factory=time.monotonic)
+    started: float = field(default_factory=lambda: clock.now())
 
 
 @dataclass
 class _Save:
     order: SaveOrder
     operation: kvring.Save
-    started: float = field(default_factory=time.monotonic)
+    started: float = field(default_factory=lambda: clock.now())
 
 
 class WorkerSide:
@@ -45,16 +45,19 @@ class WorkerSide:
         attach: Callable[[Memory, str], kvring.Cache],
         rank: int,
         replicas: int,
+        adapters: HeldAdapters,
         recorder: Recorder,
     ) -> None:
-        self._attach, self._recorder = attach, recorder
+        self._attach, self._adapters, self._recorder = attach, adapters, recorder
+        self._rank = rank
         self._replica, self._replicas = rank % replicas, replicas
         self._memory: Memory | None = None
         self._cache: kvring.Cache | None = None
         self._era = ""
         self._outdated_era: str | None = None
         self._asleep = False
-        self._adapters: dict[int, bytes | None] = {}
+        self._orders = Orders()
+        self._load_stream: Any = None
         self._loads: dict[str, _Load] = {}
         self._saves: list[_Save] = []
         self._due_saves: list[SaveOrder] = []
@@ -118,35 +121,36 @@ class WorkerSide:
         self._outdated_era = self._era
         self.close()
 
-    def adapter_is_read(self, request: Any) -> None:
-        self._adapters[request.lora_int_id] = adapter_identity(request.lora_path)
-
-    def _cache_for(self, adapter: Adapter | None) -> kvring.Cache:
-        """The scheduler names an adapter by its files as they are now, not as they were read."""
+    def _cache_for(self, adapter: Adapter | None, digest_of: Callable[[Any], str]) -> kvring.Cache:
         if self._cache is None:
             raise kvring.Error("no cache is attached", 0)
-        if adapter and self._adapters.get(adapter.number, adapter.identity) != adapter.identity:
-            self._report.other_adapters.add(adapter.number)
-            raise kvring.Error("its adapter's files are not those that were loaded", 0)
+        if adapter and digest_of(adapter.request) != adapter.digests[self._rank]:
+            raise kvring.Error("its adapter has changed", 0)
         return self._cache
 
     # ---- Loads ----
 
     def begin_step(self, orders: Orders) -> None:
         self._end_saves(self._due_saves)  # of a step that was cut short
-        self._due_saves = orders.saves
+        self._orders, self._due_saves = orders, orders.saves
+        self._report.step = orders.step
         self._enter_era(orders.era)
+        if orders.loads and self._memory:
+            self._load_stream = self._memory.stream_at_this_point()
 
-    def start_loads(self, orders: Orders) -> None:
-        for order in orders.loads:
+    def start_loads(self) -> None:
+        """vLLM calls this after it has launched the forward pass, to keep it off that path. On a
+        GPU the copies still run beside the pass, since they wait only for what came before it."""
+        for order in self._orders.loads:
             load = _Load(order, None)
             try:
-                load.operation = self._cache_for(order.adapter).load(
+                load.operation = self._cache_for(order.adapter, self._adapters.to_be_used).load(
                     order.token,
                     order.blocks,
                     first=order.first,
                     by_layer=order.in_this_step,
                     timeout=_STEP_LOAD_START_SECONDS if order.in_this_step else None,
+                    stream=self._load_stream,
                 )
             except kvring.Error as error:
                 load.problem = str(error)
@@ -184,14 +188,25 @@ class WorkerSide:
             logger.warning("kvring: recomputing request %s: %s", order.request_id, problem)
             self._report.failed_loads.add(order.request_id)
             self._recorder.add("failed_loads", tier_of(order.sources), 1)
-        elif self._memory:
-            self._recorder.add(
-                "load_seconds", tier_of(order.sources), time.monotonic() - load.started
-            )
+        elif self._memory and load.operation:
+            self._report.load_seconds[order.request_id] = load.operation.seconds
+            self._recorder.add("load_seconds", tier_of(order.sources), clock.now() - load.started)
             self._recorder.add_by_tier(
                 "loaded_bytes", self._memory.bytes_of(order.blocks), order.sources
             )
         return not problem
+
+    def end_step(self) -> None:
+        """What takes time and is not the model's, so the scheduler does not count it as such."""
+        began = clock.now()
+        for request in self._orders.adapters:
+            self._adapters.describe(request)
+        for load in self._loads.values() if self._orders.wait_seconds else ():
+            left = began + self._orders.wait_seconds - clock.now()
+            if load.operation and left > 0:
+                with contextlib.suppress(TimeoutError, kvring.Error):
+                    load.operation.wait(left)
+        self._report.waited_seconds = clock.now() - began
 
     def take_ended_loads(self) -> tuple[set[str], set[str]]:
         """The requests whose loads have ended, and those among them that failed."""
@@ -216,7 +231,7 @@ class WorkerSide:
                 self._end_saves([order])
                 continue
             try:
-                cache = self._cache_for(order.adapter)
+                cache = self._cache_for(order.adapter, self._adapters.last_used)
                 self._saves.append(_Save(order, cache.save(order.keys, order.blocks, order.parent)))
             except kvring.Error as error:
                 logger.debug("kvring: a save was refused: %s", error)
@@ -237,11 +252,11 @@ class WorkerSide:
             if save.operation.error:
                 self._recorder.add("failed_saves", "", 1)
             elif self._memory:
-                self._recorder.add("save_seconds", "", time.monotonic() - save.started)
+                self._recorder.add("save_seconds", "", clock.now() - save.started)
                 self._recorder.add("saved_bytes", "", self._memory.bytes_of(save.order.blocks))
 
-    def take_report(self) -> Report | None:
-        if not self._report:
-            return None
+    def take_report(self) -> Report:
         report, self._report = self._report, Report()
+        news = self._adapters.take_news()
+        report.adapters = {(number, self._rank): value for number, value in news.items()}
         return report

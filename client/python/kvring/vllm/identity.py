@@ -1,0 +1,90 @@
+"""Which model an engine is: its weights and its drafter's, and the name that people know it by."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from kvring._native import NAME_FACTOR
+from kvring.vllm import hooks, weights
+from kvring.vllm.factors import derive_factors, separate_drafter
+from kvring.vllm.settings import Settings
+
+logger = logging.getLogger("vllm.kvring")
+
+
+@dataclass(frozen=True)
+class EngineIdentity:
+    config: Any
+    model: weights.Identity
+    drafter: str | None
+
+    def factors(self, backends: Iterable[str]) -> dict[str, str]:
+        factors = derive_factors(self.config, backends, self.model.value, self.drafter)
+        if not self.model.is_readable:
+            factors[NAME_FACTOR] = str(self.config.model_config.served_model_name)
+        return factors
+
+
+def _load_config(config: Any, model_config: Any) -> Any:
+    is_drafter = model_config is not config.model_config
+    own = is_drafter and getattr(config.speculative_config, "draft_load_config", None)
+    return own or config.load_config
+
+
+def _our_settings(name: str | None, settings: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    if name == "KvringConnector":
+        yield settings
+    for child in settings.get("connectors", ()) if name == "MultiConnector" else ():
+        yield from _our_settings(
+            child.get("kv_connector"), child.get("kv_connector_extra_config") or {}
+        )
+
+
+def watch_loading(vllm_config: Any, *_: Any, **__: Any) -> None:
+    """For a worker that has yet to load its model. It does nothing without the connector."""
+    if (transfer := vllm_config.kv_transfer_config) is None:
+        return
+    ours = list(_our_settings(transfer.kv_connector, transfer.kv_connector_extra_config))
+    is_named = all(settings.get("weights_id") for settings in ours)
+
+    def were_loaded(model: Any, model_config: Any) -> None:
+        if not (is_named and model_config is vllm_config.model_config):
+            weights.were_loaded(model, model_config, _load_config(vllm_config, model_config))
+
+    if ours:
+        with contextlib.suppress(ImportError, AttributeError):  # identifying them then says so
+            hooks.before_repacking(were_loaded)
+
+
+def identify_engine(config: Any, settings: Settings, worker: Any, instance: str) -> EngineIdentity:
+    """On every rank at once. Weights that cannot be identified get a name that no other has."""
+
+    def identify(model_config: Any, topic: str, getter: str) -> weights.Identity:
+        model = None
+        with contextlib.suppress(AttributeError, NotImplementedError):
+            model = getattr(worker, getter)()
+        try:
+            load = _load_config(config, model_config)
+            return weights.identify(config, model_config, load, model)
+        except weights.UnknownWeightsError as reason:
+            if config.parallel_config.rank % config.parallel_config.world_size == 0:
+                logger.warning(
+                    "kvring: blocks are shared with no other start, since the weights of the %s "
+                    "cannot be identified: %s%s",
+                    topic,
+                    reason,
+                    ". The setting weights_id names them" if topic == "model" else "",
+                )
+            return weights.Identity(f"unknown to {instance}")
+
+    if settings.weights_id:
+        model = weights.Identity(settings.weights_id, is_readable=True)
+    else:
+        model = identify(config.model_config, "model", "get_model")
+    draft = separate_drafter(config)
+    drafter = draft and identify(draft, "drafter", "get_draft_model").value
+    return EngineIdentity(config, model, drafter)

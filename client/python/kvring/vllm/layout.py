@@ -1,0 +1,60 @@
+"""Asks vLLM to keep each block's layers side by side, so that a GPU copies a block in one piece."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+from vllm.platforms import current_platform
+from vllm.v1 import kv_cache_interface as specs
+
+from kvring.vllm import callers
+from kvring.vllm.settings import Settings
+
+logger = logging.getLogger("vllm.kvring")
+
+# The order within a layer's block stays the back end's choice. So its kernels run as before, and
+# the stored bytes and the namespace are the same either way.
+_BLOCK_MAJOR = {"LBNHC": "BLNHC", "LBHNC": "BLHNC"}
+# Every GPU back end takes these whole. It may split others into smaller kernel blocks, and vLLM
+# refuses to start if those are not side by side.
+_UNSPLIT_BLOCK_TOKENS = {16, 32, 64}
+
+
+def _why_not(settings: Settings, config: Any, layers: Any) -> str | None:
+    if (
+        callers.outermost_transfer_config(config.kv_transfer_config)
+        is not config.kv_transfer_config
+    ):
+        return "the other connectors in the MultiConnector may not expect it"
+    if any(not isinstance(spec, specs.AttentionSpec) for spec in layers):
+        return "the model has Mamba state"
+    if len({spec.page_size_bytes for spec in layers}) > 1:
+        return "vLLM would group layers of unlike sizes in another way"
+    if settings.block_major:
+        return None
+    if settings.layer_by_layer:
+        return "layer_by_layer copies each layer by itself anyway"
+    if any(isinstance(spec, specs.MLAAttentionSpec) for spec in layers):
+        return 'for MLA it takes the setting "block_major": true'
+    if not {spec.block_size for spec in layers} <= _UNSPLIT_BLOCK_TOKENS:
+        return 'the back end may split blocks of this size; if it does not, set "block_major": true'
+    return None
+
+
+def wanted_layout(config: Any) -> str | None:
+    """None leaves the choice to vLLM."""
+    settings = Settings.read(config.kv_transfer_config.kv_connector_extra_config)
+    offer = callers.layouts_on_offer()
+    if settings.block_major is False or not current_platform.is_cuda() or offer is None:
+        return None
+    supported, layers = offer
+    if not layers or supported[0].startswith("B"):
+        return None
+    wanted = _BLOCK_MAJOR.get(supported[0])
+    reason = _why_not(settings, config, layers)
+    if reason is None and wanted not in supported:
+        reason = "the attention back end has none"
+    if reason:
+        logger.info("kvring: no block-major KV layout is asked for, since %s", reason)
+    return None if reason else wanted

@@ -1,0 +1,223 @@
+"""The scheduler's loads: whether a request gets one, and those that are under way."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import kvring
+from kvring.vllm import clock
+from kvring.vllm.costs import Costs
+from kvring.vllm.fairness import Reservations
+from kvring.vllm.groups import Geometry
+from kvring.vllm.lookups import Lookups
+from kvring.vllm.messages import LoadOrder, Report
+from kvring.vllm.saving import block_ids
+from kvring.vllm.settings import Settings
+from kvring.vllm.stats import Recorder
+from kvring.vllm.tracked import Tracked
+
+PROMISE = "kvring_saved_tokens"  # in kv_transfer_params, from the engine that prefilled
+
+_IDLE_WAIT_SECONDS = 0.02  # a request that arrives meanwhile waits for as long
+_OVERDUE_SHARE = 0.25  # of the time that a load saves
+
+
+@dataclass
+class _Load:
+    hit: kvring.Hit
+    hashes: list[bytes]  # vLLM's, of the whole request
+    first: int
+    end: int
+    is_due_at: float
+    matters_until: float  # then it counts as stuck, and nothing waits for it but its own request
+    # Within a step, vLLM offers the blocks to other requests before they are filled. These are
+    # the load's own, and those that are computed from them.
+    step_blocks: set[int] | None
+    seconds: float = 0  # on the slowest rank so far
+
+
+class Loader:
+    def __init__(
+        self,
+        config: Any,
+        settings: Settings,
+        geometry: Geometry,
+        manager: Any,
+        costs: Costs,
+        recorder: Recorder,
+    ) -> None:
+        self._settings, self._geometry, self._manager = settings, geometry, manager
+        self._costs, self._recorder = costs, recorder
+        self._steps_at_once = config.max_concurrent_batches
+        self._is_pipeline = config.parallel_config.pipeline_parallel_size > 1
+        self._shares_blocks = config.cache_config.enable_prefix_caching
+        batch = config.scheduler_config
+        places = getattr(batch, "max_num_active_seqs", None) or batch.max_num_seqs
+        self._reservations = Reservations(places)
+        self._loads: dict[str, _Load] = {}
+        self._orders: list[LoadOrder] = []
+
+    # ---- Before a request has blocks ----
+
+    def has_no_room(self, request: Any, running: int) -> bool:
+        """Whether it would take the blocks or the place of a request that is ahead of it."""
+        free = self._manager.block_pool.get_num_free_blocks()
+        return self._reservations.leave_no_room(request, self._blocks_for(request), free, running)
+
+    def pass_over(self, request: Any, slack_seconds: float = math.inf) -> None:
+        self._reservations.pass_over(self._blocks_for(request), slack_seconds)
+
+    def _blocks_for(self, request: Any) -> int:
+        geometry = self._geometry
+        return geometry.blocks_of(request.num_tokens // geometry.key_tokens) + len(geometry.groups)
+
+    def tokens_to_load(self, tracked: Tracked, lookups: Lookups) -> int | None:
+        """None means to ask again in the next step."""
+        request, key_tokens = tracked.request, self._geometry.key_tokens
+        # One token is always left to compute, since the next is sampled from it.
+        first = tracked.cached_tokens // key_tokens
+        end = tracked.keys.count_within(request.num_tokens - 1) if tracked.may_load else 0
+        if (load := self._load_to_wait_for(request, first, end, lookups)) is not None:
+            self.pass_over(request, max(load.is_due_at - clock.now(), 0))
+            return None
+        keys = self._keys_to_load(tracked, first, end, lookups)
+        if keys is None:
+            # Only a lookup that is not weighed can take longer than computing would.
+            saving = lookups.saving(first, end) or lookups.blind_timeout
+            if clock.now() - tracked.first_asked_at < saving:
+                self.pass_over(request, saving / 2)
+            return None
+        tracked.offered_keys = keys
+        if not keys and (slack := self._reservations.ahead_of(request).slack_seconds) < math.inf:
+            prefill = self._costs.prefill(tracked.cached_tokens, request.num_tokens)
+            if prefill and prefill > slack:
+                self.pass_over(request, slack)
+                return None
+        return keys * key_tokens
+
+    def _keys_to_load(self, tracked: Tracked, first: int, end: int, lookups: Lookups) -> int | None:
+        if first >= end:
+            tracked.search = None
+            return 0
+        promised = (tracked.request.kv_transfer_params or {}).get(PROMISE)
+        promised = promised if isinstance(promised, int) else 0
+        if tracked.search is None or not tracked.search.still_serves(first, end):
+            is_forced = self._settings.always_load or promised > 0
+            tracked.search = lookups.begin(tracked.keys, first, end, is_forced)
+        keys = lookups.keys_to_load(tracked.search, first)
+        # The answer of an engine that prefills can overtake its saves.
+        if (
+            keys is not None
+            and first + keys < min(end, promised / self._geometry.key_tokens)
+            and lookups.is_connected
+            and clock.now() - tracked.first_asked_at < lookups.blind_timeout
+        ):
+            tracked.search = keys = None
+        return keys
+
+    def _shared_end(self, load: _Load, hashes: list[bytes], end: int) -> int:
+        """The keys up to here are the same as the load's. Hashes are chained, so it can bisect."""
+        low, high, stride = 0, min(end, load.end), self._geometry.hashes_per_key
+        while low < high:
+            middle = (low + high + 1) // 2
+            is_same = hashes[middle * stride - 1] == load.hashes[middle * stride - 1]
+            low, high = (middle, high) if is_same else (low, middle - 1)
+        return low
+
+    def _load_to_wait_for(
+        self, request: Any, first: int, end: int, lookups: Lookups
+    ) -> _Load | None:
+        """vLLM's own cache gets a load's blocks when it ends, so one load serves all that share
+        them. Those of a load within a step are there already, and may still turn out wrong."""
+        hashes, stride = request.block_hashes, self._geometry.hashes_per_key
+        for load in self._loads.values() if self._shares_blocks else ():
+            if load.step_blocks is not None:
+                if self._shared_end(load, hashes, min(first, load.first + 1)) > load.first:
+                    return load
+                continue
+            at = (first + 1) * stride - 1
+            if first >= min(end, load.end) or hashes[at] != load.hashes[at]:
+                continue
+            shared, now = self._shared_end(load, hashes, end), clock.now()
+            if shared < load.end and any(group.window for group in self._geometry.groups):
+                continue  # it brings no window that ends there
+            if now < load.matters_until and lookups.gain(first, shared) > load.is_due_at - now:
+                return load
+        return None
+
+    # ---- Once it has them ----
+
+    def order(self, tracked: Tracked, tables: Any, tokens: int, lookups: Lookups) -> None:
+        search, geometry, request = tracked.search, self._geometry, tracked.request
+        assert search is not None
+        assert search.hit is not None
+        first = tracked.cached_tokens // geometry.key_tokens
+        end = first + tokens // geometry.key_tokens
+        in_this_step = self._settings.layer_by_layer
+        tracked.sources = search.sources
+        self._recorder.add_by_tier("hit_tokens", tokens, search.sources)
+        blocks = [
+            block_ids(tables[group.index][first // group.span : end // group.span])
+            for group in geometry.groups
+        ]
+        self._orders.append(
+            LoadOrder(
+                request_id=request.request_id,
+                token=search.hit.token,
+                first=first - search.first,
+                blocks=blocks,
+                sources=search.sources,
+                adapter=tracked.keys.adapter,
+                in_this_step=in_this_step,
+            )
+        )
+        now, wait = clock.now(), lookups.load_seconds(first, end)
+        saving = lookups.saving(first, end)
+        until = (
+            now + wait + (max(wait, _OVERDUE_SHARE * saving) if saving else lookups.blind_timeout)
+        )
+        step_blocks = {block.block_id for block in tables[0][first:]} if in_this_step else None
+        self._loads[request.request_id] = _Load(
+            search.hit, request.block_hashes, first, end, now + wait, until, step_blocks
+        )
+        if not in_this_step:
+            blocks_left = self._blocks_for(request) - geometry.blocks_of(end)
+            self._reservations.load_began(request, blocks_left, wait, until)
+
+    def take_orders(self, is_busy: bool) -> tuple[list[LoadOrder], float]:
+        """And how long the workers may wait for loads, so as to report them a step sooner."""
+        self._reservations.end_step()
+        orders, self._orders = self._orders, []
+        if not self._loads:
+            return orders, 0
+        if not is_busy:
+            now = clock.now()
+            matters = any(now < load.matters_until for load in self._loads.values())
+            return orders, _IDLE_WAIT_SECONDS if matters else 0
+        # The batch waits too, so only for short copies. With asynchronous scheduling a worker is
+        # a step ahead of its GPU, and a copy cannot start before the GPU has caught up.
+        blocks = sum(len(ids) - ids.count(None) for order in orders for ids in order.blocks)
+        step = self._costs.step(is_busy=True)
+        is_short = blocks and not self._is_pipeline and self._costs.copy(blocks) < step / 2
+        return orders, (self._steps_at_once - 0.5) * step if is_short else 0
+
+    def receive(self, report: Report | None, ended: set[str]) -> None:
+        for request_id, seconds in report.load_seconds.items() if report else ():
+            if load := self._loads.get(request_id):
+                load.seconds = max(load.seconds, seconds)
+        for request_id, load in list(self._loads.items()):
+            if load.step_blocks is None and request_id not in ended:
+                continue
+            if load.step_blocks and report and request_id in report.failed_loads:
+                self._manager.evict_blocks(load.step_blocks)
+            self._costs.loaded(self._geometry.blocks_of(load.end - load.first), load.seconds)
+            self._reservations.release(request_id)
+            self._loads.pop(request_id).hit.release()
+
+    def request_ended(self, request_id: str) -> None:
+        """Its load runs on, and vLLM will not keep the blocks."""
+        self._reservations.release(request_id)
+        if load := self._loads.get(request_id):
+            load.matters_until = 0

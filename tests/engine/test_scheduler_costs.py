@@ -1,0 +1,147 @@
+"""A hit is loaded only when that is sooner. All times here are the rig's made-up ones."""
+
+import pytest
+
+import kvring
+from harness.sidecar import eventually
+from harness.vllm_rig import BLOCK, continuation, prompt
+
+LONG = {"blocks": 400, "max_model_len": 8192, "max_num_batched_tokens": 8192}
+# As a GPU has them: a step costs as much as 200 tokens.
+GPU = LONG | {"as_on_a_gpu": True, "step_seconds": 0.01, "token_seconds": 0.00005}
+NO_CACHE = {"transfer": {"kv_role": "kv_producer"}}
+TEXT = prompt("a", 100 * BLOCK + 9)
+
+
+def warmed(rig):
+    for length in (20, 100, 500, 3000):
+        rig.ask(prompt(("warm", id(rig), length), length))
+    return rig
+
+
+def first_token(rig, text, busy=False):
+    other = rig.add(prompt("other", 9), count=3000) if busy else None
+    rig.run(lambda: not other or other.num_output_tokens > 12)
+    request = rig.add(text, count=1)
+    result = rig.first_token(request)
+    assert list(request.output_token_ids) == continuation(text, 1)
+    if other:
+        rig.abort(other)
+    rig.run()
+    return result
+
+
+@pytest.fixture
+def ssd(sidecars, folder):
+    return sidecars("--ssd-dir", folder / "ssd", "--ssd-size", "16MiB")
+
+
+@pytest.mark.parametrize("busy", [False, True])
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def test_a_hit_in_ram_waits_only_until_vllm_can_hear_of_its_load(sidecar, rigs, as_on_a_gpu, busy):
+    rigs(sidecar, **LONG).ask(TEXT)
+    options = GPU | {"as_on_a_gpu": as_on_a_gpu, "step_seconds": 0.1, "token_seconds": 0.001}
+    rig = warmed(rigs(sidecar, **options))
+    miss, _ = first_token(rig, prompt("b", len(TEXT)), busy)
+    # The best of a few, since the sidecar may lose the processor at any moment.
+    hit = min(first_token(rig, TEXT, busy)[0] for _ in range(5))
+    assert hit - miss == rig.config.max_concurrent_batches
+    assert rig.count("hit_tokens") == {"ram": 5 * 100 * BLOCK}
+
+
+@pytest.mark.parametrize("busy", [False, True])
+def test_no_length_of_hit_is_later_than_computing_and_what_is_declined_is_counted(
+    sidecar, rigs, busy
+):
+    rigs(sidecar, **LONG).ask(TEXT)
+    rig, plain = warmed(rigs(sidecar, **GPU)), rigs(sidecar, **GPU | NO_CACHE)
+    steps, lengths = {}, (1, 2, 4, 8, 16, 32, 64, 100)
+    for blocks in lengths:
+        text = TEXT[: blocks * BLOCK + 1]
+        computed, cached = first_token(plain, text, busy), first_token(rig, text, busy)
+        steps[blocks] = cached[0] - computed[0]
+        assert cached[1] <= 1.05 * computed[1], blocks
+    assert (steps[1], steps[100] > 0) == (0, True)
+    hit, declined = rig.count("hit_tokens")["ram"], rig.count("declined_tokens")["ram"]
+    assert (hit + declined, declined >= BLOCK) == (sum(lengths) * BLOCK, True)
+
+
+def test_always_load_takes_even_a_hit_that_does_not_pay(sidecar, rigs):
+    rig = warmed(rigs(sidecar, **GPU, settings={"always_load": True}))
+    assert [rig.ask(TEXT[: BLOCK + 1]) for _ in range(2)] == [0, BLOCK]
+
+
+def test_an_engine_that_has_computed_next_to_nothing_takes_a_long_hit(sidecar, rigs):
+    rigs(sidecar, **LONG).ask(TEXT)
+    rig = rigs(sidecar, **GPU)
+    assert [rig.ask(TEXT) for _ in range(4)] == [100 * BLOCK] * 4
+
+
+def test_loads_that_turn_out_slow_are_declined_and_tried_again_later(sidecar, rigs, monkeypatch):
+    rig, end = warmed(rigs(sidecar, **GPU)), kvring.Load._end
+    rig.ask(TEXT)
+    with monkeypatch.context() as slow:
+        slow.setattr(kvring.Load, "_end", lambda it, result: end(it, result) or slower(it))
+        assert [rig.ask(TEXT) for _ in range(4)] == [100 * BLOCK] * 2 + [0] * 2
+    rig.clock.seconds += 61
+    assert rig.ask(TEXT) == 100 * BLOCK
+
+
+def slower(operation):
+    operation.seconds += 1
+
+
+@pytest.mark.parametrize("busy", [False, True])
+def test_a_disk_that_gives_nothing_costs_next_to_nothing_and_the_part_in_ram_is_used(
+    ssd, rigs, busy
+):
+    options = GPU | {"step_seconds": 0.1, "token_seconds": 0.0005}
+    rig, plain = warmed(rigs(ssd, **options)), rigs(ssd, **options | NO_CACHE)
+    other = prompt("b", len(TEXT))
+    _, computed = first_token(plain, TEXT, busy)
+    rig.ask(other)
+    ssd.ctl("evict")
+    plain.ask(other[: 60 * BLOCK + 1])
+    with ssd.stuck("ssd"):
+        assert first_token(rig, TEXT, busy)[1] <= 1.05 * computed
+        assert first_token(rig, other, busy)[1] < 0.7 * computed
+    assert rig.count("hit_tokens") == {"ram": 60 * BLOCK}
+    assert rig.count("declined_tokens") == {"late": (100 + 40) * BLOCK}
+    eventually(lambda: ssd["leases"] == 0)
+
+
+def test_a_disk_that_was_not_waited_for_is_measured_all_the_same_and_then_used(ssd, rigs, copies):
+    rig = warmed(rigs(ssd, **GPU | {"token_seconds": 0.001}))
+    rig.ask(TEXT)
+    ssd.ctl("evict")
+    copies.hold("lookup")
+    assert rig.first_token(rig.add(TEXT, count=1))[1] > 3
+    eventually(lambda: ssd["ssd_hit_blocks"] == 100)
+    copies.release("lookup")
+    rig.run()
+    assert rig.scheduler.connector._scheduler._costs.read_ahead(100) > 0
+    ssd.ctl("evict")
+    assert rig.ask(TEXT) == 100 * BLOCK
+    assert rig.count("hit_tokens") == {"ssd": 100 * BLOCK}
+
+
+@pytest.mark.parametrize(("cap", "expected"), [(None, [0.16, 1.6]), ("300ms", [0.16, 0.3])])
+def test_a_lookups_deadline_is_what_its_hit_would_save_and_the_setting_caps_it(
+    sidecar, rigs, monkeypatch, cap, expected
+):
+    options = GPU | {"token_seconds": 0.0005, "settings": {"lookup_timeout": cap}}
+    rig, lookup, timeouts = warmed(rigs(sidecar, **options)), kvring.Cache.lookup, []
+    monkeypatch.setattr(
+        kvring.Cache,
+        "lookup",
+        lambda it, keys, timeout: timeouts.append(timeout) or lookup(it, keys, timeout=timeout),
+    )
+    rig.ask(prompt("b", 10 * BLOCK + 1)), rig.ask(TEXT)
+    assert [timeout for timeout in timeouts if timeout] == pytest.approx(expected, rel=0.05)
+
+
+def test_a_frozen_sidecar_costs_a_request_a_small_share_of_its_time(sidecar, rigs):
+    rig = warmed(rigs(sidecar, **GPU))
+    _, computed = first_token(rig, prompt("b", len(TEXT)))
+    with sidecar.frozen():
+        assert rig.first_token(rig.add(TEXT, count=1))[1] <= 1.15 * computed
