@@ -58,11 +58,12 @@ class Vllm:
         self.connection, theirs = PROCESSES.Pipe()
         os.environ.update(ENVIRONMENT)
         env = {"VLLM_ENABLE_V1_MULTIPROCESSING": str(int(multiprocess))} | (env or {})
-        self.process = PROCESSES.Process(
-            target=serve, args=(theirs, log_path, env, OPTIONS | options)
-        )
+        self.process = self.make_process(theirs, log_path, env, OPTIONS | options)
         self.process.start()
         theirs.close()
+
+    def make_process(self, *arguments):
+        return PROCESSES.Process(target=serve, args=arguments)
 
     def __enter__(self):
         try:
