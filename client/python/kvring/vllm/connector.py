@@ -126,6 +126,10 @@ class KvringConnector(KVConnectorBase_V1, SupportsHMA):
                 self._recorder,
             )
 
+    def on_new_request(self, request: Any) -> None:
+        if self._scheduler:
+            self._scheduler.arrived(request)
+
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int | None, bool]:

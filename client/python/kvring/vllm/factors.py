@@ -2,6 +2,7 @@
 
 vLLM's hashes cover tokens and nothing of the model, so a factor that is missing here can return
 another model's KV. A change to any value empties users' caches; a golden test pins them.
+`coverage` gives the verdict on each setting, and the factors that only some engines have.
 """
 
 from __future__ import annotations
@@ -12,10 +13,11 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
+from kvring.vllm.coverage import environment
+from kvring.vllm.coverage.config import DRAFTERS_WITHOUT_KV, added_factors, unknown_settings
+from kvring.vllm.coverage.rules import say_unknown
 from kvring.vllm.weights import weights_identity
 
-# These guess from the tokens alone. Any other method, known or not, may keep KV of its own.
-_DRAFTERS_WITHOUT_KV = {"ngram", "ngram_gpu", "suffix"}
 _MEDIA_SETTINGS = (
     "mm_processor_kwargs",
     "media_io_kwargs",
@@ -44,6 +46,16 @@ def _text(value: Any) -> str:
     return text if len(text) <= 200 else hashlib.sha256(text.encode()).hexdigest()
 
 
+def _unusual_factors(config: Any) -> dict[str, str]:
+    factors = added_factors(config) | environment.added_factors()
+    if unknown := unknown_settings(config) | environment.unknown_variables():
+        # A digest, since one may be a secret.
+        factors["unknown_settings"] = hashlib.sha256(_text(unknown).encode()).hexdigest()
+        if config.parallel_config.rank % config.parallel_config.world_size == 0:
+            say_unknown(", ".join(unknown), "it shares blocks only where those are equal")
+    return {name: _text(value) for name, value in factors.items()}
+
+
 def _weights(model: Any, load: Any) -> str | None:
     if load.load_format == "dummy":
         return f"dummy, seed {model.seed}"
@@ -62,7 +74,7 @@ def _rope(model: Any) -> dict[str, Any]:
 
 def _drafter(config: Any, unknown: str) -> str:
     speculative = config.speculative_config
-    if speculative is None or speculative.method in _DRAFTERS_WITHOUT_KV:
+    if speculative is None or speculative.method in DRAFTERS_WITHOUT_KV:
         return "none"
     draft = getattr(speculative, "draft_model_config", None)
     if draft is None or draft is config.model_config:
@@ -107,4 +119,5 @@ def derive_factors(
         "block_size": str(cache.block_size),
         "hash_tokens": _text(getattr(cache, "prefix_match_unit", None)),
         "drafter": _drafter(config, unknown),
+        **_unusual_factors(config),
     }

@@ -10,8 +10,8 @@ from vllm import envs
 from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.core import kv_cache_utils
 
-# What they hold depends on where the prompt ended, or is no KV at all.
-_NOT_BY_PREFIX = {"RSWASpec", "HiddenStateCacheSpec"}
+from kvring.vllm.coverage.specs import CACHED_KINDS
+
 SEVERAL_HOSTS = "its ranks run on several hosts, and a sidecar reaches only its own"
 
 
@@ -45,6 +45,10 @@ def _window_tokens(spec: Any) -> int | None:
         raise UnsupportedError(
             "its attention is not causal, so a prefix's KV depends on what follows"
         )
+    if kind not in CACHED_KINDS:  # a subclass may hold anything
+        raise UnsupportedError(
+            f"it has layers of the kind {kind}, which the connector does not know"
+        )
     if isinstance(spec, specs.MambaSpec):
         if spec.mamba_cache_mode != "align":
             raise UnsupportedError(
@@ -56,9 +60,7 @@ def _window_tokens(spec: Any) -> int | None:
         return int(spec.sliding_window - 1 + getattr(spec, "extra_retained_tokens", 0))
     if isinstance(spec, specs.ChunkedLocalAttentionSpec):
         return int(spec.attention_chunk_size - 1)
-    if isinstance(spec, specs.FullAttentionSpec) and kind not in _NOT_BY_PREFIX:
-        return None
-    raise UnsupportedError(f"it has layers of the kind {kind}, which the connector does not know")
+    return None
 
 
 def _check_engine(config: Any, kv_cache_config: Any) -> None:
@@ -73,6 +75,8 @@ def _check_engine(config: Any, kv_cache_config: Any) -> None:
             "with both chunked prefill and prefix caching off, it may be unable to go on from a "
             "computed prefix; turn one of them on"
         )
+    if getattr(config.speculative_config, "method", None) == "extract_hidden_states":
+        raise UnsupportedError("it extracts hidden states, which a loaded block does not have")
     if any(getattr(group, "host_resident", False) for group in kv_cache_config.kv_cache_groups):
         raise UnsupportedError("part of its KV cache lives in a host pool of vLLM's own")
     if getattr(config.cache_config, "calculate_kv_scales", False):

@@ -1,15 +1,20 @@
 """Events for which vLLM has no connector call: sleep, new weights, an adapter being read, a reset.
 
-This is the one place where the connector wraps vLLM's own methods. Each wrapper only tells
-listeners, and then does what the method always did.
+This is the one place where the connector wraps vLLM's own methods. A worker's wrappers only tell
+listeners, and then do what the method always did. `coverage.workers` says which methods they are.
 """
 
 from __future__ import annotations
 
 import functools
+import inspect
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
+
+from kvring.vllm.coverage.rules import say_unknown
+from kvring.vllm.coverage.workers import METHODS, WEIGHT_WRITERS, Effect, effect_of
 
 
 class Listener(Protocol):
@@ -31,16 +36,20 @@ def _covers_kv(tags: Any = None) -> bool:
     return tags is None or "kv_cache" in tags
 
 
-def _before_sleep(*_: Any, **__: Any) -> None:
+def _before_sleep(level: int = 1, *_: Any, **__: Any) -> None:
     _tell("memory_goes")
+    if level > 1:
+        _tell("weights_change")
 
 
-def _before_discard(tags: Any = None) -> None:
+def _before_discard(tags: Any = None, *_: Any, **__: Any) -> None:
     if _covers_kv(tags):
         _tell("memory_goes")
+    if tags is None or "weights" in tags:
+        _tell("weights_change")
 
 
-def _before_wake_up(tags: Any = None) -> None:
+def _before_wake_up(tags: Any = None, *_: Any, **__: Any) -> None:
     """The memory is mapped again only in the next step, and so after the wake-up."""
     if _covers_kv(tags):
         _tell("memory_is_back")
@@ -54,13 +63,11 @@ def _before_reading_adapter(lora_request: Any) -> None:
     _tell("adapter_is_read", lora_request)
 
 
-_WORKER_METHODS: dict[str, Callable[..., None]] = {
-    "sleep": _before_sleep,
-    "discard": _before_discard,
-    "wake_up": _before_wake_up,
-    "reload_weights": _before_new_weights,
-    "update_weights": _before_new_weights,
-    "finish_weight_update": _before_new_weights,
+_BEFORE: dict[Effect, Callable[..., None]] = {
+    Effect.SLEEP: _before_sleep,
+    Effect.DISCARD: _before_discard,
+    Effect.WAKE_UP: _before_wake_up,
+    Effect.NEW_WEIGHTS: _before_new_weights,
 }
 
 
@@ -73,7 +80,7 @@ def _family(base: type) -> Iterator[type]:
 
 def _wrap(owner: type, name: str, before: Callable[..., None]) -> None:
     method = vars(owner).get(name)
-    if method is None or hasattr(method, "tells_kvring"):
+    if not inspect.isfunction(method) or hasattr(method, "tells_kvring"):
         return
 
     @functools.wraps(method)
@@ -85,18 +92,55 @@ def _wrap(owner: type, name: str, before: Callable[..., None]) -> None:
     setattr(owner, name, wrapper)
 
 
+def _wrap_worker(worker: type) -> None:
+    """Its bases include its mixins and any worker extension."""
+    for owner in worker.__mro__[:-1]:
+        names = [name for name in vars(owner) if not name.startswith("_")]
+        for name in names:
+            if before := _BEFORE.get(effect_of(name)):
+                _wrap(owner, name, before)
+        unknown = [n for n in names if n not in METHODS and inspect.isfunction(vars(owner)[n])]
+        if unknown and owner.__module__.startswith("vllm."):
+            say_unknown(
+                ", ".join(f"{owner.__name__}.{name}" for name in unknown),
+                "only a call whose name speaks of weights counts as new weights",
+            )
+
+
 def listen(listener: Listener, uses_adapters: bool) -> None:
     """For a worker's process, where the class of its worker has been imported by now."""
     from vllm.v1.worker.worker_base import WorkerBase
 
     _listeners.add(listener)
-    for owner in _family(WorkerBase):
-        for name, before in _WORKER_METHODS.items():
-            _wrap(owner, name, before)
+    for worker in _family(WorkerBase):
+        _wrap_worker(worker)
+    for module, class_name, name in WEIGHT_WRITERS:
+        if owner := getattr(sys.modules.get(module), class_name, None):
+            _wrap(owner, name, _before_new_weights)
     if uses_adapters:
         from vllm.lora.worker_manager import WorkerLoRAManager
 
         _wrap(WorkerLoRAManager, "_load_adapter", _before_reading_adapter)
+
+
+def rewrite_hashes(request: Any, rewrite: Callable[[int, bytes], bytes]) -> None:
+    """Passes the request's block hashes, now and later, through `rewrite` with their numbers."""
+    hasher, plain = request._block_hasher, list(request.block_hashes)
+
+    def rewriting_hasher(request: Any) -> list[bytes]:
+        # vLLM chains from the last hash. From a rewritten one, a block's hash would depend on
+        # whether its tokens came in the prompt or were generated.
+        shown = request.block_hashes
+        del plain[len(shown) :]
+        request.block_hashes = plain
+        try:
+            plain.extend(hasher(request))
+        finally:
+            request.block_hashes = shown
+        return [rewrite(number, plain[number]) for number in range(len(shown), len(plain))]
+
+    request.block_hashes[:] = [rewrite(number, value) for number, value in enumerate(plain)]
+    request._block_hasher = rewriting_hasher
 
 
 def around_prefix_cache_reset(manager: Any, around: Callable[[Callable[[], bool]], bool]) -> None:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import bisect
 import hashlib
 import re
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from kvring._native import MAX_KEYS
+from kvring.vllm import hooks
+from kvring.vllm.coverage.requests import RequestRules
 from kvring.vllm.weights import adapter_identity
 
 if TYPE_CHECKING:
@@ -29,6 +33,7 @@ class Naming:
     geometry: Geometry
     trusts_media: bool
     lora_settings: bytes
+    rules: RequestRules = field(default_factory=RequestRules)
 
 
 def describe_lora(config: Any) -> bytes:
@@ -58,20 +63,42 @@ def _named_tokens(request: Any, trusts_media: bool) -> float:
     return float("inf")
 
 
+def _marker(marks: list[tuple[int, str]], hash_tokens: int) -> Callable[[int, bytes], bytes]:
+    """Returns what mixes into a numbered block hash all the marks before that block's end."""
+    positions, digests = [at for at, _ in marks], [b""]
+    for mark in marks:
+        digests.append(hashlib.sha256(digests[-1] + repr(mark).encode()).digest())
+
+    def marked(number: int, value: bytes) -> bytes:
+        digest = digests[bisect.bisect_left(positions, (number + 1) * hash_tokens)]
+        return hashlib.shake_256(value + digest).digest(len(value)) if digest else value
+
+    return marked
+
+
+def complete_hashes(request: Any, naming: Naming) -> None:
+    """Call it once, before vLLM looks the request up. The marks go in vLLM's own hashes, since its
+    cache would otherwise hand the request another's blocks, which would then be saved as its."""
+    if marks := naming.rules.marks(request):
+        geometry = naming.geometry
+        hooks.rewrite_hashes(
+            request, _marker(marks, geometry.key_tokens // geometry.hashes_per_key)
+        )
+
+
 class Keys:
     def __init__(self, request: Any, naming: Naming) -> None:
         self._hashes = request.block_hashes  # it grows with the request
         self._geometry = geometry = naming.geometry
-        self._most = int(
-            min(_named_tokens(request, naming.trusts_media) / geometry.key_tokens, MAX_KEYS)
-        )
+        tokens, self.may_load = naming.rules.judge(request)
+        tokens = min(tokens, _named_tokens(request, naming.trusts_media))
+        self._most = int(min(tokens / geometry.key_tokens, MAX_KEYS))
         self.adapter: Adapter | None = None
         self._suffix = b""
         if (lora := request.lora_request) and (identity := adapter_identity(lora.lora_path)):
             self.adapter = Adapter(lora.lora_int_id, identity)
             self._suffix = hashlib.sha256(identity + naming.lora_settings).digest()[:16]
-        # A streaming session takes back tokens that were already hashed.
-        if (lora and not self.adapter) or getattr(request, "resumable", False):
+        if lora and not self.adapter:
             self._most = 0
 
     def count_within(self, tokens: int) -> int:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 import kvring
+from kvring.vllm.coverage.specs import packing
 from kvring.vllm.groups import Geometry
 from kvring.vllm.messages import BlockLists
 
@@ -62,12 +63,6 @@ def _backend_of(config: Any, name: str) -> str:
     return str(layer.get_attn_backend().get_name()) if layer is not None else "unknown"
 
 
-def _packing(spec: Any) -> list[str]:
-    """Equal shapes can hold differently packed bytes."""
-    facts = ("dtype", "dtypes", "shapes", "kv_quant_mode", "cache_dtype_str", "tokens_per_state")
-    return [type(spec).__name__, *(repr(getattr(spec, fact, None)) for fact in facts)]
-
-
 def describe(
     config: Any, geometry: Geometry, kv_caches: dict[str, Any], block_count: int
 ) -> Memory:
@@ -84,7 +79,7 @@ def describe(
             for name, spec in group.layers.items()
         ]
         # These differ between pipeline stages, so they cannot be factors, which all ranks share.
-        meaning = [(name, backends[name], _packing(spec)) for name, spec in group.layers.items()]
+        meaning = [(name, backends[name], packing(spec)) for name, spec in group.layers.items()]
         note = hashlib.sha256(repr(meaning).encode()).hexdigest()[:32]
         groups.append(
             kvring.Group(views, group.span, group.window, [layers[n] for n in group.layers], note)

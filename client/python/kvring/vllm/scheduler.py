@@ -11,8 +11,9 @@ from typing import Any
 import kvring
 from kvring.vllm import hooks
 from kvring.vllm.asking import PROMISE, Asker
+from kvring.vllm.coverage.requests import RequestRules
 from kvring.vllm.groups import SEVERAL_HOSTS, Geometry
-from kvring.vllm.keys import Adapter, Keys, Naming, describe_lora, hashes_media
+from kvring.vllm.keys import Adapter, Keys, Naming, complete_hashes, describe_lora, hashes_media
 from kvring.vllm.messages import LoadOrder, Orders, Report, this_host
 from kvring.vllm.saving import Saver, block_ids
 from kvring.vllm.settings import Settings
@@ -51,7 +52,10 @@ class SchedulerSide:
         self._transfer = config.kv_transfer_config
         self._steps_at_once = config.max_concurrent_batches
         self._naming = Naming(
-            geometry, settings.cache_media and hashes_media(config), describe_lora(config)
+            geometry,
+            settings.cache_media and hashes_media(config),
+            describe_lora(config),
+            RequestRules.of(config, geometry.keys_ahead),
         )
         self._saver = Saver(geometry, manager, config.parallel_config.world_size)
         self._tracked: dict[str, Tracked] = {}
@@ -101,11 +105,14 @@ class SchedulerSide:
 
     # ---- Lookups and loads ----
 
+    def arrived(self, request: Any) -> None:
+        complete_hashes(request, self._naming)
+
     def _track(self, request: Any) -> Tracked:
         tracked = self._tracked.get(request.request_id)
         if tracked is None or tracked.request is not request:
             keys = Keys(request, self._naming)
-            may_load = self._transfer.is_kv_consumer and not request.skip_reading_prefix_cache
+            may_load = self._transfer.is_kv_consumer and keys.may_load
             tracked = Tracked(request, keys, may_load, self._transfer.is_kv_producer)
             self._tracked[request.request_id] = tracked
             if (
