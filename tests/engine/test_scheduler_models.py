@@ -46,7 +46,10 @@ def with_eagle(config):
             return (lambda: name.startswith("use_eagle")) if name.startswith("use") else None
 
     config.speculative_config = Drafter(
-        method="eagle", num_speculative_tokens=1, max_num_new_slots_for_drafting=0
+        method="eagle",
+        num_speculative_tokens=1,
+        max_num_new_slots_for_drafting=0,
+        use_heterogeneous_vocab=False,
     )
 
 
