@@ -4,6 +4,7 @@ import mmap
 
 import numpy as np
 import pytest
+from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
 from harness.sidecar import ROOT, eventually
@@ -55,7 +56,9 @@ def test_a_restarted_engine_answers_from_the_sidecar(sidecars, folder, prompts, 
         assert [client["memory"] for client in sidecar.ctl("clients")] == ["shared", "none"]
     sidecar.assert_clean()
 
-    with Vllm(folder / "second", **with_connector(sidecar.socket)) as second:
+    # Offline, vLLM is given the path of the download in place of the model's name.
+    offline = snapshot_download(MODEL, local_files_only=True)
+    with Vllm(folder / "second", model=offline, **with_connector(sidecar.socket)) as second:
         second.generate(prompts[0][:5])
         loading = second.first_token_seconds(prompts[0])
         print(f"first token: {computing:.3f} s computed, {loading:.3f} s from the sidecar")

@@ -76,14 +76,14 @@ def test_a_copy_shares_and_one_other_bit_splits(sidecar, start, folder):
 def test_a_folder_that_is_switched_while_an_engine_starts_misleads_no_other(sidecar, start, folder):
     old, new = (make_model(folder / str(seed), "llama", seed) for seed in (0, 1))
     (folder / "current").symlink_to(old)
-    switching = "harness.switching_worker.SwitchingWorker"
-    with start(folder / "current", worker_cls=switching, env={"SWITCH_TO": new}) as engine:
+    worker = {"worker_cls": "harness.switching_worker.SwitchingWorker"}
+    with start(folder / "current", env={"SWITCH_TO": new}, **worker) as engine:
         assert (folder / "current").resolve() == Path(new)
         tokens, _ = loads(engine, sidecar)
-    with start(folder / "current") as engine:
+    with start(folder / "current", env={"SWITCH_TO": old}, **worker) as engine:
         fresh, loaded = loads(engine, sidecar)
     assert (loaded, fresh == tokens) == (0, False)
-    with start(old) as engine:
+    with start(folder / "current", env={"SWITCH_TO": new}, **worker) as engine:
         assert loads(engine, sidecar) == (tokens, 2)
 
 

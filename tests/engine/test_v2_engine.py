@@ -9,12 +9,10 @@ from transformers import AutoModelForCausalLM
 
 from harness.sidecar import eventually
 from harness.tiny_models import VOCABULARY, make_adapter, make_eagle, make_model
-from harness.vllm_process import with_connector
+from harness.vllm_process import ALWAYS_LOAD, with_connector
 from harness.vllm_v2 import VllmV2
 
 pytestmark = pytest.mark.timeout(600)
-
-SETTINGS = {}  # the connector's
 
 BLOCK = 32  # tokens
 BLOCKS = 4
@@ -59,7 +57,7 @@ def llama(tmp_path_factory):
 def start(sidecar, folder):
     @contextlib.contextmanager
     def start(model, **options):
-        options = OPTIONS | with_connector(sidecar.socket, SETTINGS) | options
+        options = OPTIONS | with_connector(sidecar.socket, ALWAYS_LOAD) | options
         with VllmV2(folder / "engine", model=model, **options) as engine:
             assert engine.describe() == {
                 "runner": "vllm.v1.worker.cpu.model_runner",
@@ -127,7 +125,7 @@ def test_a_failed_load_is_recomputed(sidecar, start, llama):
         assert engine.log.count("kvring: recomputing") == 1
 
 
-def test_a_sliding_window_hybrid_loads_only_its_window(sidecar, start, folder):
+def test_a_hybrid_loads_only_its_window(sidecar, start, folder):
     model = make_model(folder / "model", "ministral", sliding_window=BLOCK + 8)
     expected = [computed(model, TEXT)]
     with start(model) as engine:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import bisect
 import hashlib
 import re
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from kvring._native import MAX_KEYS
+from kvring.vllm import hooks
+from kvring.vllm.coverage.requests import RequestRules
 
 if TYPE_CHECKING:
     from kvring.vllm.adapters import Adapter
@@ -23,6 +27,8 @@ class Naming:
     geometry: Geometry
     trusts_media: bool
     lora_settings: bytes
+    rules: RequestRules = field(default_factory=RequestRules)
+    hash_algorithm: str = "sha256"
 
 
 def describe_lora(config: Any) -> bytes:
@@ -58,12 +64,13 @@ class _WithoutAdapter:
 
     lora_request = None
 
-    def __init__(self, request: Any, hash_tokens: int, algorithm: str) -> None:
+    def __init__(self, request: Any, naming: Naming) -> None:
         from vllm.utils.hashing import get_hash_fn_by_name
         from vllm.v1.core.kv_cache_utils import get_request_block_hasher
 
         self._request = request
-        self._hasher = get_request_block_hasher(hash_tokens, get_hash_fn_by_name(algorithm))
+        function = get_hash_fn_by_name(naming.hash_algorithm)
+        self._hasher = get_request_block_hasher(naming.geometry.hash_tokens, function)
         self.block_hashes: list[bytes] = []
 
     def __getattr__(self, name: str) -> Any:
@@ -73,26 +80,43 @@ class _WithoutAdapter:
         self.block_hashes += self._hasher(self)
 
 
+def _marker(marks: list[tuple[int, str]], hash_tokens: int) -> Callable[[int, bytes], bytes]:
+    """Returns what mixes into a numbered block hash all the marks before that block's end."""
+    positions, digests = [at for at, _ in marks], [b""]
+    for mark in marks:
+        digests.append(hashlib.sha256(digests[-1] + repr(mark).encode()).digest())
+
+    def marked(number: int, value: bytes) -> bytes:
+        digest = digests[bisect.bisect_left(positions, (number + 1) * hash_tokens)]
+        return hashlib.shake_256(value + digest).digest(len(value)) if digest else value
+
+    return marked
+
+
+def complete_hashes(request: Any, naming: Naming) -> None:
+    """Call it once, before vLLM looks the request up. The marks go in vLLM's own hashes, since its
+    cache would otherwise hand the request another's blocks, which would then be saved as its."""
+    if marks := naming.rules.marks(request):
+        hooks.rewrite_hashes(request, _marker(marks, naming.geometry.hash_tokens))
+
+
 class Keys:
-    def __init__(
-        self, request: Any, naming: Naming, adapter: Adapter | None = None, algorithm: str = ""
-    ) -> None:
+    def __init__(self, request: Any, naming: Naming, adapter: Adapter | None = None) -> None:
         self._hashes = request.block_hashes  # it grows with the request
         self._geometry = geometry = naming.geometry
-        self._most = int(
-            min(_named_tokens(request, naming.trusts_media) / geometry.key_tokens, MAX_KEYS)
-        )
+        tokens, self.may_load = naming.rules.judge(request)
+        tokens = min(tokens, _named_tokens(request, naming.trusts_media))
+        self._most = int(min(tokens / geometry.key_tokens, MAX_KEYS))
         self.adapter, lora = adapter, request.lora_request
         self._unnamed: _WithoutAdapter | None = None
         self._suffix = b""
         if adapter:
-            hash_tokens = geometry.key_tokens // geometry.hashes_per_key
-            self._unnamed = _WithoutAdapter(request, hash_tokens, algorithm)
-            self._hashes = self._unnamed.block_hashes
+            if not naming.rules.marks(request):  # those are only in the request's own hashes
+                self._unnamed = _WithoutAdapter(request, naming)
+                self._hashes = self._unnamed.block_hashes
             identity = repr(adapter.digests).encode()
             self._suffix = hashlib.sha256(identity + naming.lora_settings).digest()[:16]
-        # A streaming session takes back tokens that were already hashed.
-        if (lora and not self.adapter) or getattr(request, "resumable", False):
+        if lora and not self.adapter:
             self._most = 0
 
     def count_within(self, tokens: int) -> int:

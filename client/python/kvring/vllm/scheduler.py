@@ -11,8 +11,9 @@ import kvring
 from kvring.vllm import hooks
 from kvring.vllm.adapters import KnownAdapters
 from kvring.vllm.costs import Costs, Step
+from kvring.vllm.coverage.requests import RequestRules
 from kvring.vllm.groups import SEVERAL_HOSTS, Geometry
-from kvring.vllm.keys import Keys, Naming, describe_lora, hashes_media
+from kvring.vllm.keys import Keys, Naming, complete_hashes, describe_lora, hashes_media
 from kvring.vllm.loading import PROMISE, Loader
 from kvring.vllm.lookups import Lookups
 from kvring.vllm.messages import Orders, Report, this_host
@@ -43,9 +44,12 @@ class SchedulerSide:
         self._transfer = config.kv_transfer_config
         self._steps_at_once = config.max_concurrent_batches
         self._naming = Naming(
-            geometry, settings.cache_media and hashes_media(config), describe_lora(config)
+            geometry,
+            settings.cache_media and hashes_media(config),
+            describe_lora(config),
+            RequestRules.of(config, geometry.keys_ahead),
+            config.cache_config.prefix_caching_hash_algo,
         )
-        self._hash_algorithm = config.cache_config.prefix_caching_hash_algo
         self._costs = Costs(self._steps_at_once)
         self._loader = Loader(config, settings, geometry, manager, self._costs, recorder)
         self._saver = Saver(geometry, manager, config.parallel_config.world_size)
@@ -97,6 +101,9 @@ class SchedulerSide:
 
     # ---- Lookups and loads ----
 
+    def arrived(self, request: Any) -> None:
+        complete_hashes(request, self._naming)
+
     def _track(self, request: Any) -> Tracked | None:
         """None until the workers have said what its adapter is."""
         tracked = self._tracked.get(request.request_id)
@@ -105,8 +112,8 @@ class SchedulerSide:
             if lora and not self._adapters.is_described(lora):
                 return None
             adapter = self._adapters.identify(lora) if lora else None
-            keys = Keys(request, self._naming, adapter, self._hash_algorithm)
-            may_load = self._transfer.is_kv_consumer and not request.skip_reading_prefix_cache
+            keys = Keys(request, self._naming, adapter)
+            may_load = self._transfer.is_kv_consumer and keys.may_load
             tracked = Tracked(request, keys, may_load, self._transfer.is_kv_producer)
             self._tracked[request.request_id] = tracked
         return tracked
