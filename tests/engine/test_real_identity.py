@@ -18,6 +18,7 @@ pytestmark = pytest.mark.timeout(600)
 TEXT = random.Random(0).choices(range(3, VOCABULARY), k=300)
 SMALL = {"skip_tokenizer_init": True, "kv_cache_memory_bytes": 16 << 20}
 TWO_WORKERS = {"env": {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}}
+TENSORIZER = {"load_format": "tensorizer", "worker_cls": "harness.vllm_workers.RepackingWorker"}
 
 
 @pytest.fixture
@@ -60,11 +61,11 @@ def test_a_copy_shares_and_one_other_bit_splits(sidecar, start, folder):
     shutil.copytree(lora, folder / "lora copy", copy_function=shutil.copyfile)
     other = copy_with_one_other_bit(lora, folder / "other lora", "layers.3")
     options = {"enable_lora": True, "max_lora_rank": 16, "max_model_len": 1024}
-    with start(folder / "copy", multiprocess=True, **options) as engine:
+    with start(folder / "copy", **options) as engine:
         assert loads(engine, sidecar) == (tokens, 2)
         assert loads(engine, sidecar, adapter=("two", 5, str(folder / "lora copy"))) == (adapted, 2)
         assert loads(engine, sidecar, adapter=("one", 1, str(other)))[1] == 0
-    with start(folder / "copy") as engine:
+    with start(folder / "copy", multiprocess=True) as engine:
         assert loads(engine, sidecar) == (tokens, 2)
 
     # vLLM moves this matrix out of the model, into a kernel's own memory.
@@ -76,7 +77,7 @@ def test_a_copy_shares_and_one_other_bit_splits(sidecar, start, folder):
 def test_a_folder_that_is_switched_while_an_engine_starts_misleads_no_other(sidecar, start, folder):
     old, new = (make_model(folder / str(seed), "llama", seed) for seed in (0, 1))
     (folder / "current").symlink_to(old)
-    worker = {"worker_cls": "harness.switching_worker.SwitchingWorker"}
+    worker = {"worker_cls": "harness.vllm_workers.SwitchingWorker"}
     with start(folder / "current", env={"SWITCH_TO": new}, **worker) as engine:
         assert (folder / "current").resolve() == Path(new)
         tokens, _ = loads(engine, sidecar)
@@ -98,8 +99,8 @@ def test_two_fine_tunes_of_one_folder_that_come_through_tensorizer_share_nothing
         serializer = TensorSerializer(folder / f"{number}.tensors")
         serializer.write_state_dict(weights)
         serializer.close()
-        source = {"tensorizer_config": {"tensorizer_uri": str(folder / f"{number}.tensors")}}
-        with start(model, load_format="tensorizer", model_loader_extra_config=source) as engine:
+        source = {"tensorizer_uri": str(folder / f"{number}.tensors")}
+        with start(model, model_loader_extra_config=source, **TENSORIZER) as engine:
             results.append(loads(engine, sidecar))
     assert [loaded for _, loaded in results] == [0, 0, 2]
     assert results[0][0] == results[2][0] != results[1][0]

@@ -70,7 +70,7 @@ def test_a_load_waits_for_the_gpus_work_before_the_forward_pass_and_not_for_the_
 ):
     rig, events = rigs(sidecar, as_on_a_gpu=True), []
     rig.ask(TEXT)
-    rig.run(lambda other=rig.add(prompt("b", 9), count=20): other.num_output_tokens)
+    rig.first_token(rig.add(prompt("b", 9), count=20))
     stream = SimpleNamespace(cuda_stream=0, device=0, wait_stream=lambda _: events.append("fence"))
     worker, load, rank = rig.ranks[0].connector._worker, kvring.Cache.load, rig.ranks[0]
     worker._memory = dataclasses.replace(worker._memory, side_stream=stream)

@@ -34,7 +34,7 @@ def worker() -> Any:
 
 
 def layouts_on_offer() -> tuple[list[str], list[Any]] | None:
-    """While vLLM chooses the KV layout: those that it can use, best first, and the layers' specs."""
+    """While vLLM chooses the KV layout: its candidates, best first, and the layers' specs."""
     for frame in _frames():
         names = frame.f_locals
         if frame.f_code.co_name == "resolve_kv_cache_layout" and "candidates" in names:

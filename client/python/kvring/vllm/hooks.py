@@ -177,7 +177,8 @@ def before_repacking(before: Callable[[Any, Any], None]) -> None:
     """`before` gets each model, as its loader has left it, and its ModelConfig."""
     from vllm.model_executor.model_loader import utils
 
-    repack = utils.process_weights_after_loading
+    name = "process_weights_after_loading"
+    repack = getattr(utils, name)
     if hasattr(repack, "tells_kvring"):
         return
 
@@ -188,5 +189,5 @@ def before_repacking(before: Callable[[Any, Any], None]) -> None:
 
     wrapper.tells_kvring = True  # type: ignore[attr-defined]
     for module in list(sys.modules.values()):  # loaders import it by name
-        if getattr(module, "__dict__", {}).get(repack.__name__) is repack:
-            setattr(module, repack.__name__, wrapper)
+        if getattr(module, "__dict__", {}).get(name) is repack:
+            setattr(module, name, wrapper)

@@ -150,7 +150,7 @@ class SchedulerSide:
             local_keys = tracked.cached_tokens // self._geometry.key_tokens
             self._lookups.settle(search, local_keys + tracked.offered_keys)
         tracked.admit(external_tokens, in_background=not self._settings.layer_by_layer)
-        if tracked.phase is not Phase.LOADING:
+        if not external_tokens or self._settings.layer_by_layer:
             self._running.add(request.request_id)
 
     def sources_of(self, request: Any) -> kvring.Sources | None:

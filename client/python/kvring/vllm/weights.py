@@ -52,7 +52,9 @@ def _own_tensors(module: Any) -> list[tuple[str, Any]]:
 
 def _check_is_readable(name: str, module: Any) -> None:
     kinds = {kind.__name__ for kind in type(getattr(module, "quant_method", None)).__mro__}
-    needs_matrix = kinds & _METHODS_WITH_MATRICES and not hasattr(module, "get_attn_backend")
+    # Attention has such a method only for its scales, and a LoRA's wrapper shows its layer's.
+    is_layer = not (hasattr(module, "get_attn_backend") or hasattr(module, "base_layer"))
+    needs_matrix = is_layer and kinds & _METHODS_WITH_MATRICES
     has_matrix = any(
         tensor.ndim > 1 and tensor.numel() and not any(word in key for word in ("scale", "bias"))
         for key, tensor in (module.named_parameters() if needs_matrix else ())

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import kvring
@@ -27,16 +27,16 @@ _STEP_LOAD_START_SECONDS = 0.5
 @dataclass
 class _Load:
     order: LoadOrder
-    operation: kvring.Load | None
+    started: float
+    operation: kvring.Load | None = None
     problem: str = ""
-    started: float = field(default_factory=lambda: clock.now())
 
 
 @dataclass
 class _Save:
     order: SaveOrder
     operation: kvring.Save
-    started: float = field(default_factory=lambda: clock.now())
+    started: float
 
 
 class WorkerSide:
@@ -142,7 +142,7 @@ class WorkerSide:
         """vLLM calls this after it has launched the forward pass, to keep it off that path. On a
         GPU the copies still run beside the pass, since they wait only for what came before it."""
         for order in self._orders.loads:
-            load = _Load(order, None)
+            load = _Load(order, clock.now())
             try:
                 load.operation = self._cache_for(order.adapter, self._adapters.to_be_used).load(
                     order.token,
@@ -232,7 +232,8 @@ class WorkerSide:
                 continue
             try:
                 cache = self._cache_for(order.adapter, self._adapters.last_used)
-                self._saves.append(_Save(order, cache.save(order.keys, order.blocks, order.parent)))
+                operation = cache.save(order.keys, order.blocks, order.parent)
+                self._saves.append(_Save(order, operation, clock.now()))
             except kvring.Error as error:
                 logger.debug("kvring: a save was refused: %s", error)
                 self._recorder.add("failed_saves", "", 1)
