@@ -12,6 +12,7 @@
 #include "shmipc/protocol.h"
 
 #define NO_FD UINT32_MAX
+#define NAME_FACTOR "kvring.name" /* KVR_NAME_FACTOR: shown to people, and in no namespace */
 
 struct factor {
     const char *name;

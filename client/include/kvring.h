@@ -74,6 +74,12 @@ struct kvr_group {
     uint32_t window; /* trailing blocks that a hit needs; default all */
 };
 
+/*
+ * The one factor that is for people only: the model's name, as ipcctl and the metrics show it. It
+ * is no part of the namespace, and the clients of an instance need not agree on it.
+ */
+#define KVR_NAME_FACTOR "kvring.name"
+
 struct kvr_factor {
     const char *name;
     const char *value;

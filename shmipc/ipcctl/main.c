@@ -32,12 +32,12 @@ static const struct command {
     {"why", .argument = "[INSTANCE]", .show = why_show},
     {"doctor"},
     {"clients",
-     "client pid tenant instance role shard namespace missing_shards memory mapped_bytes "
+     "client pid tenant instance model role shard namespace missing_shards memory mapped_bytes "
      "in_flight leases saved_bytes loaded_bytes"},
     {"tenants", "tenant has_quota pool_bytes used_bytes blocks namespaces clients lookup_keys "
                 "hit_keys evicted_blocks socket"},
     {"namespaces",
-     "namespace tenant instances shards blocks used_bytes ssd_blocks ssd_bytes label"},
+     "namespace tenant instances shards blocks used_bytes ssd_blocks ssd_bytes model label"},
     {"rings",
      "client sq_head sq_tail sq_depth running cq_head cq_tail cq_depth sidecar_sleeps "
      "client_sleeps oldest_seconds instance",

@@ -17,7 +17,7 @@
 #define MIN_GRAPH_COLUMNS 38
 #define GRAPH_GAP 2
 #define EIGHTHS 8
-#define CLIENT_ROW "%6s %-10.10s %-9s %10s %10s %6s %6s  %s"
+#define CLIENT_ROW "%6s %-10.10s %-9s %10s %10s %6s %6s  %s%s%s"
 
 static bool has_unicode;
 
@@ -161,18 +161,19 @@ static void draw_clients(const json_t *clients, int row)
 {
     attron(A_REVERSE);
     put(row++, 0, COLS, CLIENT_ROW "%*s", "CLIENT", "TENANT", "MEMORY", "LOAD", "SAVE", "HIT",
-        "DEPTH", "INSTANCE", COLS, "");
+        "DEPTH", "MODEL", ": ", "INSTANCE", COLS, "");
     attroff(A_REVERSE);
     for (size_t i = 0; i < json_array_size(clients) && row < LINES; i++, row++) {
         const json_t *client = json_array_get(clients, i);
+        const char *model = json_text(client, "model");
         if (row == LINES - 1 && i + 1 < json_array_size(clients))
             put(row, 0, COLS, "and %zu more", json_array_size(clients) - i);
         else
             put(row, 0, COLS, CLIENT_ROW, show_field(client, "client").text,
                 json_text(client, "tenant"), json_text(client, "memory"),
                 show_field(client, "load").text, show_field(client, "save").text,
-                show_field(client, "hit").text, show_field(client, "depth").text,
-                json_text(client, "instance"));
+                show_field(client, "hit").text, show_field(client, "depth").text, model,
+                *model ? ": " : "", json_text(client, "instance"));
     }
 }
 

@@ -25,13 +25,24 @@ static const char *advice_on(const char *cause)
     return "";
 }
 
+/* Empty if the model has no name. */
+static struct cell model_of(const json_t *object, const char *before, const char *after)
+{
+    struct cell cell = {""};
+    if (*json_text(object, "model"))
+        snprintf(cell.text, sizeof cell.text, "%s%.200s%s", before,
+                 show_field(object, "model").text, after);
+    return cell;
+}
+
 static void show_neighbour(const json_t *instance, const json_t *neighbour)
 {
     const json_t *differences = json_object_get(neighbour, "differences"), *difference;
     size_t i;
-    printf("  namespace %s is near: it holds %s of the last %s keys that were never saved here, "
+    printf("  namespace %s%s is near: it holds %s of the last %s keys that were never saved here, "
            "and differs in\n",
-           show_field(neighbour, "namespace").text, show_field(neighbour, "missed_keys_held").text,
+           show_field(neighbour, "namespace").text, model_of(neighbour, " (", ")").text,
+           show_field(neighbour, "missed_keys_held").text,
            show_field(instance, "missed_keys_compared").text);
     json_array_foreach (differences, i, difference)
         printf("    %s: %s here, %s there\n", json_text(difference, "what"),
@@ -44,10 +55,11 @@ static void show_instance(const json_t *instance)
 {
     const json_t *item;
     size_t i;
-    printf("%s (tenant %s, namespace %s): %s of %s keys hit, in %s lookups\n",
-           json_text(instance, "instance"), json_text(instance, "tenant"),
-           show_field(instance, "namespace").text, show_field(instance, "hit_keys").text,
-           show_field(instance, "asked_keys").text, show_field(instance, "lookups").text);
+    printf("%s (%stenant %s, namespace %s): %s of %s keys hit, in %s lookups\n",
+           json_text(instance, "instance"), model_of(instance, "model ", ", ").text,
+           json_text(instance, "tenant"), show_field(instance, "namespace").text,
+           show_field(instance, "hit_keys").text, show_field(instance, "asked_keys").text,
+           show_field(instance, "lookups").text);
     json_array_foreach (json_object_get(instance, "misses"), i, item) {
         struct cell cause = show_field(item, "cause");
         if (strchr(cause.text, '_'))

@@ -186,7 +186,7 @@ static void write_namespaces(FILE *out, json_t *namespaces)
     size_t i;
     json_array_foreach (namespaces, i, row) {
         char text[LABEL_VALUE_BYTES + 1];
-        json_put_text(row, "model", label_find(json_text(row, "label"), "model", text) ? text : "");
+        json_put_text(row, "model", label_find_model(json_text(row, "label"), text) ? text : "");
         text_copy(text, 13, json_text(row, "namespace"));
         json_put_text(row, "id", text);
     }

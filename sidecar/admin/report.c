@@ -7,6 +7,7 @@
 #include "base/json.h"
 #include "base/version.h"
 #include "sidecar/admin/why.h"
+#include "sidecar/store/label.h"
 
 static void put_client_counters(json_t *object, const struct client_counters *counters)
 {
@@ -162,6 +163,7 @@ static json_t *describe_client(const struct sidecar *sidecar, const struct clien
     json_put_count(object, "uid", client->peer.uid);
     json_put_text(object, "tenant", sidecar->config.tenants.all[client->tenant].name);
     json_put_text(object, "instance", spec->instance);
+    json_put_text(object, "model", member.instance.model);
     json_put_text(object, "role", spec->group_count ? "worker" : "scheduler");
     json_object_set_new(object, "shard",
                         spec->group_count ? json_integer(spec->shard) : json_null());
@@ -208,6 +210,12 @@ static void put_geometry(json_t *object, const struct geometry *geometry)
     json_object_set_new(object, "groups", groups);
 }
 
+void report_put_model(json_t *object, const char *label)
+{
+    char model[LABEL_VALUE_BYTES + 1];
+    json_put_text(object, "model", label_find_model(label, model) ? model : NULL);
+}
+
 bool report_may_show(const struct sidecar *sidecar, uint32_t viewer,
                      const struct namespace_view *view)
 {
@@ -225,6 +233,7 @@ json_t *report_namespaces(struct sidecar *sidecar, void *question)
         json_t *object = json_object();
         json_put_text(object, "namespace", namespace_id_text(view.id).text);
         json_put_text(object, "tenant", view.tenant);
+        report_put_model(object, view.label);
         json_put_text(object, "label", view.label);
         json_put_count(object, "instances", view.instances);
         json_put_count(object, "blocks", view.blocks);

@@ -16,3 +16,6 @@ json_t *report_shards(uint64_t shards);
 
 bool report_may_show(const struct sidecar *sidecar, uint32_t viewer,
                      const struct namespace_view *view);
+
+/* Sets the field `model` from a namespace's label. */
+void report_put_model(json_t *object, const char *label);

@@ -60,6 +60,7 @@ static json_t *describe_neighbour(const struct sidecar *sidecar,
     }
     json_t *object = json_object();
     json_put_text(object, "namespace", namespace_id_text(other->id).text);
+    report_put_model(object, other->label);
     json_put_count(object, "blocks", other->blocks);
     json_put_count(object, "missed_keys_held", held);
     json_object_set_new(object, "differences", differences);
@@ -102,6 +103,7 @@ static void explain(void *context, const struct instance_view *instance)
     const struct namespace_id *id = instance->namespace_id;
     json_t *object = json_object();
     json_put_text(object, "instance", instance->name);
+    json_put_text(object, "model", instance->model);
     json_put_text(object, "tenant", explaining->sidecar->config.tenants.all[instance->tenant].name);
     json_put_text(object, "namespace", id ? namespace_id_text(id).text : NULL);
     json_put_count(object, "lookups", instance->lookups);

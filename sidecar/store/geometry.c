@@ -5,20 +5,29 @@
 #include <sodium.h>
 #include <stdlib.h>
 
-/* A scheduler may leave the factors to its workers. */
-static bool states_factors(const struct attach_spec *spec)
+/* The factors that decide the namespace: all but the model's name. */
+struct factor_list {
+    uint32_t count;
+    struct factor all[MAX_FACTORS];
+};
+
+static void list_factors(struct factor_list *list, const struct attach_spec *spec)
 {
-    return spec->group_count > 0 || spec->factor_count > 0;
+    list->count = 0;
+    for (uint32_t i = 0; i < spec->factor_count; i++) {
+        if (strcmp(spec->factors[i].name, NAME_FACTOR) != 0)
+            list->all[list->count++] = spec->factors[i];
+    }
 }
 
-static int compare_factors(const struct geometry *geometry, const struct attach_spec *spec,
+static int compare_factors(const struct geometry *geometry, const struct factor_list *factors,
                            struct error *error)
 {
-    for (uint32_t i = 0; i < MAX(geometry->factor_count, spec->factor_count); i++) {
+    for (uint32_t i = 0; i < MAX(geometry->factor_count, factors->count); i++) {
         const struct factor *known = &geometry->factors[i];
-        const struct factor *given = &spec->factors[i];
+        const struct factor *given = &factors->all[i];
         int order = i == geometry->factor_count ? -1
-                    : i == spec->factor_count   ? 1
+                    : i == factors->count       ? 1
                                                 : strcmp(given->name, known->name);
         if (order != 0)
             return FAIL(error, EINVAL, "factor '%s' is %s here, unlike earlier",
@@ -72,13 +81,13 @@ static void forget_factors(struct geometry *geometry)
     geometry->factor_count = 0;
 }
 
-static bool learn_factors(struct geometry *geometry, const struct attach_spec *spec)
+static bool learn_factors(struct geometry *geometry, const struct factor_list *factors)
 {
     geometry->has_factors = true;
-    geometry->factor_count = spec->factor_count;
-    for (uint32_t i = 0; i < spec->factor_count; i++) {
+    geometry->factor_count = factors->count;
+    for (uint32_t i = 0; i < factors->count; i++) {
         struct factor *factor = &geometry->factors[i];
-        *factor = (struct factor){strdup(spec->factors[i].name), strdup(spec->factors[i].value)};
+        *factor = (struct factor){strdup(factors->all[i].name), strdup(factors->all[i].value)};
         geometry->has_factors &= factor->name && factor->value;
     }
     if (!geometry->has_factors)
@@ -134,12 +143,15 @@ static bool learn_shard(struct geometry *geometry, const struct attach_spec *spe
 int geometry_merge(struct geometry *geometry, const struct attach_spec *spec, struct error *error)
 {
     bool is_worker = spec->group_count > 0;
-    if ((geometry->has_factors && states_factors(spec) && compare_factors(geometry, spec, error)) ||
+    struct factor_list factors;
+    list_factors(&factors, spec);
+    bool states_factors = is_worker || factors.count > 0; /* a scheduler may leave them out */
+    if ((geometry->has_factors && states_factors && compare_factors(geometry, &factors, error)) ||
         (geometry->groups && is_worker && compare_groups(geometry, spec, error)))
         return FAIL(error, EINVAL, "the clients of instance '%.80s' disagree: %s", spec->instance,
                     error->text);
     bool new_shard = is_worker && !(geometry->known_shards >> spec->shard & 1);
-    if ((!geometry->has_factors && states_factors(spec) && !learn_factors(geometry, spec)) ||
+    if ((!geometry->has_factors && states_factors && !learn_factors(geometry, &factors)) ||
         (!geometry->groups && is_worker && !learn_groups(geometry, spec)) ||
         (new_shard && !learn_shard(geometry, spec)))
         return FAIL_MEMORY(error);

@@ -21,8 +21,8 @@ struct group_geometry {
 struct geometry {
     bool has_factors;
     uint32_t factor_count;
-    struct factor factors[MAX_FACTORS];
-    uint32_t shard_count; /* 0 until a worker attaches */
+    struct factor factors[MAX_FACTORS]; /* without NAME_FACTOR */
+    uint32_t shard_count;               /* 0 until a worker attaches */
     uint32_t group_count;
     uint32_t key_step;
     uint64_t known_shards; /* a bit each */

@@ -56,6 +56,16 @@ static int seal_if_complete(struct store *store, struct instance *instance, stru
     return 0;
 }
 
+static void learn_model_name(struct instance *instance, const struct attach_spec *spec)
+{
+    for (uint32_t i = 0; i < spec->factor_count && !*instance->model_name; i++) {
+        if (strcmp(spec->factors[i].name, NAME_FACTOR) == 0)
+            label_shorten_name(instance->model_name, spec->factors[i].value);
+    }
+    if (instance->space)
+        space_name(instance->space, instance->model_name);
+}
+
 int store_join(struct store *store, uint32_t tenant, const struct attach_spec *spec,
                struct member **member, struct error *error)
 {
@@ -71,6 +81,7 @@ int store_join(struct store *store, uint32_t tenant, const struct attach_spec *s
         free_if_empty(store, instance);
         return code;
     }
+    learn_model_name(instance, spec);
     (*member)->instance = instance;
     (*member)->shard = spec->shard;
     instance->members++;
@@ -86,11 +97,24 @@ void store_leave(struct store *store, struct member *member)
     free(member);
 }
 
+static const char *model_of(const struct instance *instance)
+{
+    const struct geometry *geometry = geometry_of(instance);
+    if (*instance->model_name)
+        return instance->model_name;
+    for (uint32_t i = 0; i < geometry->factor_count; i++) {
+        if (strcmp(geometry->factors[i].name, "model") == 0)
+            return geometry->factors[i].value;
+    }
+    return NULL;
+}
+
 static struct instance_view view_of(const struct instance *instance)
 {
     const struct geometry *geometry = geometry_of(instance);
     return (struct instance_view){
         .name = instance->name,
+        .model = model_of(instance),
         .tenant = instance->tenant_number,
         .namespace_id = instance->space ? &instance->space->record->id : NULL,
         .geometry = geometry,

@@ -5,6 +5,7 @@
 
 #include "sidecar/store/history.h"
 #include "sidecar/store/index.h"
+#include "sidecar/store/label.h"
 #include "sidecar/store/lru.h"
 #include "sidecar/store/pages.h"
 #include "sidecar/store/reuse.h"
@@ -62,6 +63,7 @@ struct instance {
     struct tenant *tenant;
     uint32_t tenant_number;
     char name[MAX_NAME_BYTES + 1];
+    char model_name[LABEL_VALUE_BYTES + 1]; /* the first that a member gave, or empty */
     uint32_t members;
     struct geometry *draft; /* until it is sealed */
     struct space *space;    /* from then on */
@@ -425,6 +427,7 @@ struct space *space_enter(struct store *store, struct tenant *tenant, const stru
                           struct geometry *geometry);
 uint32_t spaces_per_tenant(const struct store *store);
 bool spaces_restore(struct store *store);
+void space_name(struct space *space, const char *model_name);
 void space_leave(struct store *store, struct space *space);
 void space_free_if_unused(struct store *store, struct space *space);
 void space_free(struct store *store, struct space *space);

@@ -104,7 +104,7 @@ struct space *space_enter(struct store *store, struct tenant *tenant, const stru
             return NULL;
         space->record->id = *id;
         text_copy(space->record->tenant, sizeof space->record->tenant, tenant->name);
-        label_write(space->record->label, geometry);
+        label_write(space->record->label, "", geometry);
         space->record->used = 1;
     }
     if (space->geometry) {
@@ -116,6 +116,14 @@ struct space *space_enter(struct store *store, struct tenant *tenant, const stru
     }
     space->instances++;
     return space;
+}
+
+/* The first name stays, so that copies of one model do not make its metrics change labels. */
+void space_name(struct space *space, const char *model_name)
+{
+    char known[LABEL_VALUE_BYTES + 1];
+    if (*model_name && !label_find(space->record->label, NAME_FACTOR, known))
+        label_write(space->record->label, model_name, space->geometry);
 }
 
 void space_leave(struct store *store, struct space *space)

@@ -162,6 +162,7 @@ void store_leave(struct store *store, struct member *member);
 
 struct instance_view {
     const char *name;
+    const char *model; /* its name, or else the factor "model", or else NULL */
     uint32_t tenant;
     const struct namespace_id *namespace_id; /* NULL until the last shard has attached */
     const struct geometry *geometry;

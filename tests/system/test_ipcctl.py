@@ -149,7 +149,7 @@ def test_top_fits_a_terminal_and_shows_names_as_plain_text(
         screen = eventually(busy_screen)
         titles = [line for line in screen.splitlines() if " top " in line]
         assert len(titles) == rows_of_graphs
-        assert columns < 80 or screen.count("\u5f15\u64ce%s%nxxx") == 1
+        assert columns < 80 or screen.count("test: \u5f15\u64ce%s%nx") == 1
         tmux("send-keys", "q")
         eventually(lambda: tmux("has-session").returncode != 0, "q quits")
     finally:
