@@ -15,17 +15,17 @@ CUresult sticky_error;
 
 static _Atomic bool initialised;
 static struct CUctx_st contexts[DEVICE_COUNT] = {{0}, {1}};
-static _Thread_local CUcontext context_stack[16];
+static _Thread_local CUcontext context_stack[256];
 static _Thread_local unsigned context_depth;
 static _Thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
-static long setting(const char *name, long fallback)
+long setting(const char *name, long fallback)
 {
     const char *text = getenv(name);
     return text ? strtol(text, NULL, 10) : fallback;
 }
 
-static int open_in_faults(const char *name, int flags)
+int open_in_faults(const char *name, int flags)
 {
     char path[512];
     const char *folder = getenv("STAND_IN_FAULTS");
@@ -39,19 +39,28 @@ CUresult meet_fault(const char *name)
         char text[16] = "";
         bool blocks = read(fd, text, sizeof text - 1) <= 0 || strcmp(text, "block") == 0;
         close(fd);
+        if (strncmp(text, "slow ", 5) == 0) {
+            clock_sleep(strtol(text + 5, NULL, 10) * MILLISECOND);
+            break;
+        }
         if (!blocks)
             return (CUresult)strtol(text, NULL, 10);
     }
     return CUDA_SUCCESS;
 }
 
-CUresult admit(const char *name, bool needs_context)
+void log_call(const char *name)
 {
     int log = open_in_faults("calls", O_WRONLY | O_CREAT | O_APPEND);
     if (log >= 0) {
         dprintf(log, "%.*s\n", (int)strcspn(name, "_"), name);
         close(log);
     }
+}
+
+CUresult admit(const char *name, bool needs_context)
+{
+    log_call(name);
     if (!initialised)
         return CUDA_ERROR_NOT_INITIALIZED;
     if (needs_context && !current_context())
@@ -75,7 +84,25 @@ CUresult cuGetErrorName(CUresult error, const char **name)
     case code:                                                                                     \
         *name = #code;                                                                             \
         return CUDA_SUCCESS;
+        NAME(CUDA_SUCCESS)
         NAME(CUDA_ERROR_INVALID_VALUE)
+        NAME(CUDA_ERROR_NOT_INITIALIZED)
+        NAME(CUDA_ERROR_STUB_LIBRARY)
+        NAME(CUDA_ERROR_DEVICE_UNAVAILABLE)
+        NAME(CUDA_ERROR_NO_DEVICE)
+        NAME(CUDA_ERROR_INVALID_DEVICE)
+        NAME(CUDA_ERROR_MAP_FAILED)
+        NAME(CUDA_ERROR_INVALID_HANDLE)
+        NAME(CUDA_ERROR_NOT_FOUND)
+        NAME(CUDA_ERROR_NOT_READY)
+        NAME(CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED)
+        NAME(CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED)
+        NAME(CUDA_ERROR_NOT_PERMITTED)
+        NAME(CUDA_ERROR_NOT_SUPPORTED)
+        NAME(CUDA_ERROR_ILLEGAL_STATE)
+        NAME(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED)
+        NAME(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED)
+        NAME(CUDA_ERROR_STREAM_CAPTURE_IMPLICIT)
         NAME(CUDA_ERROR_OUT_OF_MEMORY)
         NAME(CUDA_ERROR_INVALID_CONTEXT)
         NAME(CUDA_ERROR_ILLEGAL_ADDRESS)
@@ -154,6 +181,11 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
         *value = host_pointers_work();
     else if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
         *value = (int)setting("STAND_IN_CAPABILITY", 9);
+    else if (attribute > 0 && attribute < CU_DEVICE_ATTRIBUTE_MAX)
+        *value = attribute == CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING ||
+                 attribute == CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED ||
+                 attribute == CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED ||
+                 attribute == CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED;
     else
         return CUDA_ERROR_INVALID_VALUE;
     return device_of(device) < 0 ? CUDA_ERROR_INVALID_DEVICE : CUDA_SUCCESS;
@@ -164,13 +196,28 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device)
 {
     ENTER(false);
-    *context = &contexts[device_of(device)];
-    return CUDA_SUCCESS;
+    if (device_of(device) < 0)
+        return CUDA_ERROR_INVALID_DEVICE;
+    CUcontext primary = &contexts[device_of(device)];
+    pthread_mutex_lock(&lock);
+    if (primary->retains == 0 && !budget_charge(primary->device, CONTEXT_BYTES))
+        return unlock_with(CUDA_ERROR_OUT_OF_MEMORY);
+    primary->retains++;
+    *context = primary;
+    return unlock_with(CUDA_SUCCESS);
 }
 
 CUresult cuDevicePrimaryCtxRelease(CUdevice device)
 {
-    return device_of(device) < 0 ? CUDA_ERROR_INVALID_DEVICE : CUDA_SUCCESS;
+    if (device_of(device) < 0)
+        return CUDA_ERROR_INVALID_DEVICE;
+    CUcontext primary = &contexts[device_of(device)];
+    pthread_mutex_lock(&lock);
+    if (primary->retains == 0)
+        return unlock_with(CUDA_ERROR_INVALID_CONTEXT);
+    if (--primary->retains == 0)
+        budget_charge(primary->device, -CONTEXT_BYTES);
+    return unlock_with(CUDA_SUCCESS);
 }
 
 CUcontext current_context(void)
@@ -188,9 +235,12 @@ CUresult cuCtxPushCurrent(CUcontext context)
 
 CUresult cuCtxPopCurrent(CUcontext *context)
 {
-    *context = current_context();
-    context_depth -= *context != NULL;
-    return *context ? CUDA_SUCCESS : CUDA_ERROR_INVALID_CONTEXT;
+    if (context)
+        *context = current_context();
+    if (context_depth == 0)
+        return CUDA_ERROR_INVALID_CONTEXT;
+    context_depth--;
+    return CUDA_SUCCESS;
 }
 
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode)
@@ -206,7 +256,7 @@ bool is_relaxed(void)
     return capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED;
 }
 
-/* ---- Finding calls. It has only one form of each, and gives no other version that form. ---- */
+/* ---- Finding calls. No version is given a form that is newer than itself. ---- */
 
 static void *exported(const char *name, int version)
 {
@@ -221,6 +271,8 @@ static void *exported(const char *name, int version)
         {"cuMemHostRegister", 6050},    {"cuStreamDestroy", 4000},
         {"cuEventDestroy", 4000},       {"cuMemcpyHtoDAsync", 3020},
         {"cuMemcpyDtoHAsync", 3020},    {"cuMemcpy2DAsync", 3020},
+        {"cuMemGetInfo", 3020},         {"cuMemcpyHtoD", 3020},
+        {"cuMemcpyDtoH", 3020},         {"cuStreamBeginCapture", 10010},
     };
     char symbol[96];
     snprintf(symbol, sizeof symbol, "%s", name);
@@ -231,16 +283,22 @@ static void *exported(const char *name, int version)
     return dlsym(dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD), symbol);
 }
 
-CUresult
-cuGetProcAddress(const char *name, void **function, int version, cuuint64_t flags,
-                 CUdriverProcAddressQueryResult *status) // NOLINT(readability-non-const-parameter)
+CUresult cuGetProcAddress(const char *name, void **function, int version, cuuint64_t flags,
+                          CUdriverProcAddressQueryResult *status)
 {
-    (void)flags, (void)status;
+    (void)flags;
     if (version > setting("STAND_IN_VERSION", 13000))
         return CUDA_ERROR_INVALID_VALUE;
-    if (strcmp(name, "cuMemcpyBatchAsync") == 0)
-        *function = version >= 12080 && version < 13000 ? batch_copy_12080 : NULL;
+    bool is_batch = strcmp(name, "cuMemcpyBatchAsync") == 0;
+    if (is_batch && version >= 13000)
+        *function = batch_copy_13000;
+    else if (is_batch)
+        *function = version >= 12080 ? batch_copy_12080 : NULL;
     else
         *function = exported(name, version);
+    if (status)
+        *status = *function  ? CU_GET_PROC_ADDRESS_SUCCESS
+                  : is_batch ? CU_GET_PROC_ADDRESS_VERSION_NOT_SUFFICIENT
+                             : CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
     return CUDA_SUCCESS;
 }

@@ -11,6 +11,8 @@
 #include "tests/cuda/stand_in.h"
 
 #define MEMFD_NAME "stand-in-gpu"
+#define READ_WRITE CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+#define HOST_PAGE_BYTES 4096
 
 enum origin {
     ALLOCATED,
@@ -31,7 +33,10 @@ struct range {
     int fd;
     int device;
     CUcontext context;
-    bool accessible, exportable;
+    CUmemAccess_flags access;
+    struct physical *physical; /* that it maps */
+    unsigned opens;            /* beyond the first */
+    bool one_context;          /* registered, and not as portable */
     uint64_t inode;
     struct ipc_handle handle; /* that it was opened by */
     LIST_ENTRY(range) link;
@@ -42,6 +47,8 @@ struct physical {
     int fd;
     int device;
     bool exportable;
+    int64_t charged_bytes; /* 0 if it was imported */
+    unsigned references;   /* handles and mappings */
 };
 
 static LIST_HEAD(, range) ranges;
@@ -87,24 +94,56 @@ static CUresult add(struct range wanted)
     range->inode = file.st_ino;
     pthread_mutex_lock(&lock);
     LIST_INSERT_HEAD(&ranges, range, link);
+    if (range->physical)
+        range->physical->references++;
     return unlock_with(CUDA_SUCCESS);
 }
 
-/* A `bytes` of 0 is whatever it has. */
-static CUresult remove_range(CUdeviceptr address, size_t bytes, enum origin origin)
+/* With the lock, as is the next. */
+static void release(struct physical *physical)
 {
-    pthread_mutex_lock(&lock);
-    struct range *range = range_at(address, origin == REGISTERED);
-    if (!range || range->address != address || range->origin != origin ||
-        (bytes && bytes != range->bytes))
-        return unlock_with(CUDA_ERROR_INVALID_VALUE);
+    if (--physical->references > 0)
+        return;
+    budget_charge(physical->device, -physical->charged_bytes);
+    close(physical->fd);
+    free(physical);
+}
+
+static void discard(struct range *range)
+{
     LIST_REMOVE(range, link);
-    if (origin != REGISTERED) {
+    if (range->origin != REGISTERED) {
         munmap(range->hidden, range->bytes);
         close(range->fd);
     }
+    if (range->origin == ALLOCATED)
+        budget_charge(range->device, -(int64_t)range->bytes);
+    if (range->physical)
+        release(range->physical);
     free(range);
+}
+
+static CUresult remove_range(CUdeviceptr address, enum origin origin)
+{
+    pthread_mutex_lock(&lock);
+    struct range *range = range_at(address, origin == REGISTERED);
+    if (!range && origin == REGISTERED)
+        return unlock_with(CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED);
+    if (!range || range->address != address || range->origin != origin)
+        return unlock_with(CUDA_ERROR_INVALID_VALUE);
+    if (range->opens > 0)
+        range->opens--;
+    else
+        discard(range);
     return unlock_with(CUDA_SUCCESS);
+}
+
+static bool charge(int device, size_t bytes)
+{
+    pthread_mutex_lock(&lock);
+    bool fits = bytes <= INT64_MAX && budget_charge(device, (int64_t)bytes);
+    pthread_mutex_unlock(&lock);
+    return fits;
 }
 
 /* A copy of the range around an address; its `bytes` is 0 if there is none. */
@@ -117,39 +156,72 @@ static struct range look_up(CUdeviceptr address)
     return copy;
 }
 
-bool device_range_is_usable(CUdeviceptr address, size_t bytes)
+/* With the lock. */
+static bool overlaps_any(CUdeviceptr address, size_t bytes, bool on_host)
 {
-    for (CUdeviceptr end = address + bytes; address < end;) {
-        const struct range *range = range_at(address, false);
-        if (!range || !range->accessible || range->device != current_context()->device)
-            return false;
-        address = range->address + range->bytes;
+    const struct range *range;
+    LIST_FOREACH (range, &ranges, link) {
+        if ((range->origin == REGISTERED) == on_host && range->address < address + bytes &&
+            address < range->address + range->bytes)
+            return true;
     }
-    return bytes > 0;
+    return false;
 }
 
-bool host_range_is_registered(const void *start, size_t bytes)
+enum place place_of(CUdeviceptr address, size_t bytes, bool for_writing)
 {
-    const struct range *range = range_at((uintptr_t)start, true);
-    return range && (uintptr_t)start + bytes <= range->address + range->bytes;
+    const struct range *range = range_at(address, true);
+    if (range && range->one_context && range->context != current_context())
+        return PLACE_PAGEABLE;
+    if (range)
+        return address + bytes <= range->address + range->bytes &&
+                       (!for_writing || range->access == READ_WRITE)
+                   ? PLACE_REGISTERED
+                   : PLACE_INVALID;
+    if (!range_at(address, false)) {
+        size_t before = address % HOST_PAGE_BYTES;
+        bool is_mapped = msync((void *)(address - before), before + bytes, MS_ASYNC) == 0;
+        return is_mapped && !overlaps_any(address, bytes, true) ? PLACE_PAGEABLE : PLACE_INVALID;
+    }
+    for (CUdeviceptr end = address + bytes; address < end;
+         address = range->address + range->bytes) {
+        range = range_at(address, false);
+        if (!range || !range->access || (for_writing && range->access != READ_WRITE) ||
+            range->device != current_context()->device)
+            return PLACE_INVALID;
+    }
+    return PLACE_DEVICE;
 }
 
-bool device_transfer(CUdeviceptr address, char *host, size_t bytes, bool to_device, int value)
+/* Where the host reaches a side, for at most `*bytes`. NULL if its memory has gone. */
+static char *reach(struct side side, size_t *bytes)
+{
+    if (side.place == PLACE_PAGEABLE)
+        return (char *)side.address;
+    const struct range *range = range_at(side.address, side.place == PLACE_REGISTERED);
+    if (!range)
+        return NULL;
+    *bytes = MIN(*bytes, range->address + range->bytes - side.address);
+    return range->hidden ? range->hidden + (side.address - range->address) : (char *)side.address;
+}
+
+bool move_bytes(struct work work)
 {
     pthread_mutex_lock(&lock);
-    for (const struct range *range; bytes > 0 && (range = range_at(address, false));) {
-        char *device = range->hidden + (address - range->address);
-        size_t step = MIN(bytes, range->address + range->bytes - address);
-        if (host)
-            memcpy(to_device ? device : host, to_device ? host : device, step);
+    for (size_t step; (step = work.bytes) > 0; work.bytes -= step) {
+        char *to = reach(work.to, &step);
+        const char *from = work.from.place ? reach(work.from, &step) : NULL;
+        if (!to || (work.from.place && !from))
+            break;
+        if (from)
+            memmove(to, from, step);
         else
-            memset(device, value, step);
-        host = host ? host + step : NULL;
-        address += step;
-        bytes -= step;
+            memset(to, work.value, step);
+        work.to.address += step;
+        work.from.address += step;
     }
     pthread_mutex_unlock(&lock);
-    return bytes == 0;
+    return work.bytes == 0;
 }
 
 /* ---- Plain allocations and their IPC handles ---- */
@@ -158,23 +230,29 @@ CUresult cuMemAlloc(CUdeviceptr *address, size_t bytes)
 {
     ENTER(true);
     CUcontext context = current_context();
+    if (bytes == 0)
+        return CUDA_ERROR_INVALID_VALUE;
+    if (!charge(context->device, bytes))
+        return CUDA_ERROR_OUT_OF_MEMORY;
     *address = reserve(bytes);
     return add((struct range){ALLOCATED, *address, bytes, NULL, create_memfd(bytes),
-                              context->device, context, true});
+                              context->device, context, READ_WRITE});
 }
 
 CUresult cuMemFree(CUdeviceptr address)
 {
     ENTER(true);
-    return remove_range(address, 0, ALLOCATED);
+    return remove_range(address, ALLOCATED);
 }
 
 CUresult cuMemGetAddressRange(CUdeviceptr *base, size_t *bytes, CUdeviceptr address)
 {
     ENTER(true);
     struct range range = look_up(address);
-    *base = range.address;
-    *bytes = range.bytes;
+    if (base)
+        *base = range.address;
+    if (bytes)
+        *bytes = range.bytes;
     return range.bytes ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
 }
 
@@ -184,19 +262,43 @@ cuPointerGetAttributes(unsigned count,
                        void **places, CUdeviceptr address)
 {
     ENTER(false);
-    struct range range = look_up(address);
+    pthread_mutex_lock(&lock);
+    const struct range *found = range_at(address, false) ?: range_at(address, true);
+    struct range range = found ? *found : (struct range){0};
+    bool exportable = range.physical && range.physical->exportable;
+    pthread_mutex_unlock(&lock);
+    bool on_host = range.origin == REGISTERED;
     for (unsigned i = 0; i < count; i++) {
         if (names[i] == CU_POINTER_ATTRIBUTE_CONTEXT)
             *(CUcontext *)places[i] = range.context;
         else if (names[i] == CU_POINTER_ATTRIBUTE_MEMORY_TYPE)
-            *(unsigned *)places[i] = range.bytes ? CU_MEMORYTYPE_DEVICE : 0;
+            *(unsigned *)places[i] = on_host       ? CU_MEMORYTYPE_HOST
+                                     : range.bytes ? CU_MEMORYTYPE_DEVICE
+                                                   : 0;
         else if (names[i] == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)
             *(int *)places[i] = range.bytes ? ordinal_of(range.device) : -2;
         else if (names[i] == CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE)
             *(bool *)places[i] = range.bytes && range.origin == ALLOCATED;
         else if (names[i] == CU_POINTER_ATTRIBUTE_BUFFER_ID)
             *(uint64_t *)places[i] = range.inode;
-        else if (names[i] == CU_POINTER_ATTRIBUTE_IS_MANAGED)
+        else if (names[i] == CU_POINTER_ATTRIBUTE_IS_MANAGED ||
+                 names[i] == CU_POINTER_ATTRIBUTE_SYNC_MEMOPS)
+            *(bool *)places[i] = false;
+        else if (names[i] == CU_POINTER_ATTRIBUTE_MAPPED)
+            *(bool *)places[i] = range.bytes;
+        else if (names[i] == CU_POINTER_ATTRIBUTE_DEVICE_POINTER)
+            *(CUdeviceptr *)places[i] = range.bytes ? address : 0;
+        else if (names[i] == CU_POINTER_ATTRIBUTE_HOST_POINTER)
+            *(void **)places[i] = on_host ? (void *)address : NULL;
+        else if (names[i] == CU_POINTER_ATTRIBUTE_RANGE_START_ADDR)
+            *(CUdeviceptr *)places[i] = range.address;
+        else if (names[i] == CU_POINTER_ATTRIBUTE_RANGE_SIZE)
+            *(size_t *)places[i] = range.bytes;
+        else if (names[i] == CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES)
+            *(uint64_t *)places[i] = exportable ? CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR : 0;
+        else if (names[i] == CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE)
+            *(CUmemoryPool *)places[i] = NULL;
+        else if (names[i] == CU_POINTER_ATTRIBUTE_IS_HW_DECOMPRESS_CAPABLE)
             *(bool *)places[i] = false;
         else
             return CUDA_ERROR_INVALID_VALUE;
@@ -227,10 +329,11 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr *address, CUipcMemHandle handle, unsigne
     if (flags != CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS || named.device != current_context()->device)
         return CUDA_ERROR_INVALID_VALUE;
     pthread_mutex_lock(&lock);
-    const struct range *open_already;
+    struct range *open_already;
     LIST_FOREACH (open_already, &ranges, link) {
         if (open_already->origin == OPENED &&
             memcmp(&open_already->handle, &named, sizeof named) == 0) {
+            open_already->opens++;
             *address = open_already->address;
             return unlock_with(CUDA_SUCCESS);
         }
@@ -245,13 +348,13 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr *address, CUipcMemHandle handle, unsigne
         return CUDA_ERROR_INVALID_HANDLE;
     *address = reserve((size_t)file.st_size);
     return add((struct range){OPENED, *address, (size_t)file.st_size, NULL, fd, named.device,
-                              current_context(), true, .handle = named});
+                              current_context(), READ_WRITE, .handle = named});
 }
 
 CUresult cuIpcCloseMemHandle(CUdeviceptr address)
 {
     ENTER(true);
-    return remove_range(address, 0, OPENED);
+    return remove_range(address, OPENED);
 }
 
 /* ---- Virtual memory management ---- */
@@ -260,6 +363,7 @@ static CUresult make_physical(CUmemGenericAllocationHandle *handle, struct physi
 {
     if (physical.fd < 0)
         return CUDA_ERROR_INVALID_VALUE;
+    physical.references = 1;
     *handle = (uintptr_t)memcpy(malloc(sizeof physical), &physical, sizeof physical);
     return CUDA_SUCCESS; // NOLINT(clang-analyzer-unix.Malloc): cuMemRelease() frees it
 }
@@ -273,21 +377,28 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t bytes,
                      const CUmemAllocationProp *properties, unsigned long long flags)
 {
     ENTER(false);
-    if (flags || bytes % GRANULARITY)
+    int device = device_of(properties->location.id);
+    if (flags || bytes == 0 || bytes % GRANULARITY)
         return CUDA_ERROR_INVALID_VALUE;
-    return make_physical(handle,
-                         (struct physical){create_memfd(bytes), device_of(properties->location.id),
-                                           properties->requestedHandleTypes ==
-                                               CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR});
+    if (device < 0)
+        return CUDA_ERROR_INVALID_DEVICE;
+    if (!charge(device, bytes))
+        return CUDA_ERROR_OUT_OF_MEMORY;
+    bool exportable = properties->requestedHandleTypes & CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+    return make_physical(
+        handle, (struct physical){create_memfd(bytes), device, exportable, (int64_t)bytes});
 }
 
 CUresult cuMemRetainAllocationHandle(CUmemGenericAllocationHandle *handle, void *address)
 {
     ENTER(false);
-    struct range range = look_up((uintptr_t)address);
-    return make_physical(handle,
-                         (struct physical){range.origin == MAPPED ? duplicate(range.fd) : -1,
-                                           range.device, range.exportable});
+    pthread_mutex_lock(&lock);
+    const struct range *range = range_at((uintptr_t)address, false);
+    if (!range || !range->physical)
+        return unlock_with(CUDA_ERROR_INVALID_VALUE);
+    range->physical->references++;
+    *handle = (uintptr_t)range->physical;
+    return unlock_with(CUDA_SUCCESS);
 }
 
 CUresult cuMemExportToShareableHandle(void *fd, CUmemGenericAllocationHandle handle,
@@ -304,27 +415,29 @@ CUresult cuMemExportToShareableHandle(void *fd, CUmemGenericAllocationHandle han
 CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle *handle, void *fd,
                                         CUmemAllocationHandleType type)
 {
-    ENTER(true);
+    ENTER(false);
+    int device = current_context() ? current_context()->device : device_of(0);
     if (type != CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR)
         return CUDA_ERROR_INVALID_VALUE;
-    return make_physical(
-        handle, (struct physical){duplicate((int)(intptr_t)fd), current_context()->device});
+    return make_physical(handle, (struct physical){duplicate((int)(intptr_t)fd), device});
 }
 
 CUresult cuMemRelease(CUmemGenericAllocationHandle handle)
 {
     ENTER(false);
-    close(((struct physical *)handle)->fd);
-    free((void *)handle);
-    return CUDA_SUCCESS;
+    pthread_mutex_lock(&lock);
+    release((struct physical *)handle);
+    return unlock_with(CUDA_SUCCESS);
 }
 
 CUresult cuMemAddressReserve(CUdeviceptr *address, size_t bytes, size_t alignment, CUdeviceptr hint,
                              unsigned long long flags)
 {
     ENTER(false);
-    *address = alignment || hint || flags || bytes % GRANULARITY ? 0 : reserve(bytes);
-    return *address ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+    if (flags || bytes == 0 || (bytes | hint) % HOST_PAGE_BYTES || (alignment & (alignment - 1)))
+        return CUDA_ERROR_INVALID_VALUE;
+    *address = round_up(reserve(bytes + alignment), MAX(alignment, 1));
+    return *address ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
 }
 
 CUresult cuMemAddressFree(CUdeviceptr address, size_t bytes)
@@ -338,17 +451,40 @@ CUresult cuMemMap(CUdeviceptr address, size_t bytes, size_t offset,
                   CUmemGenericAllocationHandle handle, unsigned long long flags)
 {
     ENTER(false);
-    const struct physical *physical = (const struct physical *)handle;
-    if (offset || flags || (address | bytes) % GRANULARITY || look_up(address).bytes)
+    struct physical *physical = (struct physical *)handle;
+    pthread_mutex_lock(&lock);
+    bool taken = overlaps_any(address, bytes, false);
+    pthread_mutex_unlock(&lock);
+    if (offset || flags || (address | bytes) % GRANULARITY || taken)
         return CUDA_ERROR_INVALID_VALUE;
     return add((struct range){MAPPED, address, bytes, NULL, duplicate(physical->fd),
-                              physical->device, NULL, false, physical->exportable});
+                              physical->device, NULL, CU_MEM_ACCESS_FLAGS_PROT_NONE, physical});
+}
+
+/* With the lock: true for one or more whole mappings, end to end. */
+static bool is_whole_mappings(CUdeviceptr address, size_t bytes)
+{
+    CUdeviceptr end = address + bytes;
+    for (const struct range *range; address < end; address += range->bytes) {
+        range = range_at(address, false);
+        if (!range || range->origin != MAPPED || range->address != address)
+            return false;
+    }
+    return bytes > 0 && address == end;
 }
 
 CUresult cuMemUnmap(CUdeviceptr address, size_t bytes)
 {
     ENTER(false);
-    return remove_range(address, bytes, MAPPED);
+    pthread_mutex_lock(&lock);
+    if (!is_whole_mappings(address, bytes))
+        return unlock_with(CUDA_ERROR_INVALID_VALUE);
+    for (struct range *range = LIST_FIRST(&ranges), *next; range; range = next) {
+        next = LIST_NEXT(range, link);
+        if (range->origin == MAPPED && range->address - address < bytes)
+            discard(range);
+    }
+    return unlock_with(CUDA_SUCCESS);
 }
 
 CUresult cuMemSetAccess(CUdeviceptr address, size_t bytes, const CUmemAccessDesc *access,
@@ -356,12 +492,17 @@ CUresult cuMemSetAccess(CUdeviceptr address, size_t bytes, const CUmemAccessDesc
 {
     ENTER(false);
     pthread_mutex_lock(&lock);
-    for (CUdeviceptr end = address + bytes; address < end;) {
-        struct range *range = range_at(address, false);
-        if (!range || count != 1 || device_of(access->location.id) != range->device)
-            return unlock_with(CUDA_ERROR_INVALID_VALUE);
-        range->accessible = access->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-        address += range->bytes;
+    if (count == 0 || !is_whole_mappings(address, bytes))
+        return unlock_with(CUDA_ERROR_INVALID_VALUE);
+    for (const CUmemAccessDesc *wanted = access; wanted < access + count; wanted++) {
+        struct range *range;
+        LIST_FOREACH (range, &ranges, link) {
+            if (range->origin != MAPPED || range->address - address >= bytes)
+                continue;
+            if (device_of(wanted->location.id) != range->device)
+                return unlock_with(CUDA_ERROR_INVALID_DEVICE);
+            range->access = wanted->flags;
+        }
     }
     return unlock_with(CUDA_SUCCESS);
 }
@@ -371,16 +512,24 @@ CUresult cuMemSetAccess(CUdeviceptr address, size_t bytes, const CUmemAccessDesc
 CUresult cuMemHostRegister(void *start, size_t bytes, unsigned flags)
 {
     ENTER(true);
+    unsigned known = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP |
+                     CU_MEMHOSTREGISTER_IOMEMORY | CU_MEMHOSTREGISTER_READ_ONLY;
+    if (bytes == 0 || flags & ~known)
+        return CUDA_ERROR_INVALID_VALUE;
     pthread_mutex_lock(&lock);
-    bool taken = range_at((uintptr_t)start, true) || range_at((uintptr_t)start + bytes - 1, true);
+    bool taken = overlaps_any((uintptr_t)start, bytes, true);
     pthread_mutex_unlock(&lock);
-    if (taken || flags != CU_MEMHOSTREGISTER_PORTABLE)
-        return taken ? CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED : CUDA_ERROR_INVALID_VALUE;
-    return add((struct range){REGISTERED, (uintptr_t)start, bytes});
+    if (taken)
+        return CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED;
+    return add((struct range){
+        REGISTERED, (uintptr_t)start, bytes, .device = current_context()->device,
+        .context = current_context(), .one_context = !(flags & CU_MEMHOSTREGISTER_PORTABLE),
+        .access =
+            flags & CU_MEMHOSTREGISTER_READ_ONLY ? CU_MEM_ACCESS_FLAGS_PROT_READ : READ_WRITE});
 }
 
 CUresult cuMemHostUnregister(void *start)
 {
     ENTER(true);
-    return remove_range((uintptr_t)start, 0, REGISTERED);
+    return remove_range((uintptr_t)start, REGISTERED);
 }

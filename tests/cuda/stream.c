@@ -1,23 +1,11 @@
-/* Streams, events, copies and graph capture. Each stream is a thread that runs its work late. */
+/* Streams, events and graph capture. Each stream is a thread that runs its work late. */
 #include <stdlib.h>
-#include <string.h>
 
 #include "base/clock.h"
 #include "base/util.h"
 #include "tests/cuda/stand_in.h"
 
 #define MAX_LATENESS_NS (400 * MICROSECOND)
-#define MAX_BATCH_PIECES 4096
-
-struct work {
-    CUdeviceptr device;
-    char *host; /* NULL to fill the device's memory with `value` */
-    size_t bytes;
-    bool to_device;
-    int value;
-    CUhostFn function; /* if set, it is called with `host` instead */
-    STAILQ_ENTRY(work) link;
-};
 
 /* Never freed, since events may still name it. */
 struct CUstream_st {
@@ -25,6 +13,7 @@ struct CUstream_st {
     STAILQ_HEAD(, work) queue;
     uint64_t given, done;
     bool destroyed;
+    bool blocking; /* it and the legacy stream wait for each other */
     CUstreamCaptureStatus capture;
     pthread_cond_t changed;
     struct CUstream_st *made_before;
@@ -40,11 +29,23 @@ struct CUevent_st {
 static CUstream capturing; /* in global mode */
 static CUstream last_made;
 
+/* With the lock, which it lets go of. */
+static CUresult wait_for(CUstream stream, uint64_t position)
+{
+    while (stream && stream->done < position && !sticky_error)
+        pthread_cond_wait(&stream->changed, &lock);
+    return unlock_with(sticky_error);
+}
+
 static CUresult perform(const struct work *work)
 {
+    if (work->awaited) {
+        pthread_mutex_lock(&lock);
+        return wait_for(work->awaited, work->position);
+    }
     if (work->function)
-        work->function(work->host);
-    else if (!device_transfer(work->device, work->host, work->bytes, work->to_device, work->value))
+        work->function(work->argument);
+    else if (!move_bytes(*work))
         return CUDA_ERROR_ILLEGAL_ADDRESS;
     return CUDA_SUCCESS;
 }
@@ -76,29 +77,31 @@ static void *run_stream(void *argument)
     return NULL;
 }
 
-/* With the lock, as are the next two. */
-static CUstream make_stream(void)
+/* With the lock, as is the rest up to the calls. */
+static CUstream make_stream(bool blocking)
 {
     CUstream stream = calloc(1, sizeof *stream);
     pthread_t thread;
-    *stream = (struct CUstream_st){current_context(), .changed = PTHREAD_COND_INITIALIZER,
-                                   .made_before = last_made};
+    *stream = (struct CUstream_st){current_context(), .blocking = blocking,
+                                   .changed = PTHREAD_COND_INITIALIZER, .made_before = last_made};
     STAILQ_INIT(&stream->queue);
     pthread_create(&thread, NULL, run_stream, stream);
     pthread_detach(thread);
     return last_made = stream;
 }
 
-/* NULL for a stream of another context. */
-static CUstream resolve(CUstream stream)
+CUstream stream_resolve(CUstream stream)
 {
+    static _Thread_local CUstream of_thread[DEVICE_COUNT];
     CUcontext context = current_context();
-    if (stream && stream != CU_STREAM_LEGACY)
+    if (stream && stream != CU_STREAM_LEGACY && stream != CU_STREAM_PER_THREAD)
         return stream->context == context && !stream->destroyed ? stream : NULL;
-    return context->legacy ? context->legacy : (context->legacy = make_stream());
+    bool per_thread = stream == CU_STREAM_PER_THREAD;
+    CUstream *implied = per_thread ? &of_thread[context->device] : &context->legacy;
+    return *implied ? *implied : (*implied = make_stream(per_thread));
 }
 
-static void give(CUstream stream, struct work work)
+static void enqueue(CUstream stream, struct work work)
 {
     struct work *copy = malloc(sizeof *copy);
     *copy = work;
@@ -108,22 +111,28 @@ static void give(CUstream stream, struct work work)
     stream->given++;
 }
 
-static CUresult give_one(CUstream stream, struct work work)
+/* What comes next on the stream waits for the streams that it is implicitly ordered with. */
+static void order_implicitly(CUstream stream)
 {
-    pthread_mutex_lock(&lock);
-    if (!(stream = resolve(stream)) ||
-        (!work.function && !device_range_is_usable(work.device, work.bytes)) ||
-        (!work.function && work.host && !host_range_is_registered(work.host, work.bytes)))
-        return unlock_with(CUDA_ERROR_INVALID_VALUE);
-    give(stream, work);
-    return unlock_with(CUDA_SUCCESS);
+    CUstream legacy = stream->context->legacy;
+    for (CUstream other = last_made; other && (stream == legacy || stream->blocking);
+         other = other->made_before) {
+        bool ordered = stream == legacy ? other->blocking : other == legacy;
+        if (ordered && other->context == stream->context && other->done < other->given)
+            enqueue(stream, (struct work){.awaited = other, .position = other->given});
+    }
 }
 
-static CUresult wait_for(CUstream stream, uint64_t position)
+void stream_give(CUstream stream, struct work work)
 {
-    while (stream && stream->done < position && !sticky_error)
-        pthread_cond_wait(&stream->changed, &lock);
-    return unlock_with(sticky_error);
+    order_implicitly(stream);
+    enqueue(stream, work);
+}
+
+CUresult stream_drain(CUstream stream)
+{
+    order_implicitly(stream);
+    return wait_for(stream, stream->given);
 }
 
 /* ---- Streams ---- */
@@ -131,10 +140,12 @@ static CUresult wait_for(CUstream stream, uint64_t position)
 CUresult cuStreamCreate(CUstream *stream, unsigned flags)
 {
     ENTER(true);
-    if (flags != CU_STREAM_NON_BLOCKING) /* any other would wait for the engine's default stream */
+    if (flags != CU_STREAM_NON_BLOCKING && flags != CU_STREAM_DEFAULT)
         return CUDA_ERROR_INVALID_VALUE;
+    if (flags == CU_STREAM_DEFAULT)
+        log_call("blocking");
     pthread_mutex_lock(&lock);
-    *stream = make_stream();
+    *stream = make_stream(flags == CU_STREAM_DEFAULT);
     return unlock_with(CUDA_SUCCESS);
 }
 
@@ -151,14 +162,17 @@ CUresult cuStreamSynchronize(CUstream stream)
 {
     ENTER(true);
     pthread_mutex_lock(&lock);
-    stream = resolve(stream);
-    return stream ? wait_for(stream, stream->given) : unlock_with(CUDA_ERROR_INVALID_HANDLE);
+    stream = stream_resolve(stream);
+    return stream ? stream_drain(stream) : unlock_with(CUDA_ERROR_INVALID_HANDLE);
 }
 
 CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void *argument)
 {
     ENTER(true);
-    return give_one(stream, (struct work){.function = function, .host = argument});
+    pthread_mutex_lock(&lock);
+    if ((stream = stream_resolve(stream)))
+        stream_give(stream, (struct work){.function = function, .argument = argument});
+    return unlock_with(stream ? CUDA_SUCCESS : CUDA_ERROR_INVALID_HANDLE);
 }
 
 /* ---- Capture. No graph is built; only what would break one is noticed. ---- */
@@ -167,6 +181,9 @@ CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode)
 {
     ENTER(true);
     pthread_mutex_lock(&lock);
+    if (!(stream = stream_resolve(stream)) || stream == stream->context->legacy ||
+        stream->capture != CU_STREAM_CAPTURE_STATUS_NONE)
+        return unlock_with(CUDA_ERROR_INVALID_VALUE);
     stream->capture = CU_STREAM_CAPTURE_STATUS_ACTIVE;
     capturing = mode == CU_STREAM_CAPTURE_MODE_GLOBAL ? stream : capturing;
     return unlock_with(CUDA_SUCCESS);
@@ -176,6 +193,8 @@ CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph)
 {
     ENTER(true);
     pthread_mutex_lock(&lock);
+    if (!(stream = stream_resolve(stream)))
+        return unlock_with(CUDA_ERROR_INVALID_VALUE);
     bool whole = stream->capture == CU_STREAM_CAPTURE_STATUS_ACTIVE;
     stream->capture = CU_STREAM_CAPTURE_STATUS_NONE;
     capturing = NULL;
@@ -187,9 +206,15 @@ CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status)
 {
     ENTER(true);
     pthread_mutex_lock(&lock);
-    if ((stream = resolve(stream)))
-        *status = stream->capture;
-    return unlock_with(stream ? CUDA_SUCCESS : CUDA_ERROR_INVALID_HANDLE);
+    if (!(stream = stream_resolve(stream)))
+        return unlock_with(CUDA_ERROR_INVALID_HANDLE);
+    for (CUstream other = last_made; other && stream == stream->context->legacy;
+         other = other->made_before) {
+        if (other->blocking && other->context == stream->context && other->capture)
+            return unlock_with(CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
+    }
+    *status = stream->capture;
+    return unlock_with(CUDA_SUCCESS);
 }
 
 /* With the lock. */
@@ -205,6 +230,9 @@ static bool breaks_capture(void)
 CUresult cuEventCreate(CUevent *event, unsigned flags)
 {
     ENTER(true);
+    unsigned known = CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING | CU_EVENT_INTERPROCESS;
+    if (flags & ~known || (flags & CU_EVENT_INTERPROCESS && !(flags & CU_EVENT_DISABLE_TIMING)))
+        return CUDA_ERROR_INVALID_VALUE;
     *event = malloc(sizeof **event);
     **event = (struct CUevent_st){current_context(), .sleeps = flags & CU_EVENT_BLOCKING_SYNC};
     return CUDA_SUCCESS;
@@ -221,10 +249,11 @@ CUresult cuEventRecord(CUevent event, CUstream stream)
 {
     ENTER(true);
     pthread_mutex_lock(&lock);
-    if (!(stream = resolve(stream)) || event->context != stream->context)
+    if (!(stream = stream_resolve(stream)) || event->context != stream->context)
         return unlock_with(CUDA_ERROR_INVALID_HANDLE);
     if (stream->capture != CU_STREAM_CAPTURE_STATUS_NONE)
         stream->capture = CU_STREAM_CAPTURE_STATUS_INVALIDATED;
+    order_implicitly(stream);
     event->stream = stream;
     event->position = stream->given;
     return unlock_with(CUDA_SUCCESS);
@@ -232,8 +261,10 @@ CUresult cuEventRecord(CUevent event, CUstream stream)
 
 CUresult cuEventQuery(CUevent event)
 {
-    ENTER(true);
+    ENTER(false);
     pthread_mutex_lock(&lock);
+    if (sticky_error)
+        return unlock_with(sticky_error);
     if (breaks_capture())
         return unlock_with(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
     return unlock_with(event->stream && event->stream->done < event->position ? CUDA_ERROR_NOT_READY
@@ -243,84 +274,10 @@ CUresult cuEventQuery(CUevent event)
 CUresult cuEventSynchronize(CUevent event)
 {
     ENTER(true);
+    if (!event->sleeps)
+        log_call("spinning");
     pthread_mutex_lock(&lock);
-    if (breaks_capture() || !event->sleeps) /* a real one would spin a core */
-        return unlock_with(CUDA_ERROR_NOT_PERMITTED);
+    if (breaks_capture())
+        return unlock_with(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
     return wait_for(event->stream, event->position);
-}
-
-/* ---- Copies ---- */
-
-CUresult cuMemcpyHtoD(CUdeviceptr to, const void *from, size_t bytes)
-{
-    ENTER(true);
-    return device_transfer(to, (char *)from, bytes, true, 0) ? CUDA_SUCCESS
-                                                             : CUDA_ERROR_INVALID_VALUE;
-}
-
-CUresult cuMemcpyDtoH(void *to, CUdeviceptr from, size_t bytes)
-{
-    ENTER(true);
-    return device_transfer(from, to, bytes, false, 0) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
-}
-
-CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes, CUstream stream)
-{
-    ENTER(true);
-    return give_one(stream, (struct work){to, NULL, bytes, true, value});
-}
-
-CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t bytes, CUstream stream)
-{
-    ENTER(true);
-    return give_one(stream, (struct work){to, (char *)from, bytes, true});
-}
-
-CUresult cuMemcpyDtoHAsync(void *to, CUdeviceptr from, size_t bytes, CUstream stream)
-{
-    ENTER(true);
-    return give_one(stream, (struct work){from, to, bytes, false});
-}
-
-CUresult cuMemcpy2DAsync(const CUDA_MEMCPY2D *copy, CUstream stream)
-{
-    ENTER(true);
-    bool to_device = copy->dstMemoryType == CU_MEMORYTYPE_DEVICE;
-    struct work row = {to_device ? copy->dstDevice : copy->srcDevice,
-                       to_device ? (char *)copy->srcHost : copy->dstHost, copy->WidthInBytes,
-                       to_device};
-    size_t host_pitch = to_device ? copy->srcPitch : copy->dstPitch;
-    size_t device_pitch = to_device ? copy->dstPitch : copy->srcPitch;
-    size_t last = copy->Height - 1;
-    pthread_mutex_lock(&lock);
-    if (!(stream = resolve(stream)) || MIN(host_pitch, device_pitch) < row.bytes ||
-        MAX(host_pitch, device_pitch) > MAX_PITCH || copy->srcMemoryType == copy->dstMemoryType ||
-        !host_range_is_registered(row.host, last * host_pitch + row.bytes) ||
-        !device_range_is_usable(row.device, last * device_pitch + row.bytes))
-        return unlock_with(CUDA_ERROR_INVALID_VALUE);
-    for (size_t i = 0; i <= last; i++, row.host += host_pitch, row.device += device_pitch)
-        give(stream, row);
-    return unlock_with(CUDA_SUCCESS);
-}
-
-CUresult batch_copy_12080(const CUdeviceptr *to, const CUdeviceptr *from, const size_t *sizes,
-                          size_t count, const CUmemcpyAttributes *attributes, const size_t *starts,
-                          size_t attribute_count, const size_t *failed, CUstream stream)
-{
-    CUresult result = admit("cuMemcpyBatchAsync", true);
-    if (result != CUDA_SUCCESS)
-        return result;
-    if (!stream || stream == CU_STREAM_LEGACY || !failed || count - 1 >= MAX_BATCH_PIECES ||
-        attribute_count != 1 || starts[0] != 0 ||
-        attributes->srcAccessOrder != CU_MEMCPY_SRC_ACCESS_ORDER_STREAM)
-        return CUDA_ERROR_INVALID_VALUE;
-    pthread_mutex_lock(&lock);
-    bool to_device = device_range_is_usable(to[0], 1);
-    sticky_error = host_pointers_work() ? sticky_error : CUDA_ERROR_ILLEGAL_ADDRESS;
-    pthread_mutex_unlock(&lock);
-    while (result == CUDA_SUCCESS && count-- > 0)
-        result = give_one(stream, (struct work){to_device ? to[count] : from[count],
-                                                (char *)(to_device ? from[count] : to[count]),
-                                                sizes[count], to_device});
-    return result;
 }

@@ -40,12 +40,34 @@ def context(ordinal):
     return handle
 
 
-def call(name, *arguments, ordinal=0):
+def attempt(name, *arguments, ordinal=0):
     """The context is current only meanwhile, so the library cannot lean on the test's."""
     assert driver().cuCtxPushCurrent_v2(context(ordinal)) == 0
     result = getattr(driver(), name)(*arguments)
     driver().cuCtxPopCurrent_v2(byref(c_void_p()))
+    return result
+
+
+def call(name, *arguments, ordinal=0):
+    result = attempt(name, *arguments, ordinal=ordinal)
     assert result == 0, f"{name} gave {result}"
+
+
+def free_bytes():
+    free = c_size_t()
+    call("cuMemGetInfo_v2", byref(free), byref(c_size_t()))
+    return free.value
+
+
+@contextlib.contextmanager
+def allocated(size):
+    """Gives the address of memory that is not touched, so on the stand-in it costs no RAM."""
+    base = c_uint64()
+    call("cuMemAlloc_v2", byref(base), c_size_t(size))
+    try:
+        yield base.value
+    finally:
+        call("cuMemFree_v2", base)
 
 
 @contextlib.contextmanager

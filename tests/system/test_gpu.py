@@ -36,14 +36,25 @@ def faults(folder, sidecars):
     path = folder / "faults"
     path.mkdir()
     yield path
+    made = calls(path)
     for file in path.iterdir():
         file.unlink()
+    assert not {"pageable", "spinning", "blocking"} & set(made)
 
 
 @pytest.fixture
 def start(sidecars, faults):
     gpu.driver()
     return lambda *flags, **env: sidecars(*flags, env={"STAND_IN_FAULTS": str(faults), **env})
+
+
+@pytest.fixture
+def leave_free(faults, monkeypatch):
+    """Takes all but so much of a GPU that this process and the sidecars of `start` share."""
+    monkeypatch.setenv("STAND_IN_FAULTS", str(faults))
+    monkeypatch.setenv("STAND_IN_MEMORY_MIB", "4096")
+    with gpu.no_collection(), contextlib.ExitStack() as stack:
+        yield lambda size: stack.enter_context(gpu.allocated(gpu.free_bytes() - size))
 
 
 def calls(faults):
@@ -205,6 +216,14 @@ def test_memory_that_the_sidecar_cannot_reach_is_staged_with_the_reason(
     assert (status.connected, status.route) == (True, "staged")
     assert reason in status.staged_because
     assert reason in sidecar.ctl("clients")[0]["staged_because"]
+    assert engine.save(KEYS) == engine.fetch(KEYS) == 8
+
+
+@stand_in_only
+def test_a_gpu_with_no_room_for_the_sidecars_context_is_served_staged(start, engines, leave_free):
+    leave_free(500 << 20)
+    engine = engines(start(), memory=GpuMemory)
+    assert "OUT_OF_MEMORY (2); kvringd needs some 600MiB" in engine.cache.status().staged_because
     assert engine.save(KEYS) == engine.fetch(KEYS) == 8
 
 
