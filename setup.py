@@ -11,7 +11,7 @@ from setuptools.command.build_ext import build_ext
 
 SHARED_SOURCES = [
     *(f"base/{name}.c" for name in ("bytes", "error", "mapping", "text", "thread")),
-    *(f"shmipc/{name}.c" for name in ("attach", "doorbell", "endpoint", "message")),
+    *(f"shmipc/{name}.c" for name in ("attach", "doorbell", "endpoint", "footprint", "message")),
 ]
 
 

@@ -12,6 +12,7 @@
 #define MAX_COLUMNS 24
 #define NAMESPACE_DIGITS 12
 #define MAX_NESTED_ROWS 2
+#define RATE_SUFFIX "_bytes_a_second"
 
 void show_json(const json_t *value)
 {
@@ -31,6 +32,9 @@ static struct cell title_of(const char *name)
     text_copy(title.text, sizeof title.text, name);
     if (text_ends_with(title.text, "_seconds"))
         *strrchr(title.text, '_') = '\0';
+    if (text_ends_with(title.text, RATE_SUFFIX))
+        text_copy(title.text + strlen(title.text) - strlen(RATE_SUFFIX), sizeof RATE_SUFFIX,
+                  "_rate");
     for (char *at = title.text; (at = strchr(at, '_'));)
         *at = ' ';
     return title;
@@ -53,6 +57,8 @@ static struct cell cell_of(const char *name, const json_t *value)
                   text);
     else if (json_is_number(value) && text_ends_with(name, "_bytes"))
         text_copy(cell.text, sizeof cell.text, units_format_size((uint64_t)number).text);
+    else if (json_is_number(value) && text_ends_with(name, RATE_SUFFIX))
+        snprintf(cell.text, sizeof cell.text, "%s/s", units_format_size((uint64_t)number).text);
     else if (json_is_number(value) && text_ends_with(name, "_seconds"))
         text_copy(cell.text, sizeof cell.text,
                   units_format_duration((uint64_t)(MAX(number, 0) * SECOND)).text);
@@ -90,6 +96,15 @@ static void show_rows(const char *name, json_t *rows)
     show_table(rows, columns.text);
 }
 
+/* A list of texts takes a line for each. */
+static void show_lines(const char *name, const json_t *value, int indent)
+{
+    bool is_list = json_is_string(json_array_get(value, 0));
+    for (size_t i = 0; i < (is_list ? json_array_size(value) : 1); i++)
+        printf("%*s%-*s %s\n", indent, "", 28 - indent, i ? "" : title_of(name).text,
+               cell_of(name, is_list ? json_array_get(value, i) : value).text);
+}
+
 // NOLINTNEXTLINE(misc-no-recursion): as deep as our own reports, which is three
 static void show_indented(json_t *object, int indent)
 {
@@ -102,8 +117,7 @@ static void show_indented(json_t *object, int indent)
             continue;
         }
         if (!json_is_object(value) && !is_list) {
-            printf("%*s%-*s %s\n", indent, "", 28 - indent, title_of(name).text,
-                   cell_of(name, value).text);
+            show_lines(name, value, indent);
             continue;
         }
         for (size_t i = 0; i < (is_list ? json_array_size(value) : 1); i++) {

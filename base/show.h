@@ -1,6 +1,7 @@
 /*
- * JSON for a terminal, on standard output. A field's name gives its unit: `_bytes` and `_seconds`
- * are shown as sizes and durations. Three reals are a median between its 10th and 90th percentile.
+ * JSON for a terminal, on standard output. A field's name gives its unit: `_bytes`, `_seconds`
+ * and `_bytes_a_second` are shown as sizes, durations and rates. Three reals are a median between
+ * its 10th and 90th percentile.
  */
 #pragma once
 

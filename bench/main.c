@@ -85,7 +85,7 @@ int main(int argc, char **argv)
             "  replay  the hit ratio of a trace, with every loaded byte checked\n"
             "  ssd     reads and writes of the SSD ring, beside fio; its index a block\n"
             "  restart from SIGKILL to the next hit, with a million blocks in a pool file\n"
-            "  gpu     driver calls for a load; on a GPU, each method beside one large copy\n"
+            "  gpu     driver calls for a load; on a GPU, each method, and what auto chooses\n"
             "  peer    a fetch from another sidecar's RAM and SSD, beside a socket copy\n"
             "  cluster a replay on several sidecars, without and with SSD owners\n"
             "  meta    kvring-meta and Redis as the directory, with --blocks entries",

@@ -29,15 +29,25 @@ int device_record_fence(struct device *device, uint32_t slot, void *stream, stru
 /* 1 once the stream has passed that mark, 0 before, or -EIO. */
 int device_fence_reached(struct device *device, uint32_t slot);
 
-/* The rest is for the stager. The buffer is pinned on first use. */
+/* ---- The staged route ---- */
+
 struct device_staging {
     char *start;
     uint64_t bytes;
 };
 
-bool device_carry_begin(struct device *device, struct device_staging buffer);
-void device_carry(struct device *device, const struct run_spec *run, uint64_t address, char *staged,
-                  bool to_device);
+/*
+ * Once, before the stager starts: pins the buffer and chooses the copy method. If the copies cannot
+ * be batched, `slower` says why.
+ */
+int device_prepare_staging(struct device *device, const struct attach_spec *engine,
+                           struct device_staging buffer, struct error *slower, struct error *error);
+
+/* The rest is for the stager. Runs are gathered from the beginning, and copied by the end. */
+bool device_carry_begin(struct device *device, bool to_device);
+
+/* `run` is one of the engine's, as device_prepare_staging() saw them. */
+void device_carry(struct device *device, const struct run_spec *run, uint32_t block, char *staged);
 
 /* True once every byte has arrived. */
 bool device_carry_end(struct device *device);

@@ -11,8 +11,9 @@
 
 #include "base/text.h"
 #include "base/version.h"
+#include "shmipc/footprint.h"
 
-#define STAGING_BYTES (32 * MIB)
+#define STAGING_HALF_BYTES (16 * MIB)
 
 uint64_t group_bytes(const struct group_spec *group)
 {
@@ -156,7 +157,7 @@ static bool share_run(struct offer *offer, struct attach_spec *wire, struct run_
 
 static uint32_t staging_keys(const struct offer *offer)
 {
-    uint64_t step_bytes = 1;
+    uint64_t step_bytes = 0;
     uint64_t engine_keys = 0;
     const struct attach_spec *engine = &offer->engine;
     for (uint32_t g = 0; g < engine->group_count; g++) {
@@ -164,32 +165,52 @@ static uint32_t staging_keys(const struct offer *offer)
         step_bytes += offer->key_step / group->span * group_bytes(group);
         engine_keys = MAX(engine_keys, (uint64_t)group->block_count * group->span);
     }
-    uint64_t steps = MIN(STAGING_BYTES / step_bytes, MIN(engine_keys, MAX_KEYS) / offer->key_step);
+    uint64_t steps =
+        MIN(STAGING_HALF_BYTES / MAX(step_bytes, 1), MIN(engine_keys, MAX_KEYS) / offer->key_step);
     return (uint32_t)MAX(steps, 1) * offer->key_step;
+}
+
+/* The library never logs, so a slower method is told with the reason for staging. */
+static int prepare_device(struct offer *offer, struct error *error)
+{
+    struct error slower = {""};
+    struct device_staging buffer = {offer->staging->start, offer->staging->bytes};
+    int code = device_prepare_staging(offer->device, &offer->engine, buffer, &slower, error);
+    if (code != 0) {
+        allocation_release(offer->staging);
+        offer->staging = NULL;
+    } else if (*slower.text) {
+        error_set(&offer->staged_because, "%s; %s", offer->staged_because.text, slower.text);
+    }
+    return code;
 }
 
 /* The same segments, packed: so staged and shared clients meet in one namespace. */
 static int stage(struct offer *offer, struct attach_spec *wire, struct error *error)
 {
     offer->staging_keys = staging_keys(offer);
+    /* For the sidecar's warnings, since it sees only the buffer. */
+    uint64_t piece_bytes = offer->device ? footprint_piece_bytes(&offer->engine) : 0;
+    wire->staged_kv_mib = (uint32_t)MIN(footprint_kv_bytes(&offer->engine) / MIB, UINT32_MAX);
     uint64_t start = 0;
     for (uint32_t g = 0; g < wire->group_count; g++) {
         struct group_spec *group = &wire->groups[g];
         uint64_t stride = group_bytes(group);
         uint64_t offset = start;
-        group->block_count = offer->staging_keys / group->span;
+        group->block_count = STAGING_HALVES * offer->staging_keys / group->span;
         for (struct run_spec *run = group->runs; run < group->runs + group->run_count; run++) {
             *run = (struct run_spec){.offset = offset,
                                      .block_stride = (int64_t)stride,
                                      .length = run_bytes(run),
                                      .repeat = 1,
-                                     .layer = run->layer};
+                                     .layer = run->layer,
+                                     .staged_piece_bytes = (uint32_t)MIN(piece_bytes, UINT32_MAX)};
             offset += run->length;
         }
         start += stride * group->block_count;
     }
     int code = allocation_create(MAX(start, 1), &offer->staging, error);
-    if (code != 0)
+    if (code != 0 || (offer->device && (code = prepare_device(offer, error)) != 0))
         return code;
     offer->fd_count = (wire->process_fd == NO_FD ? wire->bell_fd : wire->process_fd) + 1;
     wire->region_count = wire->chunk_count = 0;

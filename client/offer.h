@@ -9,6 +9,8 @@
 #include "client/memory.h"
 #include "shmipc/attach.h"
 
+#define STAGING_HALVES 2
+
 struct offer {
     /* The caller's layout, in which a run's offset is its address. Its texts are not kept. */
     struct attach_spec engine;
@@ -19,7 +21,7 @@ struct offer {
     struct device *device; /* NULL for host memory */
     enum kvr_route route;
     struct error staged_because;
-    /* The staging buffer holds `staging_keys` keys: group after group, block after block. */
+    /* The staging buffer has group after group. Each has two halves of `staging_keys` keys. */
     struct allocation *staging;
     uint32_t staging_keys;
 

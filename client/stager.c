@@ -1,6 +1,8 @@
 /*
  * The staged route. The sidecar sees only a shared buffer, and this thread carries blocks between
- * that buffer and the engine's memory, a buffer's worth of keys at a time.
+ * that buffer and the engine's memory. The buffer has two halves, and a request goes through them
+ * in chunks: while the sidecar copies one half, this thread copies the other. The sidecar has one
+ * chunk at a time, so a prefix is stored and loaded in order.
  */
 #include <errno.h>
 #include <stdlib.h>
@@ -9,7 +11,7 @@
 #include "client/client.h"
 #include "client/request.h"
 
-#define COPY_NS SECOND /* for a buffer's worth, once it has started */
+#define COPY_NS SECOND /* for a chunk, once it has started */
 
 static void carry_on_host(const struct run_spec *run, uint64_t address, char *staged,
                           enum opcode opcode)
@@ -28,73 +30,108 @@ static void carry_block(struct device *device, const struct group_spec *group, u
                         char *staged, enum opcode opcode)
 {
     for (const struct run_spec *run = group->runs; run < group->runs + group->run_count; run++) {
-        uint64_t address = run->offset + (uint64_t)run->block_stride * block;
         if (device)
-            device_carry(device, run, address, staged, opcode == OP_LOAD);
+            device_carry(device, run, block, staged);
         else
-            carry_on_host(run, address, staged, opcode);
+            carry_on_host(run, run->offset + (uint64_t)run->block_stride * block, staged, opcode);
         staged += run_bytes(run);
     }
 }
 
-static bool begin_carrying(const struct offer *offer)
-{
-    return device_carry_begin(
-        offer->device, (struct device_staging){offer->staging->start, offer->staging->bytes});
-}
-
-/* Keys `first` up to `first + count` of a request. */
+/* Keys `first` up to `first + count` of a request. The one after the last has a count of 0. */
 struct chunk {
     const struct kvr_request *whole;
     enum opcode opcode;
     uint32_t first, count;
 };
 
-/* Writes the chunk's block list for the buffer, and with `carry` also moves the bytes. */
-static bool walk_chunk(const struct offer *offer, struct chunk chunk, uint32_t *list, bool carry)
+static struct chunk chunk_after(const struct offer *offer, struct chunk chunk)
 {
-    struct device *device = carry ? offer->device : NULL;
-    if (device && !begin_carrying(offer))
+    chunk.first += chunk.count;
+    chunk.count = MIN(chunk.whole->key_count - chunk.first, offer->staging_keys);
+    return chunk;
+}
+
+/* The buffer's block for the chunk's first block of a group. */
+static uint32_t first_staged_block(const struct offer *offer, struct chunk chunk,
+                                   const struct group_spec *group)
+{
+    return chunk.first % (STAGING_HALVES * offer->staging_keys) / group->span;
+}
+
+static void list_staged_blocks(const struct offer *offer, struct chunk chunk, uint32_t *list)
+{
+    const uint32_t *engine_blocks = chunk.whole->blocks;
+    for (uint32_t g = 0; g < offer->engine.group_count; g++) {
+        const struct group_spec *group = &offer->engine.groups[g];
+        for (uint32_t i = 0; i < chunk.count / group->span; i++)
+            *list++ = engine_blocks[chunk.first / group->span + i] == NO_BLOCK
+                          ? NO_BLOCK
+                          : first_staged_block(offer, chunk, group) + i;
+        engine_blocks += chunk.whole->key_count / group->span;
+    }
+}
+
+/* Moves the chunk's bytes between the engine and its half. False if the driver refuses. */
+static bool carry(const struct offer *offer, struct chunk chunk)
+{
+    if (chunk.count == 0)
+        return true;
+    if (offer->device && !device_carry_begin(offer->device, chunk.opcode == OP_LOAD))
         return false;
     const uint32_t *engine_blocks = chunk.whole->blocks;
     char *area = offer->staging->start;
     for (uint32_t g = 0; g < offer->engine.group_count; g++) {
         const struct group_spec *group = &offer->engine.groups[g];
         uint64_t stride = group_bytes(group);
+        char *half = area + first_staged_block(offer, chunk, group) * stride;
         for (uint32_t i = 0; i < chunk.count / group->span; i++) {
             uint32_t block = engine_blocks[chunk.first / group->span + i];
-            *list++ = block == NO_BLOCK ? NO_BLOCK : i;
-            if (carry && block != NO_BLOCK)
-                carry_block(device, group, block, area + i * stride, chunk.opcode);
+            if (block != NO_BLOCK)
+                carry_block(offer->device, group, block, half + i * stride, chunk.opcode);
         }
         engine_blocks += chunk.whole->key_count / group->span;
-        area += offer->staging_keys / group->span * stride;
+        area += STAGING_HALVES * offer->staging_keys / group->span * stride;
     }
-    return !device || device_carry_end(device);
+    return !offer->device || device_carry_end(offer->device);
 }
 
-/*
- * A copy that a frozen sidecar has started touches only the buffer. So the caller is let go at the
- * deadline, and only the buffer waits.
- */
-static struct kvr_result send_and_wait(kvr_client *client, struct op *staged, uint32_t keys_done,
-                                       const struct kvr_request *request)
+/* A chunk that the sidecar has been given. */
+struct sent {
+    kvr_op id; /* 0 if the rings stayed full */
+    int64_t deadline_ns;
+};
+
+static struct sent send_part(kvr_client *client, enum opcode opcode, const struct kvr_request *part)
 {
-    int64_t deadline_ns = clock_after(clock_now_ns(), request->timeout_ns);
-    struct kvr_result result = {.status = -ETIMEDOUT, .reason = "the rings stayed full"};
-    struct op *op;
+    int64_t deadline_ns = clock_after(clock_now_ns(), part->timeout_ns);
+    const struct op *op;
     pthread_mutex_lock(&client->lock);
-    while (!(op = request_submit(client, staged->entry.opcode, request, OWNER_STAGER)) &&
+    while (!(op = request_submit(client, opcode, part, OWNER_STAGER)) &&
            clock_now_ns() < deadline_ns) {
         pthread_mutex_unlock(&client->lock);
         clock_sleep(MILLISECOND);
         pthread_mutex_lock(&client->lock);
     }
-    if (op &&
-        !wait_for_op(client, op->entry.id, UNTIL_ENDED, clock_after(deadline_ns, COPY_NS))->ended)
+    struct sent sent = {op ? op->entry.id : 0, deadline_ns};
+    pthread_mutex_unlock(&client->lock);
+    return sent;
+}
+
+/*
+ * A copy that a frozen sidecar has started touches only the buffer. So the caller is let go at the
+ * deadline, and only the buffer waits. No copy of the engine's memory may be under way.
+ */
+static struct kvr_result await_part(kvr_client *client, struct op *staged, uint32_t keys_done,
+                                    struct sent sent)
+{
+    struct kvr_result result = {.status = -ETIMEDOUT, .reason = "the rings stayed full"};
+    pthread_mutex_lock(&client->lock);
+    if (sent.id &&
+        !wait_for_op(client, sent.id, UNTIL_ENDED, clock_after(sent.deadline_ns, COPY_NS))->ended)
         op_end_early(client, staged, -ETIMEDOUT, keys_done, "the sidecar did not answer in time");
-    if (op)
-        result = op_collect(client, wait_for_op(client, op->entry.id, UNTIL_ENDED, NEVER));
+    if (sent.id)
+        result = op_collect(client, wait_for_op(client, sent.id, UNTIL_ENDED, NEVER));
     if (staged->ended)
         result = (struct kvr_result){.status = -ETIMEDOUT};
     pthread_mutex_unlock(&client->lock);
@@ -115,33 +152,83 @@ static void step_past(struct kvr_request *part, enum opcode opcode)
     part->key_sizes += part->key_bytes ? 0 : part->key_count;
 }
 
-static struct kvr_result stage(kvr_client *client, struct op *op, const struct kvr_request *whole)
+/* One request on its way through the buffer. */
+struct passage {
+    kvr_client *client;
+    struct op *op;
+    struct kvr_request part; /* the next chunk, as the sidecar gets it */
+    uint32_t *list;
+};
+
+static struct sent send_chunk(struct passage *passage, struct chunk chunk)
 {
-    enum opcode opcode = op->entry.opcode;
-    const struct offer *offer = &client->offer;
-    uint32_t max_keys = MIN(whole->key_count, offer->staging_keys);
-    uint32_t *list = calloc(attach_block_count(&offer->engine, max_keys) + 1, sizeof *list);
-    if (!list)
-        return (struct kvr_result){.status = -ENOMEM, .reason = "out of memory"};
-    struct kvr_request part = *whole;
+    list_staged_blocks(&passage->client->offer, chunk, passage->list);
+    passage->part.key_count = chunk.count;
+    passage->part.blocks = passage->list;
+    struct sent sent = send_part(passage->client, chunk.opcode, &passage->part);
+    step_past(&passage->part, chunk.opcode);
+    return sent;
+}
+
+static struct kvr_result refused_after(uint32_t keys_done)
+{
+    return (struct kvr_result){
+        .status = -EIO, .count = keys_done, .reason = "the GPU driver refused the copy"};
+}
+
+/* The next chunk leaves the engine while the sidecar stores this one. */
+static struct kvr_result stage_save(struct passage *passage, struct chunk chunk)
+{
+    const struct offer *offer = &passage->client->offer;
     struct kvr_result result = {.reason = ""};
-    part.blocks = list;
-    for (uint32_t done = 0; done < whole->key_count; step_past(&part, opcode)) {
-        part.key_count = MIN(whole->key_count - done, max_keys);
-        struct chunk chunk = {whole, opcode, done, part.key_count};
-        bool carried = walk_chunk(offer, chunk, list, opcode == OP_SAVE);
-        if (carried)
-            result = send_and_wait(client, op, done, &part);
-        if (opcode == OP_LOAD && result.status == 0)
-            carried = walk_chunk(offer, chunk, list, true);
+    for (bool carried = carry(offer, chunk); chunk.count > 0; chunk = chunk_after(offer, chunk)) {
         if (!carried)
-            result =
-                (struct kvr_result){.status = -EIO, .reason = "the GPU driver refused the copy"};
-        bool whole_chunk = result.count == part.key_count;
-        result.count = done += result.count;
-        if (!whole_chunk)
+            return refused_after(chunk.first);
+        struct sent sent = send_chunk(passage, chunk);
+        carried = carry(offer, chunk_after(offer, chunk));
+        result = await_part(passage->client, passage->op, chunk.first, sent);
+        result.count += chunk.first;
+        if (result.count < chunk.first + chunk.count)
             break;
     }
+    return result;
+}
+
+/* The last chunk enters the engine while the sidecar loads this one. */
+static struct kvr_result stage_load(struct passage *passage, struct chunk chunk)
+{
+    const struct offer *offer = &passage->client->offer;
+    struct kvr_result result = {.reason = ""};
+    struct chunk arrived = {0};
+    for (; chunk.count > 0; chunk = chunk_after(offer, chunk)) {
+        struct sent sent = send_chunk(passage, chunk);
+        bool carried = carry(offer, arrived);
+        result =
+            await_part(passage->client, passage->op, carried ? chunk.first : arrived.first, sent);
+        if (!carried)
+            return refused_after(arrived.first);
+        if (result.status != 0) {
+            result.count = chunk.first;
+            return result;
+        }
+        arrived = chunk;
+        result.count += chunk.first;
+        if (result.count < chunk.first + chunk.count)
+            break;
+    }
+    return carry(offer, arrived) ? result : refused_after(arrived.first);
+}
+
+static struct kvr_result stage(kvr_client *client, struct op *op, const struct kvr_request *whole)
+{
+    const struct offer *offer = &client->offer;
+    struct chunk first = chunk_after(offer, (struct chunk){whole, op->entry.opcode});
+    uint32_t *list = calloc(attach_block_count(&offer->engine, first.count) + 1, sizeof *list);
+    if (!list)
+        return (struct kvr_result){.status = -ENOMEM, .reason = "out of memory"};
+    struct passage passage = {client, op, *whole, list};
+    struct kvr_result result =
+        first.opcode == OP_SAVE ? stage_save(&passage, first) : stage_load(&passage, first);
     free(list);
     return result;
 }
@@ -159,9 +246,6 @@ static struct op *next_queued(kvr_client *client)
 void *stager_run(void *argument)
 {
     kvr_client *client = argument;
-    /* Pinning the buffer takes driver locks, which is better done now than amid serving. */
-    if (client->offer.device && begin_carrying(&client->offer))
-        device_carry_end(client->offer.device);
     pthread_mutex_lock(&client->lock);
     while (!client->closing) {
         struct op *op = next_queued(client);

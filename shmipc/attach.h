@@ -54,7 +54,7 @@ struct run_spec {
     uint32_t repeat;
     uint32_t region;
     uint32_t layer;
-    uint32_t unused;
+    uint32_t staged_piece_bytes; /* staged GPU memory: the engine's mean piece; else 0 */
 };
 
 struct group_spec {
@@ -79,8 +79,8 @@ struct attach_spec {
     uint32_t region_count;
     uint32_t run_count;
     uint32_t chunk_count;
-    uint32_t unused;
-    uint8_t gpu[16]; /* its UUID, since ordinals differ from process to process */
+    uint32_t staged_kv_mib; /* staged: the engine's own KV memory; 0 from release 0.1 */
+    uint8_t gpu[16];        /* its UUID, since ordinals differ from process to process */
     struct factor factors[MAX_FACTORS]; /* sorted by name */
     struct group_spec groups[MAX_GROUPS];
     struct region_spec *regions;
@@ -114,6 +114,11 @@ static inline bool attach_is_on_gpu(const struct attach_spec *spec)
 static inline uint64_t run_bytes(const struct run_spec *run)
 {
     return run->length * run->repeat;
+}
+
+static inline bool run_is_one_row(const struct run_spec *run)
+{
+    return run->repeat == 1 || run->repeat_stride == (int64_t)run->length;
 }
 
 /* The least common multiple of the spans: hits and saves come in steps of this many keys. */

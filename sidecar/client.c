@@ -68,6 +68,7 @@ static int set_up(struct client *client, struct sidecar *sidecar, struct error *
     if (code != 0 || (code = take_bell(client, error)) != 0 ||
         (code = open_memory(client, sidecar, error)) != 0)
         return code;
+    client->advice = advice_measure(&client->spec);
     client->process_fd = message_take_fd(attach, client->spec.process_fd);
     for (uint32_t i = 0; i < attach->fd_count; i++)
         fd_close(&attach->fds[i]);

@@ -9,6 +9,7 @@
 #include <sys/socket.h>
 
 #include "shmipc/ring.h"
+#include "sidecar/advice.h"
 #include "sidecar/copy/queue.h"
 #include "sidecar/inbox.h"
 #include "sidecar/store/store.h"
@@ -48,6 +49,7 @@ struct client {
     struct message attach; /* `spec` borrows its payload */
     struct attach_spec spec;
     struct layout layout;
+    struct advice advice;
     struct copy_queue *queues[COPY_DIRECTIONS];
     uint32_t zone;
     struct channel *channel;

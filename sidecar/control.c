@@ -41,6 +41,7 @@ static int admit(struct control *control, struct client *client, struct error *e
     }
     TAILQ_INSERT_TAIL(&control->clients, client, link);
     control->tenants[client->tenant].clients++;
+    advice_join(control, client);
     return 0;
 }
 
@@ -75,6 +76,7 @@ static void dismiss(struct control *control, struct client *client)
 {
     epoll_ctl(control->epoll_fd, EPOLL_CTL_DEL, client->doorbell_fd, NULL);
     store_leave(control->store, client->member);
+    advice_leave(control, client);
     TAILQ_REMOVE(&control->clients, client, link);
     control->tenants[client->tenant].clients--;
     sem_post(&client->answered);

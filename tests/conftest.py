@@ -129,3 +129,31 @@ def cluster(request, folder, mounts, sidecars, engines):
 def relay():
     with contextlib.closing(Relay()) as made:
         yield made
+
+
+@pytest.fixture
+def faults(folder, sidecars):
+    """A folder whose files make the sidecar's driver fail or block."""
+    path = folder / "faults"
+    path.mkdir()
+    yield path
+    made = gpu.calls(path)
+    for file in path.iterdir():
+        file.unlink()
+    assert not {"pageable", "spinning", "blocking"} & set(made)
+
+
+@pytest.fixture
+def on_stand_in(sidecars, faults):
+    """Starts sidecars whose driver heeds `faults`. Keywords are the stand-in's variables."""
+    gpu.driver()
+    return lambda *flags, **env: sidecars(*flags, env={"STAND_IN_FAULTS": str(faults), **env})
+
+
+@pytest.fixture
+def leave_free(faults, monkeypatch):
+    """Takes all but so much of a GPU that this process and the sidecars of `on_stand_in` share."""
+    monkeypatch.setenv("STAND_IN_FAULTS", str(faults))
+    monkeypatch.setenv("STAND_IN_MEMORY_MIB", "4096")
+    with gpu.no_collection(), contextlib.ExitStack() as stack:
+        yield lambda size: stack.enter_context(gpu.allocated(gpu.free_bytes() - size))

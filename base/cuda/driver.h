@@ -25,6 +25,9 @@
     X(cuCtxPopCurrent, 4000)                                                                       \
     X(cuThreadExchangeStreamCaptureMode, 10010)                                                    \
     X(cuPointerGetAttributes, 7000)                                                                \
+    X(cuMemGetInfo, 3020)                                                                          \
+    X(cuMemAlloc, 3020)                                                                            \
+    X(cuMemFree, 3020)                                                                             \
     X(cuMemGetAddressRange, 3020)                                                                  \
     X(cuIpcGetMemHandle, 4010)                                                                     \
     X(cuIpcOpenMemHandle, 11000)                                                                   \
@@ -82,16 +85,3 @@ int cuda_check(const struct cuda *cuda, CUresult result, const char *call, struc
  */
 CUresult cuda_enter(const struct cuda *cuda, CUcontext context, CUstreamCaptureMode *saved);
 void cuda_leave(const struct cuda *cuda, CUstreamCaptureMode saved);
-
-/* `rows` stretches of `bytes`, a pitch apart. The host side lies in one registration. */
-struct cuda_rows {
-    char *host;
-    CUdeviceptr device;
-    uint64_t bytes;
-    int64_t host_pitch, device_pitch;
-    uint32_t rows;
-};
-
-/* One 2D copy if both pitches allow it, else a plain copy a row. A `max_pitch` of 0 allows none. */
-CUresult cuda_copy_rows(const struct cuda *cuda, const struct cuda_rows *rows, bool to_device,
-                        int64_t max_pitch, CUstream stream);

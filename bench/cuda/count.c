@@ -1,5 +1,5 @@
 /*
- * What needs no GPU: the real planner and issuer cut a load of 256 blocks in each axis order, and
+ * What needs no GPU: the real planner and copier cut a load of 256 blocks in each axis order, and
  * the calls that they would make are counted.
  */
 #include <stdlib.h>
@@ -67,7 +67,7 @@ static void lay_out(struct run_spec *runs, const char *order)
                               .layer = layer};
 }
 
-static void issue_load(struct issuer *issuer, const struct layout *layout,
+static void issue_load(struct cuda_copier *copier, const struct layout *layout,
                        const struct transfer *transfer, uint32_t layers_per_part)
 {
     struct copy_plan plan;
@@ -79,7 +79,7 @@ static void issue_load(struct issuer *issuer, const struct layout *layout,
         struct plan_part part = {0, 0, layer, layer + layers_per_part};
         for (; part.end_block < LOADED; part.first_block = part.end_block) {
             plan_limit_part(&plan, &part, GPU_PART_BYTES);
-            issue_part(issuer, &plan, part);
+            issue_part(copier, (char *)PAGE_BYTES, &plan, part, NULL);
         }
     }
 }
@@ -93,18 +93,18 @@ static json_t *count_load(const struct layout *layout, const struct transfer *tr
     static const char *const names[] = {[GPU_COPY_BATCH] = "batch_calls",
                                         [GPU_COPY_2D] = "2d_calls",
                                         [GPU_COPY_PLAIN] = "plain_calls"};
-    static struct issuer issuer = {
-        .cuda = &counter, .pool = (char *)PAGE_BYTES, .to_device = true, .max_pitch = INT32_MAX};
+    static struct cuda_copier copier = {
+        .cuda = &counter, .to_device = true, .max_pitch = INT32_MAX};
     json_t *row = json_pack("{sssb}", "order", order, "by_layer", by_layer);
-    for (issuer.method = GPU_COPY_BATCH; issuer.method <= GPU_COPY_PLAIN; issuer.method++) {
-        issue_load(&issuer, layout, transfer, by_layer ? 1 : LAYERS);
-        json_put_count(row, names[issuer.method], calls);
+    for (copier.method = GPU_COPY_BATCH; copier.method <= GPU_COPY_PLAIN; copier.method++) {
+        issue_load(&copier, layout, transfer, by_layer ? 1 : LAYERS);
+        json_put_count(row, names[copier.method], calls);
     }
-    issuer.method = GPU_COPY_BATCH;
+    copier.method = GPU_COPY_BATCH;
     struct samples times = {0};
     for (unsigned i = 0; i < 51; i++) {
         int64_t start_ns = clock_now_ns();
-        issue_load(&issuer, layout, transfer, by_layer ? 1 : LAYERS);
+        issue_load(&copier, layout, transfer, by_layer ? 1 : LAYERS);
         samples_add(&times, (double)(clock_now_ns() - start_ns));
     }
     double planning_ns = samples_take_median(&times);

@@ -11,7 +11,6 @@
 
 struct gpu_bench {
     struct cuda cuda;
-    PFN_cuMemAlloc_v3020 allocate;
     PFN_cuMemsetD8Async_v3020 fill;
     CUcontext context;
     CUstream stream;
@@ -21,6 +20,8 @@ struct gpu_bench {
     char *pinned;
     _Atomic bool busy;
     uint64_t random, next_key;
+    bool is_real;    /* not the stand-in */
+    json_t *choices; /* of --gpu-copy auto */
 };
 
 #define MUST(bench, name, ...) must(bench, (bench)->cuda.name(__VA_ARGS__), #name)
@@ -63,11 +64,14 @@ static void *keep_busy(void *argument)
 /* Returns GB/s. */
 static double copy_whole(const struct gpu_bench *bench, bool to_device)
 {
-    struct cuda_rows all = {bench->pinned, bench->memory, bench->blocks * BLOCK_BYTES, .rows = 1};
+    uint64_t bytes = bench->blocks * BLOCK_BYTES;
     int64_t start_ns = clock_now_ns();
-    must(bench, cuda_copy_rows(&bench->cuda, &all, to_device, 0, bench->stream), "a large copy");
+    if (to_device)
+        MUST(bench, cuMemcpyHtoDAsync, bench->memory, bench->pinned, bytes, bench->stream);
+    else
+        MUST(bench, cuMemcpyDtoHAsync, bench->pinned, bench->memory, bytes, bench->stream);
     drain(bench, bench->stream, bench->event);
-    return (double)all.bytes / (double)(clock_now_ns() - start_ns);
+    return (double)bytes / (double)(clock_now_ns() - start_ns);
 }
 
 struct rates {
@@ -106,8 +110,8 @@ static void run_round(struct gpu_bench *bench, const struct engine *engine, stru
     free(to);
 }
 
-static json_t *measure(struct gpu_bench *bench, const struct server *sidecar, uint64_t piece_bytes,
-                       uint64_t rounds)
+static json_t *measure(struct gpu_bench *bench, const struct server *sidecar, const char *method,
+                       uint64_t piece_bytes, uint64_t rounds)
 {
     struct engine_shape shape =
         engine_shape_of(bench->blocks, BLOCK_BYTES, BLOCK_BYTES / piece_bytes);
@@ -121,10 +125,10 @@ static json_t *measure(struct gpu_bench *bench, const struct server *sidecar, ui
     kvr_close(engine.client);
 
     json_t *answer = sidecar_ask(sidecar, "status");
-    json_t *row = json_pack(
-        "{sOsb}", "method",
-        json_object_get(json_array_get(json_object_get(answer, "gpus"), 0), "copy_method"), "busy",
-        bench->busy);
+    const json_t *gpu = json_array_get(json_object_get(answer, "gpus"), 0);
+    json_t *row =
+        json_pack("{sssssssb}", "gpu-copy", method, "method", json_text(gpu, "copy_method"),
+                  "save_method", json_text(gpu, "save_method"), "busy", bench->busy);
     json_decref(answer);
     double save = samples_take_median(&rates.save);
     double load = samples_take_median(&rates.load);
@@ -136,20 +140,45 @@ static json_t *measure(struct gpu_bench *bench, const struct server *sidecar, ui
     return row;
 }
 
+/* What the sidecar's own timing found for each piece size and kind of copy. */
+static json_t *list_choices(const struct gpu_bench *bench, const struct server *sidecar)
+{
+    static const char *const names[][2] = {{"batch_bytes_a_second", "batch_GB/s"},
+                                           {"2d_bytes_a_second", "2d_GB/s"},
+                                           {"plain_bytes_a_second", "plain_GB/s"}};
+    json_t *answer = sidecar_ask(sidecar, "gpus"), *rows = json_array(), *found;
+    size_t i;
+    json_array_foreach (answer, i, found) {
+        json_t *row =
+            json_pack("{sOsOsOsO}", "piece_bytes", json_object_get(found, "piece_bytes"), "op",
+                      json_object_get(found, "op"), "method", json_object_get(found, "method"),
+                      "chosen_by", json_object_get(found, "chosen_by"));
+        for (size_t m = 0; bench->is_real && m < COUNT_OF(names); m++)
+            report_number(row, names[m][1], (double)json_count(found, names[m][0]) / 1e9);
+        json_array_insert_new(rows, 0, row);
+    }
+    json_decref(answer);
+    return rows;
+}
+
 static void measure_method(struct gpu_bench *bench, const char *method, uint64_t rounds,
                            json_t *rows)
 {
     static const uint64_t sizes[] = {4 * KIB,   16 * KIB,  32 * KIB, 64 * KIB,
                                      128 * KIB, 512 * KIB, 2 * MIB};
+    /* It has small pieces on purpose, and would be warned of each. */
     struct server sidecar =
-        sidecar_start(bench->blocks * BLOCK_BYTES, (const char *[]){"--gpu-copy", method, NULL});
+        sidecar_start(bench->blocks * BLOCK_BYTES,
+                      (const char *[]){"--gpu-copy", method, "--log-level", "error", NULL});
     for (size_t i = 0; i < COUNT_OF(sizes); i++)
-        json_array_append_new(rows, measure(bench, &sidecar, sizes[i], rounds));
+        json_array_append_new(rows, measure(bench, &sidecar, method, sizes[i], rounds));
+    if (strcmp(method, "auto") == 0)
+        bench->choices = list_choices(bench, &sidecar);
     pthread_t thread;
     bench->busy = true;
     must_start_thread(&thread, "busy", keep_busy, bench);
     for (size_t i = 0; i < COUNT_OF(sizes); i++)
-        json_array_append_new(rows, measure(bench, &sidecar, sizes[i], rounds));
+        json_array_append_new(rows, measure(bench, &sidecar, method, sizes[i], rounds));
     bench->busy = false;
     pthread_join(thread, NULL);
     server_stop(&sidecar);
@@ -159,9 +188,8 @@ static void set_up(struct gpu_bench *bench, CUdevice device)
 {
     void *pinned;
     uint64_t bytes = bench->blocks * BLOCK_BYTES;
-    bench->allocate = cuda_find(&bench->cuda, "cuMemAlloc", 3020);
     bench->fill = cuda_find(&bench->cuda, "cuMemsetD8Async", 3020);
-    if (!bench->allocate || !bench->fill || kvr_alloc(bytes, &pinned) != 0)
+    if (!bench->fill || kvr_alloc(bytes, &pinned) != 0)
         die("cannot set up the GPU benchmark");
     bench->pinned = pinned;
     MUST(bench, cuDevicePrimaryCtxRetain, &bench->context, device);
@@ -169,13 +197,13 @@ static void set_up(struct gpu_bench *bench, CUdevice device)
     MUST(bench, cuStreamCreate, &bench->stream, CU_STREAM_NON_BLOCKING);
     MUST(bench, cuEventCreate, &bench->event, CUDA_EVENT_FLAGS);
     MUST(bench, cuMemHostRegister, pinned, bytes, CU_MEMHOSTREGISTER_PORTABLE);
-    must(bench, bench->allocate(&bench->memory, bytes), "cuMemAlloc");
-    must(bench, bench->allocate(&bench->busy_memory, BUSY_BYTES), "cuMemAlloc");
+    MUST(bench, cuMemAlloc, &bench->memory, bytes);
+    MUST(bench, cuMemAlloc, &bench->busy_memory, BUSY_BYTES);
 }
 
 void bench_gpu(const struct bench_options *options, json_t *report)
 {
-    static const char *const methods[] = {"batch", "2d", "plain"};
+    static const char *const methods[] = {"batch", "2d", "plain", "auto"};
     static struct gpu_bench bench;
     struct error error;
     CUdevice device;
@@ -187,13 +215,15 @@ void bench_gpu(const struct bench_options *options, json_t *report)
         return;
     }
     MUST(&bench, cuDeviceGetName, name, sizeof name, device);
+    bench.is_real = !strstr(name, "stand-in");
     bench.blocks = options->blocks ? (uint32_t)options->blocks : 128;
     set_up(&bench, device);
     json_t *rows = json_array();
     for (size_t i = 0; i < COUNT_OF(methods); i++)
         measure_method(&bench, methods[i], options->rounds, rows);
     json_put_text(report, "gpu", name);
-    if (strstr(name, "stand-in")) {
+    json_object_set_new(report, "the choices of auto", bench.choices);
+    if (!bench.is_real) {
         json_decref(rows);
         rows = json_string("not shown: the bytes were checked, but this is not a GPU");
     }

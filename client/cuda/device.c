@@ -1,4 +1,4 @@
-/* Finding the engine's GPU, fencing its streams, and the copies of the staged route. */
+/* Finding the engine's GPU, and fencing its streams. */
 #include <errno.h>
 #include <stdlib.h>
 
@@ -81,6 +81,7 @@ void device_free(struct device *device)
 {
     if (!device)
         return;
+    device_end_staging(device);
     const struct cuda *cuda = &device->cuda;
     CUstreamCaptureMode mode;
     if (device->context && cuda_enter(cuda, device->context, &mode) == CUDA_SUCCESS) {
@@ -88,12 +89,6 @@ void device_free(struct device *device)
             if (device->fences[slot])
                 cuda->cuEventDestroy(device->fences[slot]);
         }
-        if (device->carried)
-            cuda->cuEventDestroy(device->carried);
-        if (device->stream)
-            cuda->cuStreamDestroy(device->stream);
-        if (device->pinned)
-            cuda->cuMemHostUnregister(device->pinned);
         cuda_leave(cuda, mode);
     }
     if (device->retained)
@@ -140,47 +135,4 @@ int device_fence_reached(struct device *device, uint32_t slot)
     if (result == CUDA_ERROR_NOT_READY)
         return 0;
     return result == CUDA_SUCCESS ? 1 : -EIO;
-}
-
-/* ---- The staged route ---- */
-
-bool device_carry_begin(struct device *device, struct device_staging buffer)
-{
-    const struct cuda *cuda = &device->cuda;
-    if (cuda_enter(cuda, device->context, &device->stager_mode) != CUDA_SUCCESS)
-        return false;
-    /* Unpinned, the driver would stage each copy once more, and it would still be right. */
-    if (!device->stream && cuda->cuMemHostRegister(buffer.start, buffer.bytes,
-                                                   CU_MEMHOSTREGISTER_PORTABLE) == CUDA_SUCCESS)
-        device->pinned = buffer.start;
-    if ((!device->stream &&
-         cuda->cuStreamCreate(&device->stream, CU_STREAM_NON_BLOCKING) != CUDA_SUCCESS) ||
-        (!device->carried &&
-         cuda->cuEventCreate(&device->carried, CUDA_EVENT_FLAGS) != CUDA_SUCCESS)) {
-        cuda_leave(cuda, device->stager_mode);
-        return false;
-    }
-    device->carry_result = CUDA_SUCCESS;
-    return true;
-}
-
-// NOLINTNEXTLINE(readability-non-const-parameter): the driver writes through it
-void device_carry(struct device *device, const struct run_spec *run, uint64_t address, char *staged,
-                  bool to_device)
-{
-    struct cuda_rows rows = {
-        staged, address, run->length, (int64_t)run->length, run->repeat_stride, run->repeat};
-    if (device->carry_result == CUDA_SUCCESS)
-        device->carry_result =
-            cuda_copy_rows(&device->cuda, &rows, to_device, device->max_pitch, device->stream);
-}
-
-/* Waits after a failure too: the copies before it are still under way. */
-bool device_carry_end(struct device *device)
-{
-    const struct cuda *cuda = &device->cuda;
-    bool ended = cuda->cuEventRecord(device->carried, device->stream) == CUDA_SUCCESS &&
-                 cuda->cuEventSynchronize(device->carried) == CUDA_SUCCESS;
-    cuda_leave(cuda, device->stager_mode);
-    return ended && device->carry_result == CUDA_SUCCESS;
 }

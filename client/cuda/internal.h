@@ -13,13 +13,7 @@ struct device {
     int *chunk_fds;
     uint32_t chunk_fd_count;
     CUevent fences[RING_SLOTS];
-
-    /* The stager's. */
-    CUstream stream;
-    CUevent carried;
-    char *pinned;
-    CUstreamCaptureMode stager_mode;
-    CUresult carry_result;
+    struct staging *staging; /* NULL on the other routes */
 };
 
 /* Zeroes for an address that the driver does not know. */
@@ -29,3 +23,5 @@ struct pointer_facts {
 };
 
 struct pointer_facts device_pointer_facts(const struct cuda *cuda, uint64_t address);
+
+void device_end_staging(struct device *device);

@@ -36,13 +36,18 @@ int device_fence_reached(struct device *device, uint32_t slot)
     return -EIO;
 }
 
-bool device_carry_begin(struct device *device, struct device_staging buffer)
+int device_prepare_staging(struct device *device, const struct attach_spec *engine,
+                           struct device_staging buffer, struct error *slower, struct error *error)
+{
+    return -ENOTSUP;
+}
+
+bool device_carry_begin(struct device *device, bool to_device)
 {
     return false;
 }
 
-void device_carry(struct device *device, const struct run_spec *run, uint64_t address, char *staged,
-                  bool to_device)
+void device_carry(struct device *device, const struct run_spec *run, uint32_t block, char *staged)
 {
 }
 

@@ -12,8 +12,8 @@
 #include "shmipc/ipcctl/ipcctl.h"
 
 #define COMMAND_NAMES                                                                              \
-    "status|health|top|trace|why|doctor|clients|tenants|namespaces|rings|dump|ssd|peers|flush|"    \
-    "evict|drop"
+    "status|health|top|trace|why|doctor|clients|tenants|namespaces|rings|dump|ssd|gpus|peers|"     \
+    "flush|evict|drop"
 
 /* In the order of COMMAND_NAMES. */
 static const struct command {
@@ -45,6 +45,9 @@ static const struct command {
     {"dump", "client position id op keys lease age_seconds state count outcome", decode_entries},
     {"ssd", "ring state io direct registered_bytes size_bytes head tail generations "
             "late_completions_discarded checksum_failures read_errors write_errors path problem"},
+    {"gpus",
+     "uuid piece_bytes clients op method chosen_by batch_bytes_a_second "
+     "2d_bytes_a_second plain_bytes_a_second calls pieces fallback_pieces no_batch_because"},
     {"peers", "address role state transport ram_blocks ssd_blocks moved_bytes missing_blocks "
               "late_blocks lost_pins failures note"},
     {"flush", .waits_for_disk = true},
@@ -117,6 +120,7 @@ static const char usage[] =
     "  dump            the entries of the rings, decoded\n"
     "\nWith the admin socket:\n"
     "  ssd             each SSD ring: its mode, head, tail, generations and faults\n"
+    "  gpus            the copy method of each GPU and layout, and the rates that chose it\n"
     "  peers           the hosts that this one fetches from, and those that fetch from it\n"
     "  flush           wait until the SSD and the directory have caught up\n"
     "  evict           flush, then empty the RAM and keep the SSD\n"

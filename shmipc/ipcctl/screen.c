@@ -129,12 +129,15 @@ static int draw_graphs(const struct top *top, int row)
 static int draw_problems(const struct top *top, int row)
 {
     const json_t *problems = json_object_get(top->status, "problems");
+    const json_t *warnings = json_object_get(top->status, "warnings");
     attron(A_REVERSE);
     if (*top->problem.text)
         put(row++, 0, COLS, "%s", top->problem.text);
     for (size_t i = 0; i < MIN(json_array_size(problems), 3); i++)
         put(row++, 0, COLS, "%s", json_string_value(json_array_get(problems, i)));
     attroff(A_REVERSE);
+    for (size_t i = 0; i < MIN(json_array_size(warnings), 2); i++)
+        put(row++, 0, COLS, "%s", json_string_value(json_array_get(warnings, i)));
     return row;
 }
 

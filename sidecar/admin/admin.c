@@ -65,7 +65,9 @@ static int describe_status(struct call *call, struct error *error)
     json_t *problems = json_array();
     if (health_check(sidecar, ADMIN, error) != 0)
         json_array_append_new(problems, json_string(error->text));
-    json_object_set_new(call->result, "gpus", gpus_report(sidecar->gpus, problems));
+    json_object_set_new(
+        call->result, "gpus",
+        gpus_report(sidecar->gpus, problems, json_object_get(call->result, "warnings")));
     json_object_set_new(call->result, "cluster", cluster_report(sidecar->cluster, problems));
     ssd_report_problems(&sidecar->ssd, problems);
     json_object_set_new(call->result, "healthy", json_boolean(json_array_size(problems) == 0));
@@ -116,6 +118,13 @@ static int list_rings(struct call *call, struct error *error)
 {
     (void)error;
     call->result = ssd_report_rings(&call->sidecar->ssd);
+    return 0;
+}
+
+static int list_gpu_copies(struct call *call, struct error *error)
+{
+    (void)error;
+    call->result = gpus_report_copies(call->sidecar->gpus);
     return 0;
 }
 
@@ -171,6 +180,7 @@ static int run(struct call *call, const char *name, struct error *error)
         {"why", explain},
         {"trace", follow},
         {"ssd", list_rings, true},
+        {"gpus", list_gpu_copies, true},
         {"peers", list_peers, true},
         {"flush", flush, true},
         {"evict", evict, true},

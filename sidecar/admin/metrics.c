@@ -161,6 +161,8 @@ static const struct metric of_owners[] = {
 
 static const struct metric of_gpus[] = {
     {"errors", "kvring_gpu_errors_total", "Driver calls that failed."},
+    {"fallback_pieces", "kvring_gpu_fallback_pieces_total",
+     "Pieces that were copied in a slower way than their method's."},
     {0},
 };
 

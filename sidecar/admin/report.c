@@ -7,6 +7,7 @@
 #include "base/json.h"
 #include "base/version.h"
 #include "sidecar/admin/why.h"
+#include "sidecar/advice.h"
 #include "sidecar/store/label.h"
 
 static void put_client_counters(json_t *object, const struct client_counters *counters)
@@ -130,6 +131,7 @@ json_t *report_status(struct sidecar *sidecar, void *question)
     else
         put_tenant(status, counters, sidecar, viewer);
     json_object_set_new(status, "counters", counters);
+    json_object_set_new(status, "warnings", advice_list(&sidecar->control, viewer));
     return status;
 }
 
@@ -172,6 +174,8 @@ static json_t *describe_client(const struct sidecar *sidecar, const struct clien
     json_put_text(object, "memory", memory_route(spec));
     json_put_text(object, "staged_because", *spec->note ? spec->note : NULL);
     json_put_count(object, "mapped_bytes", layout_mapped_bytes(&client->layout));
+    json_put_count(object, "kv_bytes", client->advice.kv_bytes);
+    json_put_count(object, "gpu_piece_bytes", client->advice.gpu_piece_bytes);
     json_put_seconds(object, "attached_seconds", clock_now_ns() - client->since_ns);
     json_put_count(object, "in_flight", client->ops_in_flight);
     json_put_count(object, "leases", member.leases);

@@ -6,18 +6,11 @@
 
 #include <jansson.h>
 
+#include "base/gpu_method.h"
 #include "sidecar/copy/queue.h"
 #include "sidecar/pool/pool.h"
 
-#define GPU_COPY_NAMES "auto|batch|2d|plain"
 #define EXIT_GPU_FAILURE 3
-
-enum gpu_method {
-    GPU_COPY_AUTO,
-    GPU_COPY_BATCH,
-    GPU_COPY_2D,
-    GPU_COPY_PLAIN,
-};
 
 struct gpu_config {
     unsigned method;
@@ -47,5 +40,18 @@ int gpu_import(struct gpu *gpu, const struct attach_spec *spec, uint32_t number,
 void gpu_unimport(struct gpu *gpu, const struct attach_spec *spec, uint32_t number,
                   const struct region *region);
 
-/* Describes each GPU in use, and appends what is wrong to `problems`. Never blocks for long. */
-json_t *gpus_report(struct gpus *gpus, json_t *problems);
+/*
+ * How a mapped layout is to be copied. The first of its geometry on a GPU is timed, which takes
+ * the connection's thread a moment. NULL if memory ran out.
+ */
+struct gpu_profile *gpu_profile_open(const struct layout *layout);
+void gpu_profile_close(struct gpu_profile *profile);
+
+/*
+ * Describes each GPU in use. Appends what is wrong to `problems`, and what only makes copies slower
+ * to `warnings`. Neither call blocks for long.
+ */
+json_t *gpus_report(struct gpus *gpus, json_t *problems, json_t *warnings);
+
+/* A row for each GPU, geometry and kind of copy. */
+json_t *gpus_report_copies(struct gpus *gpus);

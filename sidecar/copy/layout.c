@@ -66,11 +66,18 @@ int layout_open(struct layout *layout, const struct attach_spec *spec, struct gp
             return FAIL(error, -code, "kvringd cannot map region %u: %s", i, error->text);
         }
     }
+    if (gpu && !(layout->gpu_profile = gpu_profile_open(layout))) {
+        layout_close(layout);
+        return FAIL_MEMORY(error);
+    }
     return 0;
 }
 
 void layout_close(struct layout *layout)
 {
+    if (layout->gpu_profile)
+        gpu_profile_close(layout->gpu_profile);
+    layout->gpu_profile = NULL;
     for (uint32_t i = 0; layout->regions && layout->regions[i].bytes; i++) {
         if (layout->gpu)
             gpu_unimport(layout->gpu, layout->spec, i, &layout->regions[i]);

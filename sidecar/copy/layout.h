@@ -13,12 +13,14 @@ struct region {
 };
 
 struct gpu;
+struct gpu_profile;
 
 struct layout {
     const struct attach_spec *spec; /* borrowed; its runs have passed attach_check_bounds() */
     struct region *regions;
     uint32_t layer_count;
-    struct gpu *gpu; /* NULL for host memory */
+    struct gpu *gpu; /* NULL for host memory, as is the next */
+    struct gpu_profile *gpu_profile;
 };
 
 /* Measures every region itself. The message keeps its descriptors. */

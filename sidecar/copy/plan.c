@@ -104,16 +104,11 @@ struct run_ranges {
     struct run_range groups[MAX_GROUPS];
 };
 
-static bool is_one_row(const struct run_spec *run)
-{
-    return run->repeat == 1 || run->repeat_stride == (int64_t)run->length;
-}
-
 static uint64_t solid_bytes(const struct run_spec *first, const struct run_spec *end)
 {
     uint64_t bytes = 0;
     for (const struct run_spec *run = first; run < end; bytes += run_bytes(run++)) {
-        if (!is_one_row(run) || run->offset != first->offset + bytes ||
+        if (!run_is_one_row(run) || run->offset != first->offset + bytes ||
             run->region != first->region || run->block_stride != first->block_stride)
             return 0;
     }
@@ -263,7 +258,7 @@ static void cut_block(struct cutter *cutter, const struct copy_plan *plan,
             cut_row(cutter, address, range->solid_bytes, run->region);
             return;
         }
-        if (is_one_row(run))
+        if (run_is_one_row(run))
             cut_row(cutter, address, run_bytes(run), run->region);
         else
             cut_rows(cutter, run, address);

@@ -6,6 +6,7 @@ import functools
 import gc
 import os
 import threading
+from collections import Counter
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 
 import numpy as np
@@ -51,6 +52,16 @@ def attempt(name, *arguments, ordinal=0):
 def call(name, *arguments, ordinal=0):
     result = attempt(name, *arguments, ordinal=ordinal)
     assert result == 0, f"{name} gave {result}"
+
+
+def calls(faults):
+    """What the stand-in has logged in a faults folder."""
+    path = faults / "calls"
+    return Counter(path.read_text().split() if path.exists() else [])
+
+
+def copies(faults):
+    return Counter({name: n for name, n in calls(faults).items() if name.endswith("Async")})
 
 
 def free_bytes():

@@ -8,7 +8,6 @@ import subprocess
 import sys
 import threading
 import time
-from collections import Counter
 from ctypes import c_uint64, create_string_buffer
 from pathlib import Path
 
@@ -18,7 +17,7 @@ import pytest
 import kvring
 from harness import gpu, raw_client
 from harness.engine import chain
-from harness.gpu import GpuMemory, Stream, VmmMemory, stand_in_only
+from harness.gpu import GpuMemory, Stream, VmmMemory, calls, stand_in_only
 from harness.sidecar import ROOT, eventually, run
 
 KEYS = chain("a", 8)
@@ -31,35 +30,8 @@ def memory(request):
 
 
 @pytest.fixture
-def faults(folder, sidecars):
-    """A folder whose files make the sidecar's driver fail or block."""
-    path = folder / "faults"
-    path.mkdir()
-    yield path
-    made = calls(path)
-    for file in path.iterdir():
-        file.unlink()
-    assert not {"pageable", "spinning", "blocking"} & set(made)
-
-
-@pytest.fixture
-def start(sidecars, faults):
-    gpu.driver()
-    return lambda *flags, **env: sidecars(*flags, env={"STAND_IN_FAULTS": str(faults), **env})
-
-
-@pytest.fixture
-def leave_free(faults, monkeypatch):
-    """Takes all but so much of a GPU that this process and the sidecars of `start` share."""
-    monkeypatch.setenv("STAND_IN_FAULTS", str(faults))
-    monkeypatch.setenv("STAND_IN_MEMORY_MIB", "4096")
-    with gpu.no_collection(), contextlib.ExitStack() as stack:
-        yield lambda size: stack.enter_context(gpu.allocated(gpu.free_bytes() - size))
-
-
-def calls(faults):
-    path = faults / "calls"
-    return Counter(path.read_text().split() if path.exists() else [])
+def start(on_stand_in):
+    return on_stand_in
 
 
 def await_second_slab(sidecar):
@@ -122,7 +94,7 @@ def test_a_graph_capture_is_neither_joined_nor_broken(sidecar, engines, memory):
 LAYERED = {"blocks": 300, "layers": 3, "piece": 1024}
 
 
-@pytest.mark.parametrize("method", ["batch", "2d", "plain"])
+@pytest.mark.parametrize("method", ["auto", "batch", "2d", "plain"])
 @pytest.mark.parametrize("kind", [GpuMemory, VmmMemory])
 def test_every_method_is_exact_across_slabs_and_strides(sidecars, method, kind):
     sidecar = sidecars("--gpu-copy", method, "--pool-size", "288MiB")
@@ -153,14 +125,15 @@ def test_every_method_is_exact_across_slabs_and_strides(sidecars, method, kind):
         ({"STAND_IN_VERSION": "13000"}, {"cuMemcpyBatchAsync": 3}),
         ({"STAND_IN_VERSION": "12080"}, {"cuMemcpyBatchAsync": 3}),
         ({"STAND_IN_VERSION": "12040"}, {"cuMemcpy2DAsync": 3}),
-        ({"STAND_IN_CAPABILITY": "10"}, {"cuMemcpy2DAsync": 3}),
+        ({"STAND_IN_CAPABILITY": "10"}, {"cuMemcpyBatchAsync": 3}),
         ({"STAND_IN_HOST_POINTERS": "0"}, {"cuMemcpy2DAsync": 3}),
     ],
 )
 def test_a_load_of_256_blocks_is_one_call_a_layer_on_any_driver(
     start, engines, faults, driver, expected
 ):
-    engine, keys = engines(start(**driver), memory=GpuMemory, **LAYERED), chain("a", 256)
+    sidecar = start("--gpu-copy", "batch", **driver)
+    engine, keys = engines(sidecar, memory=GpuMemory, **LAYERED), chain("a", 256)
     engine.save(keys)
     before = calls(faults)
     engine.cache.load(engine.cache.lookup(keys).wait(), range(20, 276), by_layer=True).wait()
@@ -173,6 +146,7 @@ def test_the_benchmark_counts_calls_and_times_no_stand_in():
     result = run("kvring-bench", "gpu", "--rounds", 1, "--blocks", 4)
     assert result.returncode == 0, result.stderr
     assert "LBHNC" in result.stdout
+    assert "timing" in result.stdout.partition("the choices of auto")[2]
     assert ("GB/s" in result.stdout) == gpu.IS_REAL
 
 
@@ -181,7 +155,7 @@ def test_the_benchmark_counts_calls_and_times_no_stand_in():
 
 @stand_in_only
 def test_a_gpu_is_known_by_uuid_and_untouched_until_an_engine_uses_it(start, engines, faults):
-    sidecar = start(CUDA_VISIBLE_DEVICES="1,0")
+    sidecar = start("--gpu-copy", "batch", CUDA_VISIBLE_DEVICES="1,0")
     engines(sidecar).save(KEYS)
     assert not calls(faults)
     for ordinal in (0, 1):
@@ -321,7 +295,7 @@ def test_a_close_during_an_attach_waits_for_that_mapping_too(start, engines, fau
 
 @stand_in_only
 def test_when_the_pool_cannot_all_be_pinned_engines_go_on_staged(start, engines, faults):
-    sidecar = start("--pool-size", "288MiB")
+    sidecar = start("--pool-size", "288MiB", "--gpu-copy", "batch")
     await_second_slab(sidecar)
     (faults / "cuStreamCreate").write_text("block")  # which follows the first slab
     engine = engines(sidecar, blocks=8, layers=1, piece=1 << 20, memory=GpuMemory, timeout=0.01)
@@ -362,6 +336,18 @@ def test_an_unmapping_that_blocks_is_named_and_stops_nobody_else(start, engines,
 
 
 @stand_in_only
+@pytest.mark.parametrize(
+    ("kind", "call"), [("cuda-ipc", "cuIpcCloseMemHandle"), ("cuda-vmm", "cuMemUnmap")]
+)
+def test_an_unmapping_that_outlasts_the_timeout_ends_the_sidecar(start, faults, kind, call):
+    sidecar = start("--gpu-timeout", "1s", "--gpu-copy", "batch")
+    (faults / call).write_text("block")
+    save_and_die(sidecar, kind)
+    assert sidecar.process.wait(20) == GPU_FAILURE
+    assert "unmapping memory for instance doomed did not end within --gpu-timeout" in sidecar.log
+
+
+@stand_in_only
 def test_a_load_does_not_queue_behind_a_save(start, engines, faults):
     engine = engines(start("--gpu-copy", "plain"), memory=GpuMemory)
     engine.save(KEYS)
@@ -374,7 +360,7 @@ def test_a_load_does_not_queue_behind_a_save(start, engines, faults):
 
 @stand_in_only
 def test_a_refused_copy_fails_its_operation_and_publishes_nothing(start, engines, faults):
-    sidecar = start()
+    sidecar = start("--gpu-copy", "batch")
     engine = engines(sidecar, memory=GpuMemory)
     engine.save(KEYS)
     (faults / "cuMemcpyBatchAsync").write_text("1")
@@ -394,7 +380,7 @@ def test_a_refused_copy_fails_its_operation_and_publishes_nothing(start, engines
 def test_after_a_sticky_error_or_a_hung_copy_the_sidecar_exits_and_keeps_its_pool(
     start, engines, faults, shm, fault, said
 ):
-    sidecar = start("--pool-file", shm / "pool", "--gpu-timeout", "1s")
+    sidecar = start("--pool-file", shm / "pool", "--gpu-timeout", "1s", "--gpu-copy", "batch")
     engine = engines(sidecar, memory=GpuMemory)
     engine.save(KEYS)
     (faults / "stream").write_text(fault)

@@ -47,6 +47,7 @@ void gpus_stop(struct gpus *gpus)
     for (uint32_t i = 0; i < gpus->count; i++) {
         gpu_worker_stop(&gpus->all[i]->workers[COPY_LOAD]);
         gpu_worker_stop(&gpus->all[i]->workers[COPY_SAVE]);
+        gpu_profiles_free(gpus->all[i]);
         free(gpus->all[i]);
     }
     free((void *)gpus->slab_pinned);
@@ -100,6 +101,7 @@ static struct gpu *find_or_add(struct gpus *gpus, const uint8_t *uuid, CUdevice 
         gpu->gpus = gpus;
         gpu->handle = device;
         write_label(gpu->label, uuid);
+        TAILQ_INIT(&gpu->profiles);
         pthread_mutex_init(&gpu->opening, NULL);
         gpus->all[gpus->count++] = gpu;
     }
@@ -148,16 +150,18 @@ static int make_ready(struct gpu *gpu, struct error *error)
     pool_mark_devices(gpu->gpus->pool, true);
     cuda->cuDeviceGetName(gpu->name, sizeof gpu->name, gpu->handle);
     gpu->numa_node = numa_node_of(gpu);
-    bool failed = gpu_pin_slab(gpu, 0, error) || gpu_worker_start(gpu, COPY_LOAD, error) ||
+    unsigned method = gpu->gpus->config.method;
+    gpu->batch_obstacle = cuda_batch_obstacle(cuda, gpu->handle, method == GPU_COPY_BATCH);
+    bool failed = CUDA_TRY(cuda, error, cuDeviceGetAttribute, &gpu->max_pitch,
+                           CU_DEVICE_ATTRIBUTE_MAX_PITCH, gpu->handle) ||
+                  gpu_pin_slab(gpu, 0, error) || gpu_worker_start(gpu, COPY_LOAD, error) ||
                   gpu_worker_start(gpu, COPY_SAVE, error) || start_shared_threads(gpu, error);
     cuda_leave(cuda, mode);
     if (failed)
         return -EIO;
-    bool batches = gpu->workers[COPY_LOAD].issuer.method == GPU_COPY_BATCH;
-    if (!batches && gpu->gpus->config.method <= GPU_COPY_BATCH)
-        log_warning("%s uses 2D copies: batched ones need driver 12.8 and host pointers that the "
-                    "device can use, and from compute capability 10 also --gpu-copy batch",
-                    gpu->label);
+    if (gpu->batch_obstacle && method <= GPU_COPY_BATCH)
+        log_warning("%s makes no batched copies, since %s; %s", gpu->label, gpu->batch_obstacle,
+                    method == GPU_COPY_BATCH ? "it uses 2d" : "it chooses between 2d and plain");
     log_info("%s (%s, NUMA node %d) is in use", gpu->label, gpu->name, gpu->numa_node);
     gpu->ready = true;
     return 0;

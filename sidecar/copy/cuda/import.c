@@ -92,8 +92,15 @@ static int open_mapping(const struct cuda *cuda, struct ipc_mapping *mapping, st
     return 0;
 }
 
-static void unimport_ipc(struct gpu *gpu, const struct region_spec *spec)
+/* A mapping keeps even a dead engine's memory allocated, and the end of this process frees it. */
+static struct activity unmapping_for(const struct gpu *gpu, const char *instance)
 {
+    return (struct activity){gpu, "unmapping memory", instance, .has_timeout = true};
+}
+
+static void unimport_ipc(struct gpu *gpu, const struct region_spec *spec, const char *instance)
+{
+    struct activity activity = unmapping_for(gpu, instance);
     struct error error;
     pthread_mutex_lock(&gpu->gpus->lock);
     struct ipc_mapping *mapping = find_mapping(gpu, spec);
@@ -101,13 +108,15 @@ static void unimport_ipc(struct gpu *gpu, const struct region_spec *spec)
     pthread_mutex_unlock(&gpu->gpus->lock);
     if (!last)
         return;
+    activity_begin(&activity);
     if (CUDA_TRY(&gpu->gpus->cuda, &error, cuIpcCloseMemHandle, mapping->address))
         gpu_give_up(gpu, error.text); /* or the engine's memory would stay allocated for good */
+    activity_end(&activity);
     settle_mapping(gpu, mapping, false);
 }
 
-static int import_ipc(struct gpu *gpu, const struct region_spec *spec, struct region *region,
-                      struct error *error)
+static int import_ipc(struct gpu *gpu, const struct region_spec *spec, const char *instance,
+                      struct region *region, struct error *error)
 {
     bool is_new;
     struct ipc_mapping *mapping = claim_mapping(gpu, spec, &is_new);
@@ -118,7 +127,7 @@ static int import_ipc(struct gpu *gpu, const struct region_spec *spec, struct re
     if (is_new)
         settle_mapping(gpu, mapping, code == 0);
     if (code == 0 && measured.bytes < spec->bytes) {
-        unimport_ipc(gpu, spec);
+        unimport_ipc(gpu, spec, instance);
         return FAIL(error, EINVAL, "it has %" PRIu64 " bytes, not the %" PRIu64 " claimed",
                     measured.bytes, spec->bytes);
     }
@@ -126,12 +135,16 @@ static int import_ipc(struct gpu *gpu, const struct region_spec *spec, struct re
     return code;
 }
 
-static void unmap_chunks(const struct cuda *cuda, const struct chunk_spec *chunks, uint32_t count,
-                         const struct region *region)
+static void unmap_chunks(const struct gpu *gpu, const struct chunk_spec *chunks, uint32_t count,
+                         const struct region *region, const char *instance)
 {
+    const struct cuda *cuda = &gpu->gpus->cuda;
+    struct activity activity = unmapping_for(gpu, instance);
+    activity_begin(&activity);
     for (uint32_t i = 0; i < count; i++)
         cuda->cuMemUnmap(region->address + chunks[i].offset, chunks[i].bytes);
     cuda->cuMemAddressFree(region->address, region->bytes);
+    activity_end(&activity);
 }
 
 /* The driver refuses to map more than an allocation has, which measures the chunk. */
@@ -171,7 +184,7 @@ static int import_vmm(const struct gpu *gpu, const struct attach_spec *spec,
     if (code == 0)
         code = CUDA_TRY(cuda, error, cuMemSetAccess, start, wanted->bytes, &access, 1);
     if (code != 0)
-        unmap_chunks(cuda, chunks, mapped, &reserved);
+        unmap_chunks(gpu, chunks, mapped, &reserved, spec->instance);
     else
         *region = reserved;
     return code;
@@ -188,7 +201,7 @@ int gpu_import(struct gpu *gpu, const struct attach_spec *spec, uint32_t number,
         return -ENXIO;
     activity_begin(&activity);
     int code = wanted->kind == REGION_CUDA_IPC
-                   ? import_ipc(gpu, wanted, region, error)
+                   ? import_ipc(gpu, wanted, spec->instance, region, error)
                    : import_vmm(gpu, spec, wanted, message, region, error);
     activity_end(&activity);
     if (code == -EIO)
@@ -202,16 +215,14 @@ void gpu_unimport(struct gpu *gpu, const struct attach_spec *spec, uint32_t numb
 {
     const struct cuda *cuda = &gpu->gpus->cuda;
     const struct region_spec *held = &spec->regions[number];
-    struct activity activity = {gpu, "unmapping memory", spec->instance};
     CUstreamCaptureMode mode;
     struct error error;
     if (cuda_check(cuda, cuda_enter(cuda, gpu->context, &mode), "cuCtxPushCurrent", &error))
         gpu_give_up(gpu, error.text);
-    activity_begin(&activity);
     if (held->kind == REGION_CUDA_IPC)
-        unimport_ipc(gpu, held);
+        unimport_ipc(gpu, held, spec->instance);
     else
-        unmap_chunks(cuda, spec->chunks + held->first_chunk, held->chunk_count, region);
-    activity_end(&activity);
+        unmap_chunks(gpu, spec->chunks + held->first_chunk, held->chunk_count, region,
+                     spec->instance);
     cuda_leave(cuda, mode);
 }

@@ -5,12 +5,26 @@
 
 #define MAX_GPUS 64
 
+/* Each has a method of its own. A load by layer is cut into other pieces than a whole one. */
+enum copy_kind {
+    KIND_LOAD,
+    KIND_SAVE,
+    KIND_LOAD_BY_LAYER,
+    COPY_KINDS,
+};
+
+static inline const char *copy_kind_plural(enum copy_kind kind)
+{
+    static const char *const names[COPY_KINDS] = {"loads", "saves", "loads by layer"};
+    return names[kind];
+}
+
 /* Something that a thread is doing in the driver, so that health can name it if it gets stuck. */
 struct activity {
     const struct gpu *gpu;
     const char *what;
-    const char *instance; /* may be NULL */
-    bool is_copy;
+    const char *instance; /* may be NULL if it has no timeout */
+    bool has_timeout;     /* the watchdog ends the process after --gpu-timeout */
     int64_t since_ns;
     TAILQ_ENTRY(activity) link;
 };
@@ -18,10 +32,30 @@ struct activity {
 struct gpu_worker {
     struct gpu *gpu;
     struct copy_queue queue;
-    struct issuer issuer;
+    struct cuda_copier copier;
     CUevent events[2];
     pthread_t thread;
     bool running;
+};
+
+/* The method for one kind of copy, and what it rests on. */
+struct gpu_choice {
+    enum gpu_method method;
+    bool is_timed;
+    uint64_t bytes_a_second[GPU_METHODS]; /* 0 for one that was not timed */
+    struct error failure;                 /* why a usable method was not timed, or empty */
+};
+
+/* What the layouts of one geometry on one GPU share. Under gpus.lock. */
+struct gpu_profile {
+    struct gpu *gpu;
+    uint64_t digest, piece_bytes;
+    uint32_t users;
+    bool settled; /* else the next attach times it again */
+    struct gpu_choice choices[COPY_KINDS];
+    struct cuda_copy_counts counts[COPY_KINDS];
+    struct error fallback; /* why 2d has mostly made a call for each piece, or empty */
+    TAILQ_ENTRY(gpu_profile) link;
 };
 
 struct gpu {
@@ -33,6 +67,8 @@ struct gpu {
     CUdevice handle;
     CUcontext context;
     int numa_node;
+    int max_pitch;
+    const char *batch_obstacle; /* NULL if the batched call may be used */
     struct gpu_worker workers[COPY_DIRECTIONS];
 
     /* Under gpus.lock. */
@@ -40,6 +76,9 @@ struct gpu {
     int64_t last_error_ns;
     struct error last_error;
     LIST_HEAD(, ipc_mapping) mappings;
+    TAILQ_HEAD(, gpu_profile) profiles; /* the one that was attached last comes first */
+    bool calibrating;
+    uint64_t fallback_pieces;
 };
 
 struct gpus {
@@ -64,6 +103,26 @@ struct gpus {
     _Atomic bool pinning_failed;
 };
 
+/* ---- calibrate.c ---- */
+
+/*
+ * Times each usable method on the layout, and takes the fastest. A kind that cannot be timed
+ * keeps the method that it came with. It writes to no memory of the engine or the pool.
+ */
+void gpu_calibrate(const struct layout *layout, struct gpu_choice choices[static COPY_KINDS]);
+
+/* ---- profile.c ---- */
+
+/* The method of --gpu-copy, or the best guess where that is auto or cannot be used. */
+enum gpu_method gpu_untimed_method(const struct gpu *gpu);
+
+enum gpu_method gpu_profile_method(const struct copy_job *job);
+
+/* Counts the calls of a part, and says so once if its method has fallen back to a slower one. */
+void gpu_profile_count(const struct copy_job *job, struct cuda_copy_counts counts);
+
+void gpu_profiles_free(struct gpu *gpu);
+
 /* ---- health.c ---- */
 
 void activity_begin(struct activity *activity);
@@ -75,6 +134,9 @@ void *gpus_watchdog(void *argument);
 
 /* The context is lost, or a copy may never end. Only a new process can go on. */
 __attribute__((noreturn)) void gpu_give_up(const struct gpu *gpu, const char *reason);
+
+/* For calls on events. If one fails, nothing can show that the copies have ended. */
+void gpu_must(const struct gpu *gpu, CUresult result, const char *call);
 
 /* ---- pins.c: with a context current ---- */
 

@@ -25,35 +25,32 @@ static enum outcome pin_slabs(struct copy_queue *queue, const struct copy_job *j
     return OUTCOME_DONE;
 }
 
-/* If even an event fails, the context is lost, and nothing can show that the copies have ended. */
-static void must(const struct gpu *gpu, CUresult result, const char *call)
-{
-    struct error error;
-    if (cuda_check(&gpu->gpus->cuda, result, call, &error) != 0)
-        gpu_give_up(gpu, error.text);
-}
-
 static void launch(struct gpu_worker *worker, struct flight *flight)
 {
-    const struct cuda *cuda = worker->issuer.cuda;
+    struct cuda_copier *copier = &worker->copier;
     const struct copy_job *job = flight->part.job;
-    flight->activity =
-        (struct activity){worker->gpu, worker->issuer.to_device ? "a load" : "a save",
-                          job->layout->spec->instance, .is_copy = true};
+    flight->activity = (struct activity){worker->gpu, copier->to_device ? "a load" : "a save",
+                                         job->layout->spec->instance, .has_timeout = true};
     activity_begin(&flight->activity);
+    copier->method = gpu_profile_method(job);
+    struct cuda_copy_counts counts;
     struct error error;
+    CUresult result =
+        issue_part(copier, worker->gpu->gpus->pool->pages, &job->plan, flight->part.range, &counts);
+    gpu_profile_count(job, counts);
     flight->outcome = OUTCOME_DONE;
-    if (cuda_check(cuda, issue_part(&worker->issuer, &job->plan, flight->part.range),
-                   flight->activity.what, &error) != 0) {
+    if (cuda_check(copier->cuda, result, flight->activity.what, &error) != 0) {
         gpu_note_error(worker->gpu, &error);
         flight->outcome = OUTCOME_DEVICE_ERROR;
     }
-    must(worker->gpu, cuda->cuEventRecord(flight->event, worker->issuer.stream), "cuEventRecord");
+    gpu_must(worker->gpu, copier->cuda->cuEventRecord(flight->event, copier->stream),
+             "cuEventRecord");
 }
 
 static void land(struct gpu_worker *worker, struct flight *flight)
 {
-    must(worker->gpu, worker->issuer.cuda->cuEventSynchronize(flight->event), "cuEventSynchronize");
+    gpu_must(worker->gpu, worker->copier.cuda->cuEventSynchronize(flight->event),
+             "cuEventSynchronize");
     activity_end(&flight->activity);
     copy_queue_finish(&worker->queue, &flight->part, flight->outcome);
 }
@@ -63,8 +60,8 @@ static void *work(void *argument)
     struct gpu_worker *worker = argument;
     struct flight flights[] = {{.event = worker->events[0]}, {.event = worker->events[1]}};
     struct flight *ahead = NULL;
-    must(worker->gpu, worker->issuer.cuda->cuCtxPushCurrent(worker->gpu->context),
-         "cuCtxPushCurrent");
+    gpu_must(worker->gpu, worker->copier.cuda->cuCtxPushCurrent(worker->gpu->context),
+             "cuCtxPushCurrent");
     for (;;) {
         struct flight *next = ahead == &flights[0] ? &flights[1] : &flights[0];
         bool taken = copy_queue_take(&worker->queue, &next->part, !ahead);
@@ -78,49 +75,24 @@ static void *work(void *argument)
     }
 }
 
-/*
- * The batched copy takes device pointers, and a registered host pointer is not one everywhere.
- * Other projects report crashes and hangs in it from compute capability 10, so there it is opt-in.
- */
-static int choose_method(const struct gpu *gpu, struct issuer *issuer, struct error *error)
-{
-    const struct cuda *cuda = issuer->cuda;
-    int host_pointers_work, max_pitch, capability;
-    if (CUDA_TRY(cuda, error, cuDeviceGetAttribute, &max_pitch, CU_DEVICE_ATTRIBUTE_MAX_PITCH,
-                 gpu->handle) ||
-        CUDA_TRY(cuda, error, cuDeviceGetAttribute, &capability,
-                 CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, gpu->handle) ||
-        CUDA_TRY(cuda, error, cuDeviceGetAttribute, &host_pointers_work,
-                 CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM, gpu->handle))
-        return -EIO;
-    issuer->max_pitch = max_pitch;
-    issuer->method = gpu->gpus->config.method;
-    if (issuer->method == GPU_COPY_AUTO)
-        issuer->method = capability < 10 ? GPU_COPY_BATCH : GPU_COPY_2D;
-    if (issuer->method == GPU_COPY_BATCH && !(cuda->cuMemcpyBatchAsync && host_pointers_work))
-        issuer->method = GPU_COPY_2D;
-    return 0;
-}
-
 int gpu_worker_start(struct gpu *gpu, enum copy_direction direction, struct error *error)
 {
     const struct cuda *cuda = &gpu->gpus->cuda;
     struct gpu_worker *worker = &gpu->workers[direction];
-    struct issuer *issuer = &worker->issuer;
+    struct cuda_copier *copier = &worker->copier;
     if (worker->running)
         return 0;
     worker->gpu = gpu;
-    issuer->cuda = cuda;
-    issuer->pool = gpu->gpus->pool->pages;
-    issuer->to_device = direction == COPY_LOAD;
+    copier->cuda = cuda;
+    copier->max_pitch = gpu->max_pitch;
+    copier->to_device = direction == COPY_LOAD;
     copy_queue_init(&worker->queue, pool_bytes(gpu->gpus->pool), GPU_PART_BYTES);
     worker->queue.prepare = pin_slabs;
-    if (choose_method(gpu, issuer, error) ||
-        CUDA_TRY(cuda, error, cuStreamCreate, &issuer->stream, CU_STREAM_NON_BLOCKING) ||
+    if (CUDA_TRY(cuda, error, cuStreamCreate, &copier->stream, CU_STREAM_NON_BLOCKING) ||
         CUDA_TRY(cuda, error, cuEventCreate, &worker->events[0], CUDA_EVENT_FLAGS) ||
         CUDA_TRY(cuda, error, cuEventCreate, &worker->events[1], CUDA_EVENT_FLAGS))
         return -EIO;
-    int code = thread_start(&worker->thread, issuer->to_device ? "gpu-load" : "gpu-save", work,
+    int code = thread_start(&worker->thread, copier->to_device ? "gpu-load" : "gpu-save", work,
                             worker, error);
     worker->running = code == 0;
     return code;
@@ -132,11 +104,11 @@ void gpu_worker_stop(struct gpu_worker *worker)
         return;
     copy_queue_stop(&worker->queue);
     pthread_join(worker->thread, NULL);
-    const struct cuda *cuda = worker->issuer.cuda;
+    const struct cuda *cuda = worker->copier.cuda;
     CUcontext left;
     cuda->cuCtxPushCurrent(worker->gpu->context);
     cuda->cuEventDestroy(worker->events[0]);
     cuda->cuEventDestroy(worker->events[1]);
-    cuda->cuStreamDestroy(worker->issuer.stream);
+    cuda->cuStreamDestroy(worker->copier.stream);
     cuda->cuCtxPopCurrent(&left);
 }

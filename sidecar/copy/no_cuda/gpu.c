@@ -32,7 +32,21 @@ void gpu_unimport(struct gpu *gpu, const struct attach_spec *spec, uint32_t numb
 {
 }
 
-json_t *gpus_report(struct gpus *gpus, json_t *problems)
+struct gpu_profile *gpu_profile_open(const struct layout *layout)
+{
+    return NULL;
+}
+
+void gpu_profile_close(struct gpu_profile *profile)
+{
+}
+
+json_t *gpus_report(struct gpus *gpus, json_t *problems, json_t *warnings)
+{
+    return json_array();
+}
+
+json_t *gpus_report_copies(struct gpus *gpus)
 {
     return json_array();
 }
