@@ -43,10 +43,12 @@ struct chunk {
     const struct kvr_request *whole;
     enum opcode opcode;
     uint32_t first, count;
+    uint32_t half;
 };
 
 static struct chunk chunk_after(const struct offer *offer, struct chunk chunk)
 {
+    chunk.half = chunk.count ? (chunk.half + 1) % STAGING_HALVES : 0;
     chunk.first += chunk.count;
     chunk.count = MIN(chunk.whole->key_count - chunk.first, offer->staging_keys);
     return chunk;
@@ -56,7 +58,7 @@ static struct chunk chunk_after(const struct offer *offer, struct chunk chunk)
 static uint32_t first_staged_block(const struct offer *offer, struct chunk chunk,
                                    const struct group_spec *group)
 {
-    return chunk.first % (STAGING_HALVES * offer->staging_keys) / group->span;
+    return chunk.half * offer->staging_keys / group->span;
 }
 
 static void list_staged_blocks(const struct offer *offer, struct chunk chunk, uint32_t *list)

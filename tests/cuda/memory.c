@@ -256,54 +256,75 @@ CUresult cuMemGetAddressRange(CUdeviceptr *base, size_t *bytes, CUdeviceptr addr
     return range.bytes ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
 }
 
+static bool tell_attribute(CUpointer_attribute name, void *place, const struct range *range,
+                           CUdeviceptr address)
+{
+    bool on_host = range->origin == REGISTERED;
+    switch (name) {
+    case CU_POINTER_ATTRIBUTE_CONTEXT:
+        *(CUcontext *)place = range->context;
+        break;
+    case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
+        *(unsigned *)place = on_host ? CU_MEMORYTYPE_HOST : range->bytes ? CU_MEMORYTYPE_DEVICE : 0;
+        break;
+    case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL:
+        *(int *)place = range->bytes ? ordinal_of(range->device) : -2;
+        break;
+    case CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE:
+        *(bool *)place = range->bytes && range->origin == ALLOCATED;
+        break;
+    case CU_POINTER_ATTRIBUTE_BUFFER_ID:
+        *(uint64_t *)place = range->inode;
+        break;
+    case CU_POINTER_ATTRIBUTE_IS_MANAGED:
+    case CU_POINTER_ATTRIBUTE_SYNC_MEMOPS:
+    case CU_POINTER_ATTRIBUTE_IS_HW_DECOMPRESS_CAPABLE:
+        *(bool *)place = false;
+        break;
+    case CU_POINTER_ATTRIBUTE_MAPPED:
+        *(bool *)place = range->bytes;
+        break;
+    case CU_POINTER_ATTRIBUTE_DEVICE_POINTER:
+        *(CUdeviceptr *)place = range->bytes ? address : 0;
+        break;
+    case CU_POINTER_ATTRIBUTE_HOST_POINTER:
+        *(void **)place = on_host ? (void *)address : NULL;
+        break;
+    case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR:
+        *(CUdeviceptr *)place = range->address;
+        break;
+    case CU_POINTER_ATTRIBUTE_RANGE_SIZE:
+        *(size_t *)place = range->bytes;
+        break;
+    case CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES:
+        *(uint64_t *)place = range->physical && range->physical->exportable
+                                 ? CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+                                 : 0;
+        break;
+    case CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE:
+        *(CUmemoryPool *)place = NULL;
+        break;
+    default:
+        return false;
+    }
+    return true;
+}
+
 CUresult
 cuPointerGetAttributes(unsigned count,
                        CUpointer_attribute *names, // NOLINT(readability-non-const-parameter)
                        void **places, CUdeviceptr address)
 {
+    static const struct range unknown;
     ENTER(false);
     pthread_mutex_lock(&lock);
-    const struct range *found = range_at(address, false) ?: range_at(address, true);
-    struct range range = found ? *found : (struct range){0};
-    bool exportable = range.physical && range.physical->exportable;
-    pthread_mutex_unlock(&lock);
-    bool on_host = range.origin == REGISTERED;
+    const struct range *range = range_at(address, false);
+    range = range ? range : range_at(address, true);
     for (unsigned i = 0; i < count; i++) {
-        if (names[i] == CU_POINTER_ATTRIBUTE_CONTEXT)
-            *(CUcontext *)places[i] = range.context;
-        else if (names[i] == CU_POINTER_ATTRIBUTE_MEMORY_TYPE)
-            *(unsigned *)places[i] = on_host       ? CU_MEMORYTYPE_HOST
-                                     : range.bytes ? CU_MEMORYTYPE_DEVICE
-                                                   : 0;
-        else if (names[i] == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)
-            *(int *)places[i] = range.bytes ? ordinal_of(range.device) : -2;
-        else if (names[i] == CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE)
-            *(bool *)places[i] = range.bytes && range.origin == ALLOCATED;
-        else if (names[i] == CU_POINTER_ATTRIBUTE_BUFFER_ID)
-            *(uint64_t *)places[i] = range.inode;
-        else if (names[i] == CU_POINTER_ATTRIBUTE_IS_MANAGED ||
-                 names[i] == CU_POINTER_ATTRIBUTE_SYNC_MEMOPS)
-            *(bool *)places[i] = false;
-        else if (names[i] == CU_POINTER_ATTRIBUTE_MAPPED)
-            *(bool *)places[i] = range.bytes;
-        else if (names[i] == CU_POINTER_ATTRIBUTE_DEVICE_POINTER)
-            *(CUdeviceptr *)places[i] = range.bytes ? address : 0;
-        else if (names[i] == CU_POINTER_ATTRIBUTE_HOST_POINTER)
-            *(void **)places[i] = on_host ? (void *)address : NULL;
-        else if (names[i] == CU_POINTER_ATTRIBUTE_RANGE_START_ADDR)
-            *(CUdeviceptr *)places[i] = range.address;
-        else if (names[i] == CU_POINTER_ATTRIBUTE_RANGE_SIZE)
-            *(size_t *)places[i] = range.bytes;
-        else if (names[i] == CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES)
-            *(uint64_t *)places[i] = exportable ? CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR : 0;
-        else if (names[i] == CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE)
-            *(CUmemoryPool *)places[i] = NULL;
-        else if (names[i] == CU_POINTER_ATTRIBUTE_IS_HW_DECOMPRESS_CAPABLE)
-            *(bool *)places[i] = false;
-        else
-            return CUDA_ERROR_INVALID_VALUE;
+        if (!tell_attribute(names[i], places[i], range ? range : &unknown, address))
+            return unlock_with(CUDA_ERROR_INVALID_VALUE);
     }
-    return CUDA_SUCCESS;
+    return unlock_with(CUDA_SUCCESS);
 }
 
 /* A handle names a descriptor, so its bytes recur once that number is used again. */

@@ -7,6 +7,7 @@ import pytest
 
 import kvring
 from harness.engine import chain
+from harness.gpu import GpuMemory
 
 BLOCKS, SIZE = 6, 1 << 18
 
@@ -69,6 +70,13 @@ def assert_moves_exactly(sidecar, memory, saver, loader, by_layer=False):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_load_is_exact_and_leaves_every_other_byte_alone(sidecar, memory, layout):
     assert_moves_exactly(sidecar, memory, layout, layout, by_layer=len(layout) % 2)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("method", ["batch", "2d", "plain"])
+def test_each_cuda_copy_method_is_exact_whichever_auto_takes(sidecars, method, layout):
+    sidecar = sidecars("--gpu-copy", method)
+    assert_moves_exactly(sidecar, GpuMemory, layout, layout, by_layer=len(layout) % 3 == 0)
 
 
 @pytest.mark.parametrize(
