@@ -6,6 +6,7 @@ import functools
 import gc
 import os
 import threading
+from collections import Counter
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 
 import numpy as np
@@ -40,12 +41,44 @@ def context(ordinal):
     return handle
 
 
-def call(name, *arguments, ordinal=0):
+def attempt(name, *arguments, ordinal=0):
     """The context is current only meanwhile, so the library cannot lean on the test's."""
     assert driver().cuCtxPushCurrent_v2(context(ordinal)) == 0
     result = getattr(driver(), name)(*arguments)
     driver().cuCtxPopCurrent_v2(byref(c_void_p()))
+    return result
+
+
+def call(name, *arguments, ordinal=0):
+    result = attempt(name, *arguments, ordinal=ordinal)
     assert result == 0, f"{name} gave {result}"
+
+
+def calls(faults):
+    """What the stand-in has logged in a faults folder."""
+    path = faults / "calls"
+    return Counter(path.read_text().split() if path.exists() else [])
+
+
+def copies(faults):
+    return Counter({name: n for name, n in calls(faults).items() if name.endswith("Async")})
+
+
+def free_bytes():
+    free = c_size_t()
+    call("cuMemGetInfo_v2", byref(free), byref(c_size_t()))
+    return free.value
+
+
+@contextlib.contextmanager
+def allocated(size):
+    """Gives the address of memory that is not touched, so on the stand-in it costs no RAM."""
+    base = c_uint64()
+    call("cuMemAlloc_v2", byref(base), c_size_t(size))
+    try:
+        yield base.value
+    finally:
+        call("cuMemFree_v2", base)
 
 
 @contextlib.contextmanager
