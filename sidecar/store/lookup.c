@@ -390,7 +390,7 @@ static void decide(struct store *store, struct request *request, bool out_of_tim
     bool fetches = request->state.fetches && !out_of_time;
     request->state.fetches = false;
     request->count = largest_hit(store, request, !out_of_time);
-    store->stats.late_lookups += out_of_time;
+    store->stats.late_lookups += out_of_time && request->deadline_ns > 0; /* else it gave no time */
     request->found = MAX(request->found, request->count);
     request->state.hoped_for = MAX(request->state.hoped_for, request->count);
     if (out_of_time) {

@@ -288,6 +288,7 @@ def test_a_lookup_with_no_time_gives_what_is_in_ram_and_says_how_much_more_there
     assert engine.fetch(KEYS[:5]) == 5
     with engine.cache.lookup(KEYS + chain("b", 3), timeout=0).wait() as hit:
         assert (hit.count, hit.found) == (5, 20)
+    assert sidecar["late_lookups"] == 0
     eventually(lambda: sidecar["blocks"] == 20)
     with engine.cache.lookup(KEYS, timeout=0).wait() as hit:
         assert (hit.count, hit.found, hit.sources.ssd) == (20, 20, 15)

@@ -1,4 +1,5 @@
-"""Events for which vLLM has no connector call: sleep, new weights, an adapter being read, a reset.
+"""What vLLM has no connector call for: sleep, weights and adapters being read or changed, a reset,
+and holding a request back.
 
 This is the one place where the connector wraps vLLM's own methods. A worker's wrappers only tell
 listeners, and then do what the method always did. `coverage.workers` says which methods they are.
