@@ -46,7 +46,7 @@ LIBRARIES := $(addprefix $(BUILD)/lib/,libkvring.so libkvring.a pkgconfig/kvring
 PYTHON_PACKAGE := $(BUILD)/python/kvring/libkvring.so
 
 .PHONY: all built help clean demo demo-cluster demo-vllm test test-built test-rdma test-vllm \
-	test-vllm-older bench bench-vllm test-gpu gpu-bundle test-sanitizers lint lint-installed format
+	test-vllm-older bench bench-serving bench-vllm test-gpu gpu-bundle test-sanitizers lint lint-installed format
 
 all: ## build the programs, the library and the Python package
 	@scripts/install-packages $(BUILD_PACKAGES)
@@ -212,13 +212,23 @@ $(PEERS)/ready: bench/report/requirements.txt $(VLLM_VENV)/ready
 	@chmod +x $(@D)/mooncake/mooncake_master $(@D)/mooncake/mooncake_client
 	@touch $@
 
+WITH_PEERS = $(WITH_BUILD):$(CURDIR)/bench:$(abspath $(PEERS)) PATH="$(abspath $(BUILD))/bin:$$PATH"
+BENCH_ARGUMENTS = $(if $(TRACE),--trace '$(TRACE)') $(BENCH_FLAGS)
+
 bench: $(PEERS)/ready ## measure beside the limits and the peers, and rewrite docs/performance.md
 	@scripts/install-packages redis-server iproute2
 	@$(MAKE) all
-	@$(WITH_BUILD):$(CURDIR)/bench:$(abspath $(PEERS)) PATH="$(abspath $(BUILD))/bin:$$PATH" \
-		scripts/on-loopback $(VLLM_VENV)/bin/python -m report $(if $(TRACE),--trace '$(TRACE)') $(BENCH_FLAGS)
+	@$(WITH_PEERS) scripts/on-loopback $(VLLM_VENV)/bin/python -m report $(BENCH_ARGUMENTS)
 
-bench-vllm: $(VLLM_VENV)/ready ## what the connector costs and gains in real vLLM on the CPU
+# The model is fetched first, since the benchmark has no network.
+bench-serving: $(PEERS)/ready ## vllm serve under HTTP load, with kvring, the peers and no connector
+	@scripts/install-packages iproute2
+	@$(MAKE) all
+	@$(WITH_PEERS) $(VLLM_VENV)/bin/python -m serving.models
+	@$(WITH_PEERS) scripts/on-loopback $(VLLM_VENV)/bin/python -m serving \
+		--output $(BUILD)/serving $(BENCH_ARGUMENTS)
+
+bench-vllm: $(VLLM_VENV)/ready ## the time of the scheduler's calls into the connector
 	@$(MAKE) all
 	@$(WITH_BUILD) scripts/with-sidecar $(BUILD)/bin $(VLLM_VENV)/bin/python bench/vllm_connector.py
 

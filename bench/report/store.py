@@ -17,6 +17,7 @@ from report.shapes import Shape
 STORE_BYTES = 1280 << 20  # twice the largest prompt, so that no store has to evict
 _START_SECONDS = 120
 _SET_PARENT_DEATH_SIGNAL = 1
+_LIBC = ctypes.CDLL(None)
 
 
 class Client(Protocol):
@@ -48,10 +49,9 @@ class Store:
         raise NotImplementedError
 
     def start(self, command: Sequence[object], is_up: Callable[[], bool]) -> None:
-        prctl = ctypes.CDLL(None).prctl
         process = subprocess.Popen(
             list(map(str, command)),
-            preexec_fn=lambda: prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL),  # noqa: PLW1509
+            preexec_fn=die_with_parent,  # noqa: PLW1509
         )
         self.servers.callback(_stop, process)
         deadline = time.monotonic() + _START_SECONDS
@@ -59,6 +59,10 @@ class Store:
             if process.poll() is not None or time.monotonic() > deadline:
                 raise RuntimeError(f"{Path(str(command[0])).name} did not start")
             time.sleep(0.05)
+
+
+def die_with_parent() -> None:
+    _LIBC.prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
