@@ -105,13 +105,12 @@ async def misses(contenders: Sequence[Contender], model: Model, rounds: int | No
     """The peers sit out most rounds, which leaves more for the pair that has a target."""
     series, words = Series("misses"), random.Random("misses")
     pair = [each for each in contenders if each.name in (BASELINE, KVRING)]
-    prompt_tokens = model.context_tokens // 4 + 1
+    prompt_tokens = model.context_tokens // 8 + 1
     async with counting(contenders, series):
         for number in rounds_within(_MISSES_SECONDS, rounds):
             requests = [Request(text(words, prompt_tokens), 4) for _ in range(CONCURRENCY)]
-            playing = pair if number % _MISSES_PEER_PERIOD else contenders
-            work = partial(_serve_and_save, requests)
-            series.rounds.append(await take_turns(playing, work, number))
-            if all(each.failure for each in pair) and number >= _MISSES_PEER_PERIOD * 4:
+            playing = pair if pair and number % _MISSES_PEER_PERIOD else contenders
+            if not (turns := await take_turns(playing, partial(_serve_and_save, requests), number)):
                 break
+            series.rounds.append(turns)
     return series

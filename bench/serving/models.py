@@ -26,6 +26,7 @@ class Model:
     context_tokens: int  # the longest prompt
     chat_rounds: int
     agent_rounds: int
+    sweep_seconds: float  # for the longest hit
 
     @property
     def max_tokens(self) -> int:
@@ -104,6 +105,7 @@ MODELS = {
         context_tokens=1024,
         chat_rounds=16,
         agent_rounds=12,
+        sweep_seconds=24,
     ),
     "smollm2": Model(
         "SmolLM2",
@@ -111,7 +113,8 @@ MODELS = {
         token_bytes=30 * 3 * 64 * 2 * 4,
         context_tokens=512,
         chat_rounds=8,
-        agent_rounds=8,
+        agent_rounds=6,
+        sweep_seconds=8,
     ),
 }
 

@@ -13,9 +13,6 @@ from serving.models import BLOCK_TOKENS, Model
 from serving.results import Request, Round, Series, Turn
 from serving.turns import counting, rounds_within, take_turns
 
-# A longer hit needs more time for as many rounds.
-_SHORTEST_SECONDS, _LONGEST_SECONDS = 6, 20
-
 
 def _lengths(model: Model) -> list[int]:
     return [BLOCK_TOKENS, *(model.context_tokens // divisor for divisor in (8, 4, 2, 1))]
@@ -47,9 +44,10 @@ async def sweep(
     swept = []
     for tokens in _lengths(model):
         series = Series(load, tokens)
-        extra_seconds = (_LONGEST_SECONDS - _SHORTEST_SECONDS) * tokens / model.context_tokens
+        # A short hit is quicker but noisier, so it gets less time and yet more rounds.
+        seconds = model.sweep_seconds * (tokens / model.context_tokens) ** 0.4
         async with counting(contenders, series):
-            for number in rounds_within(_SHORTEST_SECONDS + extra_seconds, rounds):
+            for number in rounds_within(seconds, rounds):
                 if not (turns := await play(tokens, number)):
                     break
                 series.rounds.append(turns)
