@@ -97,7 +97,7 @@ def main() -> None:
 
     sections = tables.sections(runs)
     sections["serving-checks"] += _versions()
-    print("", *sections.values(), sep="\n")
+    print("", *filter(None, sections.values()), sep="\n")
     print(f"The raw results and the logs are in {options.output}.")
     if all(getattr(options, name) == parser.get_default(name) for name in _NARROWING):
         for name, text in sections.items():

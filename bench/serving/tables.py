@@ -54,7 +54,8 @@ def _loads(runs: list[Results]) -> str:
         for name in results.contenders
     ]
     heading = ["Load", "Connector", "Requests", "First token p50, ms", "p95", "Tokens a second"]
-    return table([*heading, "÷ none", "Prompt tokens hit", "By the connector"], rows)
+    heading += ["÷ none", "Prompt tokens hit", "By the connector"]
+    return table(heading, rows) if rows else ""
 
 
 def _first_token(results: Results, series: Series, name: str) -> str:
@@ -84,7 +85,8 @@ def _sweep_row(results: Results, series: Series) -> list[str]:
 def _sweeps(runs: list[Results]) -> str:
     rows = [_sweep_row(run, series) for run in runs for series in run.series if series.hit_tokens]
     heading = ["First token, ms", "Tokens stored", "Rounds", *runs[0].contenders]
-    return table([*heading, "kvring ÷ none", "Best peer ÷ kvring", "Tokens declined"], rows)
+    heading += ["kvring ÷ none", "Best peer ÷ kvring", "Tokens declined a request"]
+    return table(heading, rows) if rows else ""
 
 
 def _checks(results: Results) -> Iterator[str]:
