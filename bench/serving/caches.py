@@ -71,6 +71,13 @@ class Kvring(Cache):
             ["ipcctl", "evict", "--socket", self.socket], check=True, capture_output=True
         )
 
+    async def await_reads(self) -> None:
+        """Those of a declined hit go on, and would bring it into RAM for the next round."""
+        command = ["ipcctl", "status", "--json", "--socket", str(self.socket)]
+        await self.servers[0].wait_until(
+            lambda: json.loads(subprocess.check_output(command))["pins"] == 0
+        )
+
     async def _start_sidecar(self, name: str, *flags: object) -> None:
         def is_up() -> bool:
             command = ["ipcctl", "status", "--socket", str(self.socket)]

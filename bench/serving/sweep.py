@@ -19,11 +19,14 @@ def _lengths(model: Model) -> list[int]:
 
 
 async def _first_token(request: Request, is_from_ssd: bool, contender: Contender) -> Turn:
-    if is_from_ssd and isinstance(contender.cache, Kvring):
-        contender.cache.evict()
+    ssd = contender.cache if is_from_ssd and isinstance(contender.cache, Kvring) else None
+    if ssd:
+        ssd.evict()
     await contender.engine.empty_own_cache()
     reply = await contender.engine.complete(request)
     await contender.engine.empty_own_cache()
+    if ssd:
+        await ssd.await_reads()
     return Turn(reply.first_token_seconds, [reply])
 
 

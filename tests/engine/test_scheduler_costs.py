@@ -5,6 +5,7 @@ import pytest
 import kvring
 from harness.sidecar import eventually
 from harness.vllm_rig import BLOCK, continuation, prompt
+from kvring.vllm.costs import Costs
 
 LONG = {"blocks": 400, "max_model_len": 8192, "max_num_batched_tokens": 8192}
 # As a GPU has them: a step costs as much as 200 tokens.
@@ -85,6 +86,14 @@ def test_loads_that_turn_out_slow_are_declined_and_tried_again_later(sidecar, ri
         assert [rig.ask(TEXT) for _ in range(4)] == [100 * BLOCK] * 2 + [0] * 2
     rig.clock.seconds += 61
     assert rig.ask(TEXT) == 100 * BLOCK
+
+
+def test_the_noise_in_large_loads_does_not_pass_for_the_delay_of_a_small_one():
+    costs = Costs(steps_at_once=1)
+    for blocks, seconds in [(16, 0.012), (32, 0.014), (64, 0.016)]:
+        costs.loaded(blocks, seconds)
+    assert costs.copy(32) == pytest.approx(0.014, rel=0.1)
+    assert costs.copy(1) < 0.001
 
 
 def slower(operation):

@@ -114,8 +114,10 @@ class Costs:
     def copy(self, blocks: int) -> float:
         if self._load.count() < 2:  # the first one maps memory
             return 0
-        reach = _TRUSTED_FACTOR * max(self._load.medians()).sizes[0]
-        return self._load.predict((min(blocks, reach), 1))
+        sizes = [sample.sizes[0] for sample in self._load.medians()]
+        # Large loads hide the delay in their noise, and it is all that decides a small one.
+        size = min(max(blocks, min(sizes)), _TRUSTED_FACTOR * max(sizes))
+        return self._load.predict((size, 1)) * min(blocks / size, 1)
 
     def load(self, blocks: int, is_busy: bool) -> float:
         """From a load's order to the step that can use it."""
