@@ -74,6 +74,15 @@ def test_a_copy_shares_and_one_other_bit_splits(sidecar, start, folder):
     assert len(sidecar.ask("namespaces")) == 2
 
 
+def test_a_mixture_of_experts_is_known_by_its_experts_too(sidecar, start, folder):
+    model = make_model(folder / "model", "qwen3_moe")
+    other, loaded = copy_with_one_other_bit(model, folder / "other", "layers.2.mlp.experts"), []
+    for weights in (model, other, model):
+        with start(weights) as engine:
+            loaded.append(loads(engine, sidecar)[1])
+    assert loaded == [0, 0, 2]
+
+
 def test_a_folder_that_is_switched_while_an_engine_starts_misleads_no_other(sidecar, start, folder):
     old, new = (make_model(folder / str(seed), "llama", seed) for seed in (0, 1))
     (folder / "current").symlink_to(old)

@@ -5,6 +5,7 @@ import shutil
 import pytest
 from vllm.config import LoRAConfig
 from vllm.lora.request import LoRARequest
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 
 from harness.vllm_rig import BLOCK, prompt
 
@@ -107,6 +108,32 @@ def test_blocks_that_vllm_kept_of_an_earlier_adapter_are_not_saved_for_the_new(s
         rig.add(TEXT, **new)  # vLLM's own cache answers it wrongly
         rig.run()
     assert start().ask(TEXT, **new) == 0
+
+
+def test_media_that_vllm_may_have_encoded_with_an_earlier_adapter_are_not_saved(
+    sidecar, start, folder
+):
+    rig = start()
+    rig.ask(prompt("b", 9), **write_adapter(folder / "lora", "old"))
+    new = write_adapter(folder / "lora", "new")
+    unload(rig)
+    rig.ask(prompt("b", 9), **new)
+    request = rig.add(TEXT, **new)
+    image = MultiModalFeatureSpec(None, "image", "name:" + "f" * 64, PlaceholderRange(3, 20))
+    request.mm_features.append(image)
+    rig.scheduler.connector.get_num_new_matched_tokens(request, 0)
+    rig.scheduler.connector.update_state_after_alloc(request, None, 0)
+    request.mm_features.clear()  # the rig has no encoder
+    rig.run()
+    assert (request.is_finished(), sidecar["saves"]) == (True, 0)
+
+
+def test_a_burst_of_new_adapters_is_read_no_faster_than_vllm_would(start, folder):
+    rig = start()
+    for number in range(1, 13):
+        rig.add(TEXT, **write_adapter(folder / str(number), "a", name=str(number), number=number))
+    rig.step()
+    assert managers(rig)[0].reads == 4
 
 
 def test_engines_that_apply_an_adapter_to_other_modules_share_only_the_base_model(start, folder):

@@ -7,6 +7,7 @@ from types import SimpleNamespace as Config
 
 import pytest
 import torch
+from vllm.model_executor.models.utils import StageMissingLayer
 
 from kvring.vllm import digest, weights
 
@@ -78,6 +79,30 @@ def test_weights_that_a_kernel_has_taken_away_count_as_they_were_loaded():
         identity(unseen)
 
 
+def test_a_part_of_the_model_that_is_turned_off_leaves_it_identifiable():
+    model = make_model()
+    model.image_newline = torch.nn.Parameter(torch.empty(4, device="meta"))
+    model.tower = StageMissingLayer("vision_tower", make_model()[0])
+    assert identity(model) == identity(make_model())
+
+
+def test_the_padding_of_experts_counts_for_nothing_and_all_the_rest_counts():
+    def experts(name=None, at=None):
+        layer = torch.nn.Module()
+        sizes = Config(
+            intermediate_size_per_partition=4, intermediate_size_per_partition_unpadded=3
+        )
+        layer.quant_method = type("UnquantizedFusedMoEMethod", (), {"moe": sizes})()
+        layer.w13_weight = torch.nn.Parameter(torch.zeros(1, 8, 2), requires_grad=False)
+        layer.w2_weight = torch.nn.Parameter(torch.zeros(1, 2, 4), requires_grad=False)
+        if name:
+            getattr(layer, name)[at] = 1
+        return identity(layer)
+
+    assert [row for row in range(8) if experts("w13_weight", (0, row)) == experts()] == [3, 7]
+    assert [at for at in range(4) if experts("w2_weight", (0, 1, at)) == experts()] == [3]
+
+
 def test_an_engine_whose_experts_come_and_go_has_no_digest():
     with pytest.raises(weights.UnknownWeightsError, match="elastic"):
         identity(make_model(), elastic=True)
@@ -125,6 +150,12 @@ def test_a_hub_commit_keeps_its_name_online_offline_and_in_a_copy_of_the_cache(s
 def test_a_commit_does_not_name_weights_that_may_have_come_from_elsewhere(snapshot, revision, load):
     model = make_model()
     assert identity(model, "org/model", revision, **load) == identity(copy.deepcopy(model))
+
+
+def test_a_commit_does_not_name_a_model_that_reads_another_repository_too(snapshot):
+    model = make_model()
+    model.secondary_weights = [Config(model_or_path="org/audio-tower")]
+    assert identity(model, snapshot) == identity(make_model())
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "model.safetensors.index.json"])

@@ -29,6 +29,12 @@ KINDS = {
         "layer_types": ["sliding_attention", "full_attention"] * 2,
         "architectures": ["MistralForCausalLM"],
     },
+    "qwen3_moe": {
+        "head_dim": 64,
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 64,
+    },
     "qwen3_next": {
         "layer_types": ["linear_attention", "full_attention"] * 2,
         "head_dim": 64,

@@ -21,6 +21,7 @@ logger = logging.getLogger("vllm.kvring")
 
 UNKNOWN = ""  # the digest of an adapter that cannot be read
 _KEPT_SECONDS = 10.0
+_MAX_KEPT = 8
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,8 @@ class HeldAdapters:
 
     def _forget_old(self) -> None:
         now = clock.now()
-        self._kept = {key: kept for key, kept in self._kept.items() if now < kept[1]}
+        newest = list(self._kept.items())[-_MAX_KEPT:]
+        self._kept = {key: kept for key, kept in newest if now < kept[1]}
 
     def last_used(self, request: Any) -> str:
         """The digest of what the last step computed with."""
@@ -94,7 +96,8 @@ class HeldAdapters:
         try:
             is_held = number in self._manager.list_adapters()
             if request.load_inplace or not (is_held or source in self._kept):
-                lora = self._manager._load_adapter(request)
+                with torch.inference_mode(False):  # vLLM may scale it in place, outside a step
+                    lora = self._manager._load_adapter(request)
                 if not request.load_inplace:
                     self._kept[source] = lora, clock.now() + _KEPT_SECONDS
         except Exception as error:  # vLLM meets it too, and tells the user
@@ -109,6 +112,8 @@ class HeldAdapters:
         self._news[request.lora_int_id] = self.to_be_used(request)
 
     def take_news(self) -> dict[int, str]:
+        if self._kept:
+            self._forget_old()
         news, self._news = self._news, {}
         return news
 
@@ -116,8 +121,10 @@ class HeldAdapters:
 class KnownAdapters:
     """The scheduler's side."""
 
-    def __init__(self, ranks: int) -> None:
-        self._ranks = ranks
+    def __init__(self, config: Any) -> None:
+        self._ranks = config.parallel_config.world_size
+        # As many as vLLM itself would read in one step.
+        self._most_a_step = min(getattr(config.lora_config, "max_loras", 1), _MAX_KEPT)
         self._digests: dict[int, list[str]] = {}
         self._asked_in: dict[tuple[int, str, bool], int] = {}  # the number of the step
         self._questions: list[Any] = []
@@ -129,6 +136,8 @@ class KnownAdapters:
     def is_described(self, request: Any) -> bool:
         """If not, the workers are asked."""
         if (source := _source(request)) not in self._asked_in:
+            if len(self._questions) >= self._most_a_step:
+                return False
             self._asked_in[source] = self._steps_begun + 1
             self._questions.append(request)
         return self._asked_in[source] <= self._steps_ended

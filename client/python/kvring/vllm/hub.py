@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import os
 import re
@@ -65,13 +66,18 @@ def commit_of(model: Any, load: Any) -> Commit | None:
 
 
 def is_intact(file: Path) -> bool:
+    """A drafter may come from the model's own files, and those are not read twice."""
+    status = file.stat()
+    return _has_its_name(file.resolve(), status.st_size, status.st_ctime_ns)
+
+
+@functools.cache
+def _has_its_name(blob: Path, size: int, _changed_at: int) -> bool:
     """The hub's cache names a large file by its SHA-256, and a small one as git does."""
-    blob = file.resolve()
     with blob.open("rb") as content:
         if len(blob.name) == 64:
             digest = hashlib.sha256()
         else:
-            size = os.fstat(content.fileno()).st_size
             digest = hashlib.sha1(b"blob %d\0" % size, usedforsecurity=False)
         while chunk := content.read(_READ_BYTES):
             digest.update(chunk)

@@ -53,7 +53,7 @@ class SchedulerSide:
         self._costs = Costs(self._steps_at_once)
         self._loader = Loader(config, settings, geometry, manager, self._costs, recorder)
         self._saver = Saver(geometry, manager, config.parallel_config.world_size)
-        self._adapters = KnownAdapters(config.parallel_config.world_size)
+        self._adapters = KnownAdapters(config)
         self._tracked: dict[str, Tracked] = {}
         self._running: set[str] = set()
         self._held_back: Any = None  # the request at which this step's admissions end
@@ -140,7 +140,8 @@ class SchedulerSide:
         tracked = self._tracked.get(request.request_id)
         if tracked is None or tracked.phase is not Phase.ASKING or self._lookups is None:
             return
-        if tracked.cached_tokens and request.lora_request:
+        # vLLM keeps its blocks, and the embeddings of media, under the adapter's name.
+        if request.lora_request and (tracked.cached_tokens or request.mm_features):
             tracked.may_save &= not self._adapters.has_changed(request.lora_request)
         if external_tokens:
             self._loader.order(tracked, blocks.blocks, external_tokens, self._lookups)

@@ -22,6 +22,7 @@ from kvring.vllm import clock, digest, hub
 logger = logging.getLogger("vllm.kvring")
 
 _RANKS_MEET_WITHIN = timedelta(minutes=2)
+_RANKS_HAVE_READ_WITHIN = timedelta(hours=1)
 _METHODS_WITH_MATRICES = {"LinearMethodBase", "FusedMoEMethodBase"}
 _NO_MODEL = "no model"
 
@@ -43,23 +44,41 @@ class Identity:
 # ---- One rank's tensors ----
 
 
+def _without_padding(module: Any, name: str, tensor: Any) -> Any:
+    """The loader leaves the padding of experts uninitialised, and repacking then zeroes it."""
+    if type(getattr(module, "quant_method", None)).__name__ != "UnquantizedFusedMoEMethod":
+        return tensor
+    experts = module.quant_method.moe
+    padded = experts.intermediate_size_per_partition
+    used = getattr(experts, "intermediate_size_per_partition_unpadded", None) or padded
+    if name == "w13_weight" and used < padded:
+        return tensor.unflatten(1, (-1, padded))[:, :, :used]
+    return tensor[:, :, :used] if name == "w2_weight" and used < padded else tensor
+
+
 def _own_tensors(module: Any) -> list[tuple[str, Any]]:
-    """Buffers that no checkpoint holds follow from the configuration, or are scratch space."""
+    """Buffers that no checkpoint holds follow from the configuration, or are scratch space. A
+    tensor on the meta device has no bytes: it belongs to a part of the model that is turned off."""
     derived = module._non_persistent_buffers_set
     buffers = [pair for pair in module.named_buffers(recurse=False) if pair[0] not in derived]
-    return sorted([*module.named_parameters(recurse=False), *buffers], key=lambda pair: pair[0])
+    pairs = sorted([*module.named_parameters(recurse=False), *buffers], key=lambda pair: pair[0])
+    return [(name, _without_padding(module, name, one)) for name, one in pairs if not one.is_meta]
 
 
 def _check_is_readable(name: str, module: Any) -> None:
-    kinds = {kind.__name__ for kind in type(getattr(module, "quant_method", None)).__mro__}
-    # Attention has such a method only for its scales, and a LoRA's wrapper shows its layer's.
+    """Wrappers and placeholders only pass a layer's method on. Attention has one for its scales."""
+    method = vars(module).get("quant_method", module._modules.get("quant_method"))
+    kinds = {kind.__name__ for kind in type(method).__mro__}
     is_layer = not (hasattr(module, "get_attn_backend") or hasattr(module, "base_layer"))
-    needs_matrix = is_layer and kinds & _METHODS_WITH_MATRICES
-    has_matrix = any(
-        tensor.ndim > 1 and tensor.numel() and not any(word in key for word in ("scale", "bias"))
-        for key, tensor in (module.named_parameters() if needs_matrix else ())
-    )
-    if (needs_matrix and not has_matrix) or any(t.is_meta for _, t in _own_tensors(module)):
+    if (
+        is_layer
+        and kinds & _METHODS_WITH_MATRICES
+        and not any(
+            tensor.ndim > 1 and tensor.numel() and not tensor.is_meta
+            for key, tensor in module.named_parameters()
+            if "scale" not in key and "bias" not in key
+        )
+    ):
         raise UnknownWeightsError(
             f"vLLM had repacked {name} before the connector could read it (if kvring is not "
             "installed with pip, or VLLM_PLUGINS leaves it out, that is the cause)"
@@ -81,6 +100,11 @@ def _record(model: Any) -> None:
         logger.info("kvring: read every byte of the weights in %.2f s", clock.now() - began)
 
 
+def _commit_of(model: Any, model_config: Any, load: Any) -> hub.Commit | None:
+    """Some models take part of their weights from other repositories."""
+    return None if getattr(model, "secondary_weights", None) else hub.commit_of(model_config, load)
+
+
 def _digest(model: Any) -> str:
     """With LoRA enabled, each layer lies inside a wrapper, and that changes no byte of KV."""
     _record(model)
@@ -96,7 +120,7 @@ def _digest(model: Any) -> str:
 def were_loaded(model: Any, model_config: Any, load: Any) -> None:
     """Call it between the loader and the repacking. It never raises."""
     try:
-        if load.load_format != "dummy" and not hub.commit_of(model_config, load):
+        if load.load_format != "dummy" and not _commit_of(model, model_config, load):
             _record(model)
     except Exception as error:  # identify() meets it again, and says so
         logger.debug("kvring: the weights were not read: %s", error)
@@ -117,7 +141,7 @@ def _is_elastic(config: Any) -> bool:
     return bool(getattr(config.parallel_config, "enable_elastic_ep", False))
 
 
-def _gather(own: dict[str, str], rank: int, ranks: int) -> list[dict[str, str]]:
+def _gather(own: dict[str, str], rank: int, ranks: int, timeout: timedelta) -> list[dict[str, str]]:
     """Through torch's store, which unlike a collective can give up on a rank and go on."""
     if ranks == 1:
         return [own]
@@ -126,9 +150,11 @@ def _gather(own: dict[str, str], rank: int, ranks: int) -> list[dict[str, str]]:
     keys = [f"kvring/{meeting}/{other}" for other in range(ranks)]
     store.set(keys[rank], json.dumps(own))
     try:
-        store.wait(keys, _RANKS_MEET_WITHIN)
+        store.wait(keys, timeout)
     except RuntimeError:
-        raise UnknownWeightsError("not every rank has the same connector settings") from None
+        raise UnknownWeightsError(
+            "a rank did not answer; give all the same connector settings"
+        ) from None
     return [json.loads(store.get(key)) for key in keys]
 
 
@@ -150,14 +176,15 @@ def _examine(model: Any, commit: hub.Commit | None, rank: int, ranks: int) -> di
 
 def identify(config: Any, model_config: Any, load: Any, model: Any) -> Identity:
     """Every rank calls it, with None for a model that it has no part of.
-    Raises UnknownWeightsError, on all ranks alike."""
+    Raises UnknownWeightsError."""
     if load.load_format == "dummy":
         return Identity(f"dummy, seed {model_config.seed}", is_readable=True)
-    commit = hub.commit_of(model_config, load)
+    commit = _commit_of(model, model_config, load)
     if commit is None and _is_elastic(config):
         raise UnknownWeightsError("with elastic expert parallelism, no rank sees all the weights")
     rank, ranks = _place(config)
-    parts = _gather(_examine(model, commit, rank, ranks), rank, ranks)
+    _gather({}, rank, ranks, _RANKS_MEET_WITHIN)
+    parts = _gather(_examine(model, commit, rank, ranks), rank, ranks, _RANKS_HAVE_READ_WITHIN)
     if problems := [part["problem"] for part in parts if "problem" in part]:
         raise UnknownWeightsError(problems[0])
     if any(part.keys() != parts[0].keys() for part in parts) or (
