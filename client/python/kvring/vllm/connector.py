@@ -232,11 +232,12 @@ class KvringConnector(KVConnectorBase_V1, SupportsHMA):
             self._worker.start_saves()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
-        """With a drafter, vLLM may call wait_for_save() after this, and only on the last stage."""
+        """With a drafter, vLLM may call wait_for_save() after this, and only on the last stage.
+        Version 0.30 never calls it in a step with no forward pass."""
         if self._worker is None:
             return KVConnectorTransferResults()
         self._worker.finish_step_loads()
-        if not self._is_last_stage:
+        if not (self._is_last_stage and self._get_connector_metadata().has_forward_pass):
             self._worker.start_saves()
         self._worker.end_step()
         self._worker.collect_saves()

@@ -52,6 +52,7 @@ class Orders(KVConnectorMetadata):
     saves: list[SaveOrder] = field(default_factory=list)
     adapters: list[Any] = field(default_factory=list)  # LoRARequests whose digests are wanted
     wait_seconds: float = 0  # for loads to end, so that this step can report them
+    has_forward_pass: bool = False
 
 
 @dataclass

@@ -189,7 +189,7 @@ class SchedulerSide:
         self._costs.step_began(self._steps, step)
         loads, wait_seconds = self._loader.take_orders(is_busy=bool(scheduled or self._running))
         saves, adapters = self._saver.take_orders(), self._adapters.take_questions(self._steps)
-        return Orders(self._steps, self._era, loads, saves, adapters, wait_seconds)
+        return Orders(self._steps, self._era, loads, saves, adapters, wait_seconds, bool(scheduled))
 
     def hear(self, report: Report | None, loaded: set[str] | None) -> None:
         if report:
