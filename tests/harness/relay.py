@@ -19,7 +19,13 @@ class Relay:
         self.sockets = [self.listener]
         self.gate = threading.Event()
         self.held = 0
-        threading.Thread(target=self.accept, daemon=True).start()
+        self.threads = []
+        self.start(self.accept)
+
+    def start(self, work, *arguments):
+        thread = threading.Thread(target=work, args=arguments, daemon=True)
+        thread.start()
+        self.threads.append(thread)
 
     def patch(self, kind, offset, value):
         """Overwrites part of the body of every such frame."""
@@ -50,7 +56,7 @@ class Relay:
                 self.sockets += [near, far]
                 for ends in ((near, far), (far, near)):
                     ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                    threading.Thread(target=self.forward, args=ends, daemon=True).start()
+                    self.start(self.forward, *ends)
 
     def forward(self, source, sink):
         with contextlib.suppress(OSError, struct.error), source.makefile("rb") as stream:
@@ -64,8 +70,12 @@ class Relay:
             sink.shutdown(socket.SHUT_RDWR)
 
     def close(self):
+        """ThreadSanitizer ends the process if a socket is closed while a thread uses it."""
         self.release()
+        for thread in self.threads:  # the first is the one that adds the others
+            for end in self.sockets:
+                with contextlib.suppress(OSError):
+                    end.shutdown(socket.SHUT_RDWR)
+            thread.join(10)
         for end in self.sockets:
-            with contextlib.suppress(OSError):
-                end.shutdown(socket.SHUT_RDWR)
             end.close()
