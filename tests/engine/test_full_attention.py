@@ -8,7 +8,7 @@ from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
 from harness.sidecar import ROOT, eventually
-from harness.vllm_process import MODEL, Vllm, with_connector
+from harness.vllm_process import ALWAYS_LOAD, MODEL, Vllm, with_connector
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -107,7 +107,7 @@ def test_hits_come_back_after_a_kill_from_the_pool_file_and_from_ssd(
 ):
     tiers = ("--pool-file", shm / "pool", "--ssd-dir", folder / "ssd", "--ssd-size", "512MiB")
     sidecar = sidecars("--pool-size", "256MiB", *tiers)
-    with Vllm(folder / "engine", **with_connector(sidecar.socket)) as engine:
+    with Vllm(folder / "engine", **with_connector(sidecar.socket, ALWAYS_LOAD)) as engine:
         assert engine.generate(prompts[0]) == expected[:1]
         eventually(lambda: sidecar.ring()["generations"] == 12)
         for source in ("ram_hit_blocks", "ssd_hit_blocks"):

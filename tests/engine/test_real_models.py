@@ -158,7 +158,7 @@ def server(sidecar, folder, llama):
     port = free_port()
     flags = f"--host 127.0.0.1 --port {port} --dtype float32 --enforce-eager --skip-tokenizer-init"
     flags += f" --no-enable-prefix-caching --kv-cache-memory-bytes {64 << 20} --max-model-len 2048"
-    transfer = json.dumps(with_connector(sidecar.socket)["kv_transfer_config"])
+    transfer = json.dumps(with_connector(sidecar.socket, ALWAYS_LOAD)["kv_transfer_config"])
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", llama, *flags.split()]
     with (folder / "server.log").open("w") as log:
         process = subprocess.Popen(

@@ -9,7 +9,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
 from vllm.v1.outputs import KVConnectorOutput
 
 from harness.sidecar import eventually
-from harness.vllm_process import with_connector
+from harness.vllm_process import ALWAYS_LOAD, with_connector
 from harness.vllm_rig import BLOCK, FULL, prompt
 
 TEXT = prompt("a", 5 * BLOCK + 9)
@@ -24,8 +24,10 @@ def inside_multi(children, policy="recompute"):
     }
 
 
-def child(sidecar):
-    return with_connector(sidecar.socket, kv_load_failure_policy="fail")["kv_transfer_config"]
+def child(sidecar, settings=None):
+    return with_connector(sidecar.socket, settings, kv_load_failure_policy="fail")[
+        "kv_transfer_config"
+    ]
 
 
 def test_inside_multiconnector_it_loads_when_chosen_and_saves_what_another_loaded(
@@ -88,8 +90,8 @@ def test_hits_bytes_times_and_failures_reach_the_log_and_prometheus_by_tier(
     cluster, rigs, copies, monkeypatch, multi
 ):
     here, there = cluster.host(ssd="3MiB"), cluster.host()
-    transfer = inside_multi([child(here.sidecar)]) if multi else {}
-    rig = rigs(here.sidecar, transfer=transfer)
+    transfer = inside_multi([child(here.sidecar, ALWAYS_LOAD)]) if multi else {}
+    rig = rigs(here.sidecar, transfer=transfer, settings=ALWAYS_LOAD)
     rig.ask(TEXT[: 2 * BLOCK + 1])
     here.evict()
     rigs(there.sidecar, transfer={"kv_role": "kv_producer"}).ask(TEXT)

@@ -27,7 +27,7 @@ OPTIONS = {
     "kv_cache_memory_bytes": 256 << 20,
 }
 
-# A tiny model computes a prompt about as soon as it is loaded, so a test could not count on a load.
+# For tests that count on a load. By default that would depend on the speed of the machine.
 ALWAYS_LOAD = {"always_load": True}
 
 # Importing is most of a start, so each engine is forked from a process that has done only that.
