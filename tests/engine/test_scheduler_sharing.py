@@ -37,6 +37,13 @@ def test_two_salts_share_nothing(sidecar, rigs):
     assert [rig.ask(TEXT, cache_salt=salt, meaning=salt) for salt in salts] == [0, 0, 0, HIT]
 
 
+def test_weights_id_alone_names_the_weights_and_is_the_factor_as_given(sidecar, rigs):
+    starts = [("one", 0), ("two", 0), ("one", 1)]
+    hits = [rigs(sidecar, settings={"weights_id": name}, seed=n).ask(TEXT) for name, n in starts]
+    assert hits == [0, 0, HIT]
+    assert sorted(space["model"] for space in sidecar.ask("namespaces")) == ["one", "two"]
+
+
 def test_the_two_kinds_of_fp8_share_nothing(sidecar, rigs):
     def start(kind):
         return rigs(
