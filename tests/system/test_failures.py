@@ -14,7 +14,7 @@ import pytest
 
 import kvring
 from harness.engine import chain
-from harness.sidecar import ROOT, eventually
+from harness.sidecar import BUILD, ROOT, eventually
 
 KEYS = chain("a", 8)
 
@@ -127,7 +127,9 @@ def test_a_copy_cancelled_in_the_workers_queue_moves_no_byte(sidecar, engines):
 @pytest.fixture
 def slow_load(sidecar):
     """A load of single bytes, which has finished its first layer and has many to go."""
-    kv = np.frombuffer(kvring.alloc(120 << 20), np.uint8).reshape(60, 8, -1, 2)[..., 0]
+    # A sanitizer makes each piece's copy many times slower, and a stop waits only so long.
+    size = 120 << {"asan": 18, "tsan": 16}.get(BUILD.name, 20)
+    kv = np.frombuffer(kvring.alloc(size), np.uint8).reshape(60, 8, -1, 2)[..., 0]
     with kvring.attach(list(kv), socket=sidecar.socket) as cache:
         kv[:] = 7
         cache.save(KEYS, range(8)).wait()
