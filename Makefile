@@ -38,7 +38,8 @@ LIBRARY_OBJECTS := $(call objects,client/*.c client/$(GPU)/*.c)
 DIRECTORY_OBJECTS := $(call objects,meta/*.c meta/valkey/*.c)
 META_SERVER_OBJECTS := $(call objects,meta/server/*.c)
 SIDECAR_OBJECTS := $(DIRECTORY_OBJECTS) \
-	$(call objects,sidecar/*.c sidecar/*/*.c sidecar/*/$(GPU)/*.c sidecar/peer/*/*.c)
+	$(call objects,sidecar/*.c sidecar/*/*.c sidecar/*/$(GPU)/*.c sidecar/peer/*/*.c \
+	sidecar/store/*/*.c)
 SIDECAR_LIBS := -lsodium -ljansson -lnuma -lxxhash -luring -lurcu-cds -lurcu-memb -lurcu-common \
 	-lhiredis -libverbs -lmicrohttpd
 PROGRAMS := $(addprefix $(BUILD)/bin/,kvringd kvring-meta ipcctl kvring-bench)
@@ -95,7 +96,7 @@ $(BUILD)/bin/kvring-meta: $(META_SERVER_OBJECTS) $(call objects,meta/directory.c
 $(BUILD)/bin/ipcctl: $(call objects,shmipc/ipcctl/*.c) $(SHARED_PARTS)
 	$(call link,-ljansson -lncursesw -ltinfo)
 
-BENCH_SOURCES := bench/*.c sidecar/store/*.c sidecar/copy/stream.c \
+BENCH_SOURCES := bench/*.c sidecar/store/*/*.c sidecar/copy/stream.c \
 	$(if $(CUDA_INCLUDE),bench/cuda/*.c sidecar/copy/plan.c sidecar/copy/cuda/issue.c)
 $(BUILD)/bin/kvring-bench: $(call objects,$(BENCH_SOURCES)) $(LIBRARY_OBJECTS) $(DIRECTORY_OBJECTS) \
 		$(SHARED_PARTS)

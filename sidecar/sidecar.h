@@ -3,11 +3,11 @@
 
 #include "sidecar/admin/web.h"
 #include "sidecar/config.h"
-#include "sidecar/connection.h"
-#include "sidecar/control.h"
 #include "sidecar/copy/host.h"
-#include "sidecar/listener.h"
 #include "sidecar/pool/pool.h"
+#include "sidecar/server/connection.h"
+#include "sidecar/server/control.h"
+#include "sidecar/server/listener.h"
 #include "sidecar/ssd/ssd.h"
 
 struct sidecar {

@@ -1,7 +1,7 @@
 /* The commands that change the cache. They block, so the control thread must not call them. */
 #pragma once
 
-#include "sidecar/admin/errand.h"
+#include "sidecar/admin/task.h"
 
 /* Waits until every block that is due to be written to the SSD is there, or its ring is down. */
 int action_flush(struct sidecar *sidecar, int64_t deadline_ns, struct error *error);

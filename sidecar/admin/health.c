@@ -7,7 +7,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/service.h"
-#include "sidecar/admin/errand.h"
+#include "sidecar/admin/task.h"
 
 #define CHECKS_PER_TIMEOUT 6
 

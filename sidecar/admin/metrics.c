@@ -2,7 +2,7 @@
 
 #include "base/json.h"
 #include "sidecar/admin/admin.h"
-#include "sidecar/store/label.h"
+#include "sidecar/store/blocks/label.h"
 
 #define LABELS(...) ((const char *const[]){__VA_ARGS__, NULL})
 

@@ -7,8 +7,8 @@
 #include "base/json.h"
 #include "base/version.h"
 #include "sidecar/admin/why.h"
-#include "sidecar/advice.h"
-#include "sidecar/store/label.h"
+#include "sidecar/server/advice.h"
+#include "sidecar/store/blocks/label.h"
 
 static void put_client_counters(json_t *object, const struct client_counters *counters)
 {

@@ -1,7 +1,7 @@
 /* The sidecar's state as JSON. Each is an errand: only the control thread may call it. */
 #pragma once
 
-#include "sidecar/admin/errand.h"
+#include "sidecar/admin/task.h"
 
 /* The argument of these errands. */
 struct question {

@@ -10,8 +10,8 @@
 #include <pthread.h>
 
 #include "base/error.h"
-#include "sidecar/store/pages.h"
-#include "sidecar/store/table.h"
+#include "sidecar/store/blocks/pages.h"
+#include "sidecar/store/blocks/table.h"
 
 struct pool_config {
     const char *file; /* NULL for memory that ends with the process */

@@ -10,7 +10,7 @@
 
 #include "sidecar/ssd/file.h"
 #include "sidecar/ssd/io.h"
-#include "sidecar/ssd/residents.h"
+#include "sidecar/ssd/log_entries.h"
 
 #define BATCH_BYTES MIB /* small records that lie side by side go in one request of this size */
 #define BATCH_RECORDS 64

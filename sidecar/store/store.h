@@ -8,10 +8,10 @@
 #pragma once
 
 #include "shmipc/attach.h"
-#include "sidecar/store/geometry.h"
-#include "sidecar/store/miss.h"
-#include "sidecar/store/remote.h"
-#include "sidecar/store/table.h"
+#include "sidecar/store/blocks/geometry.h"
+#include "sidecar/store/blocks/table.h"
+#include "sidecar/store/ops/miss.h"
+#include "sidecar/store/reads/source.h"
 
 #define MAX_POOL_BYTES (4096 * GIB)
 #define MAX_TENANTS 32

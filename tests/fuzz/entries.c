@@ -2,7 +2,7 @@
 #include <errno.h>
 
 #include "shmipc/ring.h"
-#include "sidecar/arguments.h"
+#include "sidecar/server/arguments.h"
 #include "tests/fuzz/fuzz.h"
 
 #define CELLS 4

@@ -1,6 +1,6 @@
 /*
  * Two client threads go to sleep while the control thread answers them and a copy worker reports a
- * layer: client/wait.c, answer() and copy_progressed() in sidecar/op.c, and shmipc/doorbell.c.
+ * layer: client/wait.c, answer() and copy_progressed() in sidecar/server/op.c, and shmipc/doorbell.c.
  * With EVENT_LOOP, one of the two sleeps on kvr_fd() and not in kvr_wait().
  *
  * A plain store waits in its thread's buffer for as long as it likes. A fence waits until the

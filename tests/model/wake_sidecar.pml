@@ -1,6 +1,6 @@
 /*
  * Two client threads submit while the control thread goes to sleep: send_entry() in client/op.c,
- * run() and wait_for_work() in sidecar/control.c, and shmipc/doorbell.c.
+ * run() and wait_for_work() in sidecar/server/control.c, and shmipc/doorbell.c.
  *
  * A plain store waits in its thread's buffer for as long as it likes. A fence waits until the
  * buffer is empty. Nothing times out, so a lost wake-up is an invalid end state.

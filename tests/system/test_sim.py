@@ -31,14 +31,14 @@ PLANTED = {
         3,
     ),
     "a pin freed early": (
-        "sidecar/store/lease.c",
+        "sidecar/store/ops/lease.c",
         "if (lease->owner || lease->loads)",
         "if (lease->owner)",
         3,
     ),
-    "publish before fill": ("sidecar/store/fill.c", "if (whole)", "if (copied)", 1),
+    "publish before fill": ("sidecar/store/ops/fill.c", "if (whole)", "if (copied)", 1),
     "a lost directory removal": (
-        "sidecar/store/block.c",
+        "sidecar/store/blocks/block.c",
         "spill_forget(store, block);\n        block_announce(store, block);",
         "spill_forget(store, block);",
         8,

@@ -1,7 +1,7 @@
 #include <pthread.h>
 
 #include "sidecar/ssd/format.h"
-#include "sidecar/ssd/residents.h"
+#include "sidecar/ssd/log_entries.h"
 #include "tests/unit/suites.h"
 
 static struct generations table;

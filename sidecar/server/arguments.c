@@ -1,0 +1,146 @@
+#include "sidecar/server/arguments.h"
+
+#include <errno.h>
+#include <stdlib.h>
+
+/* Work that costs about as much as the store spends on one block. */
+#define BYTES_PER_UNIT 256U
+#define INDICES_PER_UNIT 16U
+#define KEYS_PER_UNIT 2U
+
+static bool has_keys(const struct submission *entry)
+{
+    return entry->opcode == OP_LOOKUP || entry->opcode == OP_SAVE;
+}
+
+static uint64_t blocks_in(const struct submission *entry, const struct attach_spec *spec)
+{
+    return entry->opcode == OP_LOOKUP ? 0 : attach_block_count(spec, entry->count);
+}
+
+static uint64_t sizes_in(const struct submission *entry)
+{
+    return has_keys(entry) && entry->key_bytes == 0 ? entry->count : 0;
+}
+
+static bool is_key_size(uint32_t bytes)
+{
+    return bytes >= MIN_KEY_BYTES && bytes <= MAX_KEY_BYTES;
+}
+
+int arguments_check(const struct submission *entry, const struct attach_spec *spec,
+                    struct error *error)
+{
+    if (entry->opcode != OP_LOOKUP && spec->group_count == 0)
+        return FAIL(error, EPROTO, "a client without memory asked to %s",
+                    opcode_name(entry->opcode));
+    if (entry->count > MAX_KEYS || blocks_in(entry, spec) > MAX_REQUEST_BLOCKS)
+        return FAIL(error, EPROTO, "a request of %u keys is beyond the limit", entry->count);
+    if ((entry->key_bytes && !is_key_size(entry->key_bytes)) ||
+        (entry->parent_bytes && !is_key_size(entry->parent_bytes)))
+        return FAIL(error, EPROTO, "keys of %u bytes and a parent of %u are impossible",
+                    entry->key_bytes, entry->parent_bytes);
+    uint64_t known_bytes = blocks_in(entry, spec) * sizeof(uint32_t) + sizes_in(entry) +
+                           entry->parent_bytes +
+                           (has_keys(entry) ? (uint64_t)entry->count * entry->key_bytes : 0);
+    if ((uint64_t)entry->args_offset + entry->args_bytes > ARENA_BYTES ||
+        entry->args_bytes < known_bytes + sizes_in(entry) * MIN_KEY_BYTES ||
+        entry->args_bytes > known_bytes + sizes_in(entry) * MAX_KEY_BYTES)
+        return FAIL(error, EPROTO, "arguments of %u bytes at offset %u are impossible for %u keys",
+                    entry->args_bytes, entry->args_offset, entry->count);
+    return 0;
+}
+
+/* How many of `left` items the budget pays for. */
+static uint32_t afford(int *budget, uint32_t left, uint32_t per_unit)
+{
+    uint32_t count = MIN(left, (uint32_t)MAX(*budget, 0) * per_unit);
+    *budget -= (int)divide_up(count, per_unit);
+    return count;
+}
+
+static int check_blocks(struct arguments *arguments, const struct submission *entry,
+                        const struct attach_spec *spec, int *budget, struct error *error)
+{
+    const uint32_t *blocks = (const uint32_t *)arguments->copy;
+    uint32_t at = arguments->checked_blocks;
+    uint32_t stop = at + afford(budget, arguments->block_count - at, INDICES_PER_UNIT);
+    for (uint32_t g = 0, end = 0; at < stop; g++) {
+        end += entry->count / spec->groups[g].span;
+        for (; at < MIN(end, stop); at++) {
+            if (blocks[at] >= spec->groups[g].block_count && blocks[at] != NO_BLOCK)
+                return FAIL(error, EPROTO, "block %u is impossible in group %u of %u blocks",
+                            blocks[at], g, spec->groups[g].block_count);
+        }
+    }
+    arguments->checked_blocks = stop;
+    return stop < arguments->block_count ? -EAGAIN : 0;
+}
+
+static int fold_keys(struct arguments *arguments, const struct submission *entry, int *budget,
+                     struct error *error)
+{
+    const unsigned char *sizes = arguments->copy + arguments->block_count * sizeof(uint32_t);
+    uint32_t at = arguments->folded_keys;
+    uint32_t stop = at + afford(budget, entry->count - at, KEYS_PER_UNIT);
+    while (at < stop) {
+        uint32_t bytes = entry->key_bytes ? entry->key_bytes : sizes[at];
+        uint32_t count = entry->key_bytes ? stop - at : 1;
+        if (!is_key_size(bytes) || bytes * count > entry->args_bytes - arguments->key_offset)
+            return FAIL(error, EPROTO, "key %u has the impossible length %u", at, bytes);
+        key_fold(&arguments->keys[at], arguments->copy + arguments->key_offset, bytes, count);
+        arguments->key_offset += bytes * count;
+        at += count;
+    }
+    arguments->folded_keys = stop;
+    return stop < entry->count ? -EAGAIN : 0;
+}
+
+static int allocate(struct arguments *arguments, const struct submission *entry,
+                    const struct attach_spec *spec, struct error *error)
+{
+    size_t copy_bytes = round_up(entry->args_bytes + UINT64_C(1), sizeof(struct key));
+    arguments->copy =
+        malloc(copy_bytes + (has_keys(entry) ? entry->count : 0) * sizeof(struct key));
+    if (!arguments->copy)
+        return FAIL_MEMORY(error);
+    arguments->keys = (struct key *)(arguments->copy + copy_bytes);
+    arguments->block_count = (uint32_t)blocks_in(entry, spec);
+    arguments->key_offset = (uint32_t)(arguments->block_count * sizeof(uint32_t) + sizes_in(entry) +
+                                       entry->parent_bytes);
+    return 0;
+}
+
+int arguments_read(struct arguments *arguments, const struct submission *entry,
+                   const struct attach_spec *spec, const struct channel *channel,
+                   struct request *request, int *budget, struct error *error)
+{
+    if (!arguments->copy && allocate(arguments, entry, spec, error) != 0)
+        return -ENOMEM;
+    uint32_t done = arguments->copied_bytes;
+    arguments->copied_bytes += afford(budget, entry->args_bytes - done, BYTES_PER_UNIT);
+    memcpy(arguments->copy + done, channel->arena + entry->args_offset + done,
+           arguments->copied_bytes - done);
+    if (arguments->copied_bytes < entry->args_bytes)
+        return -EAGAIN;
+
+    int code = check_blocks(arguments, entry, spec, budget, error);
+    if (code != 0 || (has_keys(entry) && (code = fold_keys(arguments, entry, budget, error)) != 0))
+        return code;
+    if (entry->parent_bytes) {
+        size_t offset = arguments->block_count * sizeof(uint32_t) + sizes_in(entry);
+        key_fold(&arguments->parent, arguments->copy + offset, entry->parent_bytes, 1);
+        request->parent = &arguments->parent;
+    }
+    request->keys = arguments->keys;
+    request->blocks = (const uint32_t *)arguments->copy;
+    request->key_count = entry->count;
+    request->first_key = entry->first;
+    request->lease = entry->opcode == OP_LOAD ? entry->lease : 0;
+    return 0;
+}
+
+void arguments_free(struct arguments *arguments)
+{
+    free(arguments->copy);
+}

@@ -1,0 +1,85 @@
+/*
+ * An attached client, as the sidecar holds it. Its connection's thread creates and frees it, and
+ * lends it to the control thread from control_join() until control_leave() returns.
+ */
+#pragma once
+
+#include <semaphore.h>
+#include <sys/queue.h>
+#include <sys/socket.h>
+
+#include "shmipc/ring.h"
+#include "sidecar/copy/queue.h"
+#include "sidecar/server/advice.h"
+#include "sidecar/server/event_queue.h"
+#include "sidecar/store/store.h"
+
+#define MAX_CLIENTS 1024 /* of a tenant */
+
+/* Kept for each client and each tenant. */
+#define CLIENT_COUNTERS(X)                                                                         \
+    X(operations)                                                                                  \
+    X(cancelled_operations)                                                                        \
+    X(operation_microseconds)                                                                      \
+    X(lookup_keys)                                                                                 \
+    X(hit_keys)                                                                                    \
+    X(ram_hit_blocks)                                                                              \
+    X(ssd_hit_blocks)                                                                              \
+    X(peer_ram_hit_blocks)                                                                         \
+    X(peer_ssd_hit_blocks)                                                                         \
+    X(saved_bytes)                                                                                 \
+    X(loaded_bytes)
+
+struct client_counters {
+#define X(name) uint64_t name;
+    CLIENT_COUNTERS(X)
+#undef X
+};
+
+struct connection;
+
+TAILQ_HEAD(op_list, op);
+
+struct client {
+    /* Fixed once it joins. */
+    uint64_t id;
+    uint32_t tenant;
+    struct ucred peer; /* for display only */
+    int64_t since_ns;
+    struct message attach; /* `spec` borrows its payload */
+    struct attach_spec spec;
+    struct layout layout;
+    struct advice advice;
+    struct copy_queue *queues[COPY_DIRECTIONS];
+    uint32_t zone;
+    struct channel *channel;
+    int socket_fd; /* borrowed */
+    int channel_fd, doorbell_fd, bell_fd, process_fd;
+
+    /* Between the connection's thread and the control thread. */
+    struct control *control;
+    struct letter letter;
+    sem_t answered;
+    bool refused;
+    int code; /* why it was refused or closed, with `reason` */
+    struct error reason;
+    _Atomic bool closing; /* copy workers read it too */
+
+    /* The control thread's own. */
+    TAILQ_ENTRY(client) link;
+    struct member *member;
+    struct ring_end submissions, completions;
+    struct op_list runnable;
+    bool slot_busy[RING_SLOTS];
+    uint32_t ops_in_flight, copies_in_flight;
+    uint64_t argument_bytes;
+    bool leaving;
+    struct client_counters counters;
+
+    struct copy_source sources[COPY_DIRECTIONS];
+};
+
+/* Takes the message, and maps what it describes. On failure nothing is left to free. */
+int client_create(struct client **client, const struct connection *connection,
+                  struct message *attach, struct error *error);
+void client_destroy(struct client *client);

@@ -1,0 +1,34 @@
+/*
+ * One thread for each connection. It does all that may block on a client's behalf: the handshake,
+ * mapping and unmapping its memory, and watching for its end. So a slow client delays no other.
+ */
+#pragma once
+
+#include "sidecar/server/client.h"
+#include "sidecar/server/listener.h"
+
+struct connection {
+    struct sidecar *sidecar;
+    struct listener *listener;
+    uint64_t id;
+    int socket_fd;
+    struct client *client; /* while it is attached; under the lock */
+    TAILQ_ENTRY(connection) link;
+};
+
+/* The control thread never takes this lock, so ipcctl can see the rings while it is stuck. */
+struct connections {
+    pthread_mutex_t lock;
+    pthread_cond_t emptied;
+    TAILQ_HEAD(, connection) all;
+    uint32_t count;
+    uint64_t last_id;
+    _Atomic bool stopping;
+};
+
+/* These three are for the main thread. */
+void connections_init(struct connections *connections);
+void connections_accept(struct sidecar *sidecar, struct listener *listener);
+
+/* False if some copy still had not ended by the deadline. */
+bool connections_close_all(struct connections *connections, int64_t deadline_ns);

@@ -1,0 +1,47 @@
+/*
+ * The control thread. It alone touches the store and the sidecar's end of every ring, and it never
+ * calls anything that can block. It takes the clients in turn, polls briefly when there is nothing
+ * to do, and then sleeps.
+ */
+#pragma once
+
+#include "sidecar/server/client.h"
+#include "sidecar/server/journal.h"
+
+struct control {
+    struct inbox inbox;
+    struct store *store;
+    pthread_t thread;
+    bool running;
+    int epoll_fd;
+    struct letter stop_letter;
+
+    /* The control thread's own. */
+    bool stopping;
+    struct patience patience;
+    TAILQ_HEAD(, client) clients;
+    struct op_list waiting; /* for the store to change */
+    uint64_t changes_seen;
+    int64_t waiting_until_ns; /* the first deadline among them */
+    int64_t now_ns;
+    struct {
+        uint32_t clients;
+        struct client_counters counters;
+    } tenants[MAX_TENANTS];
+    struct journal journal;
+    uint64_t violations;
+};
+
+/* For the main thread. After a failure too, call control_stop(), once every client has left. */
+int control_start(struct control *control, struct store *store, int64_t poll_ns,
+                  struct error *error);
+void control_stop(struct control *control);
+
+/* For a connection's thread. A refusal returns client->code, and sets client->reason. */
+int control_join(struct control *control, struct client *client);
+
+/* For a connection's thread. Returns once the client's started copies have ended. */
+void control_leave(struct client *client);
+
+/* For the control thread: takes no more from this client, and has its connection closed. */
+void control_expel(struct client *client, int code, const struct error *reason);

@@ -1,0 +1,50 @@
+/*
+ * From (kind, key) to a block: open addressing over 8-byte entries, which hold the block's number
+ * and 32 bits of its hash. It doubles a few entries at a time, so no request waits for a rehash.
+ * Private, and rebuilt at start. For the control thread.
+ */
+#pragma once
+
+#include "sidecar/store/blocks/table.h"
+
+struct index_entry {
+    uint32_t hash;
+    uint32_t block; /* 0 is empty */
+};
+
+struct index_array {
+    struct index_entry *entries;
+    uint32_t mask;
+    uint32_t shift; /* the top bits of a hash pick its place, so moving goes in address order */
+};
+
+struct index {
+    const struct table *table;
+    struct key seed;
+    struct index_array current;
+    struct index_array old; /* while doubling; its entries below `moved` are stale */
+    uint64_t moved;
+    uint32_t count;
+};
+
+bool index_init(struct index *index, const struct table *table, struct key seed,
+                uint32_t expected_count);
+void index_free(struct index *index);
+
+uint32_t index_find(const struct index *index, uint16_t kind, struct key key);
+
+/*
+ * For walking keys[0], keys[stride], ... up to `end`: finds `*key`, and starts the cache misses of
+ * the keys that come after it.
+ */
+uint32_t index_find_in_sequence(const struct index *index, uint16_t kind, const struct key *key,
+                                size_t stride, const struct key *end);
+
+/* False if memory ran out. */
+bool index_insert(struct index *index, uint32_t id);
+void index_remove(struct index *index, uint32_t id);
+
+/* Carries on a doubling. True while there is more to do. */
+bool index_tidy(struct index *index);
+
+uint64_t index_bytes(const struct index *index);

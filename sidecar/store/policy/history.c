@@ -1,0 +1,74 @@
+#include "sidecar/store/policy/history.h"
+
+#include <sys/mman.h>
+
+#include "base/mapping.h"
+
+#define WAYS (CACHE_LINE_BYTES / sizeof(struct memory))
+/* Between these, an entry for each page: 0.2% of the pool. */
+#define MIN_ENTRIES (1U << 18)
+#define MAX_ENTRIES (1U << 24)
+
+static size_t mapped_bytes(const struct history *history)
+{
+    return (size_t)history->bucket_count * CACHE_LINE_BYTES;
+}
+
+bool history_init(struct history *history, uint32_t page_count)
+{
+    *history =
+        (struct history){.bucket_count = MIN(MAX(page_count, MIN_ENTRIES), MAX_ENTRIES) / WAYS};
+    history->entries = mapping_reserve(mapped_bytes(history));
+    return history->entries != NULL;
+}
+
+void history_free(struct history *history)
+{
+    if (history->entries)
+        munmap(history->entries, mapped_bytes(history));
+}
+
+static struct memory *bucket_of(const struct history *history, uint64_t hash)
+{
+    return &history->entries[((hash >> 32) * history->bucket_count >> 32) * WAYS];
+}
+
+static uint32_t mark_of(uint64_t hash)
+{
+    return MAX((uint32_t)hash & 0xffffff, 1);
+}
+
+struct memory *history_find(const struct history *history, uint64_t hash)
+{
+    struct memory *bucket = bucket_of(history, hash);
+    for (size_t way = 0; history->is_used && way < WAYS; way++) {
+        if (bucket[way].mark == mark_of(hash))
+            return &bucket[way];
+    }
+    return NULL;
+}
+
+static struct memory *oldest_of(struct memory *bucket, uint32_t now)
+{
+    struct memory *oldest = bucket;
+    for (struct memory *entry = bucket; entry < bucket + WAYS; entry++) {
+        if (!entry->mark)
+            return entry;
+        if (now - entry->used_at > now - oldest->used_at)
+            oldest = entry;
+    }
+    return oldest;
+}
+
+void history_put(struct history *history, uint64_t hash, struct memory memory, uint32_t now)
+{
+    struct memory *entry = history_find(history, hash);
+    memory.mark = mark_of(hash) & 0xffffff;
+    *(entry ? entry : oldest_of(bucket_of(history, hash), now)) = memory;
+    history->is_used = true;
+}
+
+uint64_t history_bytes(const struct history *history)
+{
+    return history->is_used ? mapped_bytes(history) : 0;
+}
