@@ -13,9 +13,9 @@
 #define PREDECESSOR_EXIT_NS (2 * SECOND)
 #define PREDECESSOR_IO_NS (120 * SECOND)
 
-static inline bool file_lock(int fd, int64_t patience_ns)
+static inline bool file_lock(int fd, int64_t timeout_ns)
 {
-    int64_t deadline_ns = clock_after(clock_now_ns(), patience_ns);
+    int64_t deadline_ns = clock_after(clock_now_ns(), timeout_ns);
     while (flock(fd, LOCK_EX | LOCK_NB) != 0) {
         if (clock_now_ns() >= deadline_ns)
             return false;

@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#define PATIENCE_NS (60 * SECOND)
+#define TIMEOUT_NS (60 * SECOND)
 #define WORD_STEP UINT64_C(0x9e3779b97f4a7c15)
 
 static void must(int code)
@@ -120,7 +120,7 @@ static struct kvr_result run(const struct engine *engine,
     kvr_op op;
     request.size = sizeof request;
     request.key_bytes = request.parent_bytes = sizeof(struct bench_key);
-    request.timeout_ns = PATIENCE_NS;
+    request.timeout_ns = TIMEOUT_NS;
     must(submit(engine->client, &request, &op));
     return finish(engine, op);
 }

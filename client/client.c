@@ -83,7 +83,7 @@ static kvr_client *create(const struct kvr_attach_options *options)
     client->socket_fd = client->doorbell_fd = client->sidecar_fd = -1;
     client->bell[0] = client->bell[1] = client->process_fd = client->keeper_kick_fd = -1;
     int64_t poll_ns = options->poll_ns ? MIN(MAX(options->poll_ns, 0), SECOND) : DEFAULT_POLL_NS;
-    client->patience = (struct patience){poll_ns, poll_ns};
+    client->poll_window = (struct poll_window){poll_ns, poll_ns};
     pthread_mutex_init(&client->lock, NULL);
     pthread_cond_init(&client->changed, NULL);
     ops_init(&client->ops);

@@ -45,7 +45,7 @@ struct kvr_client {
     int socket_fd, doorbell_fd, sidecar_fd;
     uint64_t boot_id;
     struct ring_end submissions, completions;
-    struct patience patience;
+    struct poll_window poll_window;
     int64_t keeper_wakes_ns;
 
     struct op_table ops;

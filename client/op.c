@@ -363,8 +363,8 @@ int64_t ops_expire(kvr_client *client, int64_t now_ns)
 {
     struct op *op;
     TAILQ_FOREACH (op, &client->ops.active, by_state) {
-        int64_t patience_ns = op->deadline_ns <= now_ns ? OVERDUE_STALL_NS : STALL_NS;
-        client->stalled |= is_unread_for(client, op, now_ns - patience_ns);
+        int64_t timeout_ns = op->deadline_ns <= now_ns ? OVERDUE_STALL_NS : STALL_NS;
+        client->stalled |= is_unread_for(client, op, now_ns - timeout_ns);
     }
     int64_t next_ns;
     while ((op = first_overdue(client, now_ns, &next_ns))) {

@@ -58,8 +58,8 @@ struct op *wait_for_op(kvr_client *client, kvr_op id, uint32_t layers, int64_t d
     if (satisfied || start_ns >= deadline_ns)
         return op;
 
-    int64_t poll_until_ns = MIN(start_ns + client->patience.poll_ns, deadline_ns);
-    while (client->patience.poll_ns > 0 && poll_for_news(client, id, layers, poll_until_ns)) {
+    int64_t poll_until_ns = MIN(start_ns + client->poll_window.poll_ns, deadline_ns);
+    while (client->poll_window.poll_ns > 0 && poll_for_news(client, id, layers, poll_until_ns)) {
         op = look(client, id, layers, &satisfied);
         if (satisfied)
             return op;
@@ -79,7 +79,7 @@ struct op *wait_for_op(kvr_client *client, kvr_op id, uint32_t layers, int64_t d
         }
         now_ns = clock_now_ns();
     } while (!satisfied && now_ns < deadline_ns);
-    patience_learn(&client->patience, now_ns - start_ns);
+    poll_window_learn(&client->poll_window, now_ns - start_ns);
     return op;
 }
 

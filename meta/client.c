@@ -127,13 +127,13 @@ static int ask_for_plan(struct directory *directory, const struct plan_question 
     struct question_header header = {{*question->id, question->group, question->key_count},
                                      question->tiers,
                                      question->with_gaps,
-                                     (uint16_t)question->shunned_count};
+                                     (uint16_t)question->excluded_count};
     struct writer *out = wire_begin(wire_of(directory), FRAME_PLAN);
     write_bytes(out, &header, sizeof header);
     write_bytes(out, question->keys, question->key_count * sizeof *question->keys);
     write_bytes(out, question->held, question->key_count);
-    for (uint32_t i = 0; i < question->shunned_count; i++)
-        write_text(out, question->shunned[i].text);
+    for (uint32_t i = 0; i < question->excluded_count; i++)
+        write_text(out, question->excluded[i].text);
     struct reader answer;
     int code = ask(directory, FRAME_PLAN, &answer, deadline_ns, error);
     return code ? code : read_plan(&answer, plan, error);

@@ -98,7 +98,7 @@ static bool owners_are_sound(const struct plan_question *question, const struct 
 {
     for (uint32_t i = 0; i < plan->owner_count; i++) {
         const char *owner = plan->owners[i].text;
-        if (!owner_is_valid(owner) || plan_shuns(question, owner))
+        if (!owner_is_valid(owner) || plan_excludes(question, owner))
             return false;
     }
     return true;
@@ -129,10 +129,10 @@ int directory_plan(struct directory *directory, const struct plan_question *ques
                    struct plan *plan, int64_t deadline_ns, struct error *error)
 {
     plan->key_count = plan->owner_count = plan->leg_count = 0;
-    if (question->key_count > PLAN_KEYS || question->shunned_count > PLAN_SHUNNED ||
+    if (question->key_count > PLAN_KEYS || question->excluded_count > PLAN_EXCLUDED ||
         question->tiers > ANY_TIER)
-        return FAIL(error, EINVAL, "a question has at most %d keys, %d shunned owners and 2 tiers",
-                    PLAN_KEYS, PLAN_SHUNNED);
+        return FAIL(error, EINVAL, "a question has at most %d keys, %d excluded owners and 2 tiers",
+                    PLAN_KEYS, PLAN_EXCLUDED);
     int code = directory->location->back_end->plan(directory, question, plan, deadline_ns, error);
     if (code == 0 && (plan->key_count > question->key_count ||
                       (question->with_gaps && plan->key_count < question->key_count) ||

@@ -11,7 +11,7 @@
 
 #define PLAN_KEYS 4096 /* in one question; a longer prefix is asked for in parts */
 #define PLAN_OWNERS 8
-#define PLAN_SHUNNED 32
+#define PLAN_EXCLUDED 32
 
 struct plan_question {
     const struct namespace_id *id;
@@ -22,8 +22,8 @@ struct plan_question {
     uint8_t tiers;  /* of peers, that may be used */
     bool with_gaps; /* a key without a source is passed over, and does not end the plan */
     /* Owners to leave out: the asker itself, and peers that it cannot reach. */
-    const struct address *shunned;
-    uint32_t shunned_count;
+    const struct address *excluded;
+    uint32_t excluded_count;
 };
 
 /* Keys that one peer holds in one tier. */

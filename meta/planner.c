@@ -26,10 +26,10 @@ struct planner {
     uint8_t standings[MAX_OWNERS];
 };
 
-bool plan_shuns(const struct plan_question *question, const char *owner)
+bool plan_excludes(const struct plan_question *question, const char *owner)
 {
-    for (uint32_t i = 0; i < question->shunned_count; i++) {
-        if (strncmp(question->shunned[i].text, owner, ADDRESS_BYTES) == 0)
+    for (uint32_t i = 0; i < question->excluded_count; i++) {
+        if (strncmp(question->excluded[i].text, owner, ADDRESS_BYTES) == 0)
             return true;
     }
     return false;
@@ -40,7 +40,7 @@ static inline bool is_usable(struct planner *planner, uint16_t owner)
     if (planner->standings[owner] == UNKNOWN) {
         const char *address = planner->facts->address_of(planner->facts->context, owner);
         planner->standings[owner] =
-            address && !plan_shuns(planner->question, address) ? USABLE : UNUSABLE;
+            address && !plan_excludes(planner->question, address) ? USABLE : UNUSABLE;
     }
     return planner->standings[owner] == USABLE;
 }

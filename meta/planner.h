@@ -57,4 +57,4 @@ static inline bool plan_ends_at(const struct plan_question *question, uint32_t k
     return copies.count == 0 && !question->held[key] && !question->with_gaps;
 }
 
-bool plan_shuns(const struct plan_question *question, const char *owner);
+bool plan_excludes(const struct plan_question *question, const char *owner);

@@ -14,7 +14,7 @@ enum directory_frame {
     /* Runs, each a run_header and for each update a key and u8 tiers. Answer: u8 hint for each. */
     FRAME_PUBLISH,
     /*
-     * A question_header, the keys, u8 held for each, the shunned owners.
+     * A question_header, the keys, u8 held for each, the excluded owners.
      * Answer: a plan_header, the owners, the legs.
      */
     FRAME_PLAN,
@@ -28,7 +28,7 @@ struct run_header {
 struct question_header {
     struct run_header run;
     uint8_t tiers, with_gaps;
-    uint16_t shunned_count;
+    uint16_t excluded_count;
 };
 
 struct plan_header {

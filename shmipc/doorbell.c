@@ -54,10 +54,10 @@ void doorbell_wake_client(struct channel *channel, int bell_socket)
         send(bell_socket, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
-void patience_learn(struct patience *patience, int64_t waited_ns)
+void poll_window_learn(struct poll_window *poll_window, int64_t waited_ns)
 {
-    if (waited_ns > patience->max_ns)
-        patience->poll_ns /= 2; /* no amount of polling would have helped */
-    else if (waited_ns > patience->poll_ns)
-        patience->poll_ns = MIN(2 * waited_ns, patience->max_ns);
+    if (waited_ns > poll_window->max_ns)
+        poll_window->poll_ns /= 2; /* no amount of polling would have helped */
+    else if (waited_ns > poll_window->poll_ns)
+        poll_window->poll_ns = MIN(2 * waited_ns, poll_window->max_ns);
 }

@@ -34,14 +34,14 @@ void doorbell_wait(struct channel *channel, uint32_t ticket, int64_t deadline_ns
 void doorbell_wake_client(struct channel *channel, int bell_socket);
 
 /* How long to poll before sleeping, learnt from how soon work has been arriving. */
-struct patience {
+struct poll_window {
     int64_t poll_ns;
     int64_t max_ns;
 };
 
 #define DEFAULT_POLL_NS 100000
 
-void patience_learn(struct patience *patience, int64_t waited_ns);
+void poll_window_learn(struct poll_window *poll_window, int64_t waited_ns);
 
 static inline void cpu_relax(void)
 {

@@ -68,7 +68,7 @@ static int serve(struct sidecar *sidecar, int signal_fd, struct error *error)
 static int run_cluster(struct sidecar *sidecar, int signal_fd, struct error *error)
 {
     int code = cluster_start(sidecar->cluster, &sidecar->pool, sidecar->store,
-                             &sidecar->control.inbox, error);
+                             &sidecar->control.events, error);
     if (code == 0)
         code = serve(sidecar, signal_fd, error);
     if (!cluster_stop(sidecar->cluster, clock_now_ns() + STOP_TIMEOUT_NS))
@@ -90,7 +90,7 @@ static void stop_ssd(struct sidecar *sidecar)
     json_t *nothing;
     if (action_flush(sidecar, clock_now_ns() + FLUSH_TIMEOUT_NS, &error) != 0)
         log_warning("stopping all the same: %s", error.text);
-    if (errand_run(sidecar, take_tier_away, NULL, &nothing, &error) != 0 ||
+    if (admin_task_run(sidecar, take_tier_away, NULL, &nothing, &error) != 0 ||
         !ssd_stop(&sidecar->ssd, clock_now_ns() + STOP_TIMEOUT_NS))
         abandon("disk I/O");
 }
@@ -131,7 +131,7 @@ static int run_store(struct sidecar *sidecar, int signal_fd, struct error *error
     };
     randombytes_buf(&config.seed, sizeof config.seed);
     sidecar->ssd.store = sidecar->store = store_create(&config);
-    sidecar->ssd.store_inbox = &sidecar->control.inbox;
+    sidecar->ssd.store_events = &sidecar->control.events;
     if (!sidecar->store)
         return FAIL_MEMORY(error);
     struct store_stats stats = store_stats(sidecar->store);

@@ -134,16 +134,16 @@ static int answer_question(struct caller *caller, struct reader *body, struct wr
     struct question_header header;
     struct key keys[PLAN_KEYS];
     uint8_t held[PLAN_KEYS];
-    struct address shunned[PLAN_SHUNNED];
+    struct address excluded[PLAN_EXCLUDED];
     read_bytes(body, &header, sizeof header);
-    if (header.run.count > PLAN_KEYS || header.shunned_count > PLAN_SHUNNED ||
+    if (header.run.count > PLAN_KEYS || header.excluded_count > PLAN_EXCLUDED ||
         header.tiers > ANY_TIER)
-        return FAIL(error, EPROTO, "it asked with %u keys, %u shunned owners and tiers %u",
-                    header.run.count, header.shunned_count, header.tiers);
+        return FAIL(error, EPROTO, "it asked with %u keys, %u excluded owners and tiers %u",
+                    header.run.count, header.excluded_count, header.tiers);
     read_bytes(body, keys, header.run.count * sizeof *keys);
     read_bytes(body, held, header.run.count);
-    for (uint32_t i = 0; i < header.shunned_count; i++)
-        read_address(body, &shunned[i]);
+    for (uint32_t i = 0; i < header.excluded_count; i++)
+        read_address(body, &excluded[i]);
     int code = wire_check_end(body, "a question", error);
     if (code != 0)
         return code;
@@ -155,8 +155,8 @@ static int answer_question(struct caller *caller, struct reader *body, struct wr
         .key_count = header.run.count,
         .tiers = header.tiers,
         .with_gaps = header.with_gaps,
-        .shunned = shunned,
-        .shunned_count = header.shunned_count,
+        .excluded = excluded,
+        .excluded_count = header.excluded_count,
     };
     struct plan plan;
     int64_t now_ns = shared_lock_to_read(caller->shared);

@@ -115,7 +115,7 @@ static void gather_copies(struct lookup *lookup, uint32_t end)
 {
     for (; lookup->judged < lookup->roster.checked; lookup->judged++) {
         const char *address = lookup->roster.members[lookup->judged].address;
-        lookup->usable[lookup->judged] = address && !plan_shuns(lookup->question, address);
+        lookup->usable[lookup->judged] = address && !plan_excludes(lookup->question, address);
     }
     while (lookup->key_count < end && !lookup->has_ended) {
         uint32_t key = lookup->key_count++;

@@ -7,7 +7,7 @@
 #include "base/json.h"
 #include "base/log.h"
 
-#define EVICTIONS_PER_ERRAND 4096
+#define EVICTIONS_PER_TASK 4096
 #define MIN_ID_DIGITS 6
 
 static json_t *count_writes(struct sidecar *sidecar, void *count)
@@ -22,7 +22,7 @@ int action_flush(struct sidecar *sidecar, int64_t deadline_ns, struct error *err
     uint64_t waiting = 0;
     json_t *nothing;
     for (int64_t pause_ns = 50 * MICROSECOND;; pause_ns = MIN(pause_ns * 5 / 4, 5 * MILLISECOND)) {
-        int code = errand_run(sidecar, count_writes, &waiting, &nothing, error);
+        int code = admin_task_run(sidecar, count_writes, &waiting, &nothing, error);
         if (code != 0 || waiting == 0)
             return code;
         if (clock_now_ns() >= deadline_ns)
@@ -40,9 +40,9 @@ struct emptying {
 static json_t *evict_some(struct sidecar *sidecar, void *argument)
 {
     struct emptying *emptying = argument;
-    uint32_t count = store_evict(sidecar->store, EVICTIONS_PER_ERRAND);
+    uint32_t count = store_evict(sidecar->store, EVICTIONS_PER_TASK);
     emptying->evicted += count;
-    emptying->more = count == EVICTIONS_PER_ERRAND;
+    emptying->more = count == EVICTIONS_PER_TASK;
     emptying->left = store_stats(sidecar->store).blocks;
     return json_null();
 }
@@ -54,7 +54,7 @@ int action_evict(struct sidecar *sidecar, int64_t deadline_ns, json_t **result, 
     if (code != 0)
         return FAIL(error, -code, "nothing was evicted: %s", error->text);
     while (code == 0 && emptying.more && clock_now_ns() < deadline_ns)
-        code = errand_run(sidecar, evict_some, &emptying, result, error);
+        code = admin_task_run(sidecar, evict_some, &emptying, result, error);
     *result = json_object();
     json_put_count(*result, "evicted_blocks", emptying.evicted);
     json_put_count(*result, "blocks_in_use", emptying.left);
@@ -106,7 +106,7 @@ int action_drop(struct sidecar *sidecar, const char *name, const json_t *namespa
         return code;
     code = ssd_drop_begin(&sidecar->ssd, &id, error);
     /* Its tombstones are stored, so it must be carried through. */
-    while (errand_run(sidecar, drop_now, &id, result, &stuck) != 0)
+    while (admin_task_run(sidecar, drop_now, &id, result, &stuck) != 0)
         continue;
     json_put_count(*result, "ssd_blocks", ssd_drop_end(&sidecar->ssd));
     log_info("namespace %s was dropped", namespace_id_text(&id).text);

@@ -51,9 +51,9 @@ static int list_channels(struct call *call, struct error *error)
     return code;
 }
 
-static int ask_control(struct call *call, errand_function *function, struct error *error)
+static int ask_control(struct call *call, admin_task_function *function, struct error *error)
 {
-    return errand_run(call->sidecar, function, &call->question, &call->result, error);
+    return admin_task_run(call->sidecar, function, &call->question, &call->result, error);
 }
 
 static int describe_status(struct call *call, struct error *error)

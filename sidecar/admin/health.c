@@ -31,7 +31,7 @@ static json_t *find_stuck_copies(struct sidecar *sidecar, void *viewer)
 int health_check(struct sidecar *sidecar, uint32_t viewer, struct error *error)
 {
     json_t *problem = NULL;
-    int code = errand_run(sidecar, find_stuck_copies, &viewer, &problem, error);
+    int code = admin_task_run(sidecar, find_stuck_copies, &viewer, &problem, error);
     if (code == 0 && json_is_string(problem))
         code = FAIL(error, ETIMEDOUT, "%s", json_string_value(problem));
     json_decref(problem);

@@ -94,7 +94,7 @@ void ssd_report_namespaces(struct ssd *ssd, json_t *namespaces, bool with_unlist
     size_t listed = json_array_size(namespaces);
     for (uint32_t i = 0; i < ssd->ring_count; i++) {
         if (ssd->rings[i]->health != HEALTH_UNUSABLE)
-            residents_visit_kinds(&ssd->rings[i]->residents, add_kind, namespaces);
+            log_entries_visit_kinds(&ssd->rings[i]->log_entries, add_kind, namespaces);
     }
     while (!with_unlisted && json_array_remove(namespaces, listed) == 0)
         continue;

@@ -6,12 +6,12 @@
 #include "base/clock.h"
 #include "base/thread.h"
 
-#define PATIENCE_NS (2 * SECOND)
+#define TIMEOUT_NS (2 * SECOND)
 
-struct errand {
-    struct letter letter;
+struct admin_task {
+    struct event event;
     struct sidecar *sidecar;
-    errand_function *function;
+    admin_task_function *function;
     void *argument;
     json_t *result;
     pthread_mutex_t lock;
@@ -24,58 +24,58 @@ struct errand {
     } state;
 };
 
-/* An errand that was called off is the control thread's to free, and any other the asker's. */
-static void deliver(struct letter *letter)
+/* An admin task that was called off is the control thread's to free, and any other the asker's. */
+static void deliver(struct event *event)
 {
-    struct errand *errand = CONTAINER_OF(letter, struct errand, letter);
-    pthread_mutex_lock(&errand->lock);
-    bool wanted = errand->state == POSTED;
-    errand->state = RUNNING;
-    pthread_mutex_unlock(&errand->lock);
+    struct admin_task *task = CONTAINER_OF(event, struct admin_task, event);
+    pthread_mutex_lock(&task->lock);
+    bool wanted = task->state == POSTED;
+    task->state = RUNNING;
+    pthread_mutex_unlock(&task->lock);
     if (!wanted) {
-        free(errand);
+        free(task);
         return;
     }
-    errand->result = errand->function(errand->sidecar, errand->argument);
-    pthread_mutex_lock(&errand->lock);
-    errand->state = DONE;
-    pthread_cond_signal(&errand->ended);
-    pthread_mutex_unlock(&errand->lock);
+    task->result = task->function(task->sidecar, task->argument);
+    pthread_mutex_lock(&task->lock);
+    task->state = DONE;
+    pthread_cond_signal(&task->ended);
+    pthread_mutex_unlock(&task->lock);
 }
 
 /* One that has begun is waited out, because it uses the asker's argument. */
-static bool wait_or_call_off(struct errand *errand)
+static bool wait_or_call_off(struct admin_task *task)
 {
-    int64_t deadline_ns = clock_now_ns() + PATIENCE_NS;
-    pthread_mutex_lock(&errand->lock);
-    while (errand->state == POSTED && thread_wait_until(&errand->ended, &errand->lock, deadline_ns))
+    int64_t deadline_ns = clock_now_ns() + TIMEOUT_NS;
+    pthread_mutex_lock(&task->lock);
+    while (task->state == POSTED && thread_wait_until(&task->ended, &task->lock, deadline_ns))
         continue;
-    while (errand->state == RUNNING)
-        pthread_cond_wait(&errand->ended, &errand->lock);
-    bool done = errand->state == DONE;
+    while (task->state == RUNNING)
+        pthread_cond_wait(&task->ended, &task->lock);
+    bool done = task->state == DONE;
     if (!done)
-        errand->state = CALLED_OFF;
-    pthread_mutex_unlock(&errand->lock);
+        task->state = CALLED_OFF;
+    pthread_mutex_unlock(&task->lock);
     return done;
 }
 
-int errand_run(struct sidecar *sidecar, errand_function *function, void *argument, json_t **result,
-               struct error *error)
+int admin_task_run(struct sidecar *sidecar, admin_task_function *function, void *argument,
+                   json_t **result, struct error *error)
 {
-    struct errand *errand = malloc(sizeof *errand);
-    if (!errand)
+    struct admin_task *task = malloc(sizeof *task);
+    if (!task)
         return FAIL_MEMORY(error);
-    *errand = (struct errand){.sidecar = sidecar,
-                              .function = function,
-                              .argument = argument,
-                              .lock = PTHREAD_MUTEX_INITIALIZER,
-                              .ended = PTHREAD_COND_INITIALIZER};
-    inbox_post(&sidecar->control.inbox, &errand->letter, deliver);
-    if (!wait_or_call_off(errand))
+    *task = (struct admin_task){.sidecar = sidecar,
+                                .function = function,
+                                .argument = argument,
+                                .lock = PTHREAD_MUTEX_INITIALIZER,
+                                .ended = PTHREAD_COND_INITIALIZER};
+    event_queue_post(&sidecar->control.events, &task->event, deliver);
+    if (!wait_or_call_off(task))
         return FAIL(error, ETIMEDOUT,
                     "the control thread has not answered for %.0f s; `ipcctl rings` still works",
-                    clock_seconds(PATIENCE_NS));
-    *result = errand->result;
-    free(errand);
+                    clock_seconds(TIMEOUT_NS));
+    *result = task->result;
+    free(task);
     return *result ? 0 : FAIL_MEMORY(error);
 }

@@ -8,8 +8,8 @@
 
 #include "sidecar/sidecar.h"
 
-typedef json_t *errand_function(struct sidecar *sidecar, void *argument);
+typedef json_t *admin_task_function(struct sidecar *sidecar, void *argument);
 
 /* The caller owns the result. */
-int errand_run(struct sidecar *sidecar, errand_function *function, void *argument, json_t **result,
-               struct error *error);
+int admin_task_run(struct sidecar *sidecar, admin_task_function *function, void *argument,
+                   json_t **result, struct error *error);

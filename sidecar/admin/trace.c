@@ -41,7 +41,7 @@ int trace_report(struct sidecar *sidecar, const struct question *question, json_
         return FAIL_MEMORY(error);
     reading->viewer = question->viewer;
     reading->after_ns = strtoll(question->argument, NULL, 10);
-    int code = errand_run(sidecar, read_journal, reading, result, error);
+    int code = admin_task_run(sidecar, read_journal, reading, result, error);
     if (code == 0) {
         int64_t offset_ns = clock_read_ns(CLOCK_REALTIME) - clock_now_ns();
         json_t *operations = json_array();

@@ -4,7 +4,7 @@
 #include "sidecar/admin/report.h"
 
 /* The question's argument is an instance's name, or empty for all. */
-errand_function why_report;
+admin_task_function why_report;
 
 /* An object for each cause, even one that never came about. */
 json_t *why_list_causes(const struct miss_counts *counts);

@@ -10,7 +10,7 @@
 #include "sidecar/doctor/checks.h"
 #include "sidecar/peer/link.h"
 
-#define PATIENCE_NS (10 * SECOND)
+#define TIMEOUT_NS (10 * SECOND)
 
 struct side {
     struct nics *nics;
@@ -22,7 +22,7 @@ static void *accept_link(void *argument)
 {
     struct side *side = argument;
     struct error ignored; /* the dialler is told */
-    link_accept(&side->link, side->nics, &side->wire, clock_now_ns() + PATIENCE_NS, &ignored);
+    link_accept(&side->link, side->nics, &side->wire, clock_now_ns() + TIMEOUT_NS, &ignored);
     return NULL;
 }
 
@@ -36,7 +36,7 @@ static int link_to_self(struct nics *nics, struct error *error)
     int code = thread_start(&thread, "owner", accept_link, &owner, error);
     if (code != 0)
         return code;
-    code = link_dial(&reader.link, nics, &reader.wire, clock_now_ns() + PATIENCE_NS, error);
+    code = link_dial(&reader.link, nics, &reader.wire, clock_now_ns() + TIMEOUT_NS, error);
     pthread_join(thread, NULL);
     if (code == 0) {
         error_set(error, "%s", link_note(reader.link));

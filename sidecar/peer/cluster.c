@@ -22,9 +22,9 @@ void cluster_note_change(void *context, const struct block_name *name)
     struct cluster *cluster = context;
     if (!cluster || !cluster->config.listen)
         return;
-    struct inbox *inbox = &cluster->publisher.base.inbox;
+    struct event_queue *events = &cluster->publisher.base.events;
     dirty_mark(&cluster->publisher.dirty, name);
-    doorbell_wake_sidecar(&inbox->reader_sleeps, inbox->event_fd);
+    doorbell_wake_sidecar(&events->reader_sleeps, events->event_fd);
 }
 
 static void note_change(struct remote *remote, const struct block_name *name)
@@ -63,7 +63,7 @@ static int open_port(struct cluster *cluster, struct error *error)
         .allow_no_secret = cluster->config.allow_no_secret,
         .service = SERVICE_PEER,
         .max_connections = MAX_PEERS,
-        .serve = lender_serve,
+        .serve = peer_server_serve,
         .context = cluster,
     };
     int code = net_server_open(&cluster->server, &config, error);
@@ -76,9 +76,9 @@ static int open_port(struct cluster *cluster, struct error *error)
 static int open_parts(struct cluster *cluster, struct error *error)
 {
     const struct cluster_config *config = &cluster->config;
-    int code = inbox_open(&cluster->publisher.base.inbox, error);
-    for (unsigned i = 0; i < INQUIRERS; i++)
-        code = inbox_open(&cluster->inquirers[i].base.inbox, error) ? -EMFILE : code;
+    int code = event_queue_open(&cluster->publisher.base.events, error);
+    for (unsigned i = 0; i < DIRECTORY_CLIENTS; i++)
+        code = event_queue_open(&cluster->directory_clients[i].base.events, error) ? -EMFILE : code;
     if (code != 0 || (code = secret_read(&cluster->secret, config->secret_file, error)) != 0 ||
         (code = directory_locate(&cluster->location, config->meta, config->meta_password_file,
                                  &cluster->secret, error)) != 0 ||
@@ -97,20 +97,24 @@ int cluster_open(struct cluster **opened, const struct cluster_config *config, u
     if (!cluster)
         return FAIL_MEMORY(error);
     memset(cluster, 0, sizeof *cluster);
-    cluster->remote =
-        (struct remote){inquirer_is_reachable, inquirer_submit, fetcher_submit, owners_forget,
-                        note_change,           lender_lent,     lender_settled};
+    cluster->remote = (struct remote){directory_client_is_reachable,
+                                      directory_client_submit,
+                                      fetcher_submit,
+                                      owners_forget,
+                                      note_change,
+                                      peer_server_read_ready,
+                                      peer_server_read_freed};
     cluster->config = *config;
     cluster->boot_id = boot_id;
     cluster->publisher.base.cluster = cluster;
     cluster->publisher.refilling = config->listen != NULL;
     sem_init(&cluster->publisher.done, 0, 0);
-    for (unsigned i = 0; i < INQUIRERS; i++)
-        cluster->inquirers[i].base.cluster = cluster;
+    for (unsigned i = 0; i < DIRECTORY_CLIENTS; i++)
+        cluster->directory_clients[i].base.cluster = cluster;
     pthread_mutex_init(&cluster->lock, NULL);
     pthread_cond_init(&cluster->owners_emptied, NULL);
     TAILQ_INIT(&cluster->owners);
-    TAILQ_INIT(&cluster->borrowers);
+    TAILQ_INIT(&cluster->requesters);
     int code = open_parts(cluster, error);
     if (code == 0)
         *opened = cluster;
@@ -120,17 +124,18 @@ int cluster_open(struct cluster **opened, const struct cluster_config *config, u
 }
 
 int cluster_start(struct cluster *cluster, struct pool *pool, struct store *store,
-                  struct inbox *store_inbox, struct error *error)
+                  struct event_queue *store_events, struct error *error)
 {
     if (!cluster)
         return 0;
     cluster->store = store;
-    cluster->store_inbox = store_inbox;
+    cluster->store_events = store_events;
     if (nics_count(cluster->nics) > 0)
         pool_mark_devices(pool, true);
     int code = nics_start(cluster->nics, pool, error);
-    for (unsigned i = 0; code == 0 && i < INQUIRERS; i++)
-        code = directory_thread_start(&cluster->inquirers[i].base, "inquirer", inquirer_run, error);
+    for (unsigned i = 0; code == 0 && i < DIRECTORY_CLIENTS; i++)
+        code = directory_thread_start(&cluster->directory_clients[i].base, "directory",
+                                      directory_client_run, error);
     if (code != 0)
         return code;
     if (!cluster->config.listen) {
@@ -151,8 +156,8 @@ bool cluster_stop(struct cluster *cluster, int64_t deadline_ns)
         return true;
     cluster->stopping = true;
     bool stopped = directory_thread_stop(&cluster->publisher.base, deadline_ns);
-    for (unsigned i = 0; i < INQUIRERS; i++)
-        stopped &= directory_thread_stop(&cluster->inquirers[i].base, deadline_ns);
+    for (unsigned i = 0; i < DIRECTORY_CLIENTS; i++)
+        stopped &= directory_thread_stop(&cluster->directory_clients[i].base, deadline_ns);
     stopped &= !cluster->config.listen || net_server_close(&cluster->server, deadline_ns);
     if (!stopped || !owners_stop(cluster, deadline_ns))
         return false;
@@ -168,9 +173,9 @@ void cluster_close(struct cluster *cluster)
     if (cluster->server.config.listen)
         net_server_close(&cluster->server, 0);
     nics_close(cluster->nics);
-    inbox_close(&cluster->publisher.base.inbox);
-    for (unsigned i = 0; i < INQUIRERS; i++)
-        inbox_close(&cluster->inquirers[i].base.inbox);
+    event_queue_close(&cluster->publisher.base.events);
+    for (unsigned i = 0; i < DIRECTORY_CLIENTS; i++)
+        event_queue_close(&cluster->directory_clients[i].base.events);
     dirty_free(&cluster->publisher.dirty);
     free(cluster);
 }

@@ -42,7 +42,7 @@ void cluster_note_change(void *cluster, const struct block_name *name);
 
 /* After a failure too, call cluster_stop(). */
 int cluster_start(struct cluster *cluster, struct pool *pool, struct store *store,
-                  struct inbox *store_inbox, struct error *error);
+                  struct event_queue *store_events, struct error *error);
 
 /*
  * Every client has left, and the control thread still runs. False if a thread had not ended by the

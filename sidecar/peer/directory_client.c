@@ -1,6 +1,6 @@
 /*
- * Puts lookups to the directory, group by group. After a failure an inquirer takes no lookups until
- * it has connected again, so a directory that is down costs them nothing.
+ * Puts lookups to the directory, group by group. After a failure a directory client takes no
+ * lookups until it has connected again, so a directory that is down costs them nothing.
  */
 #include <errno.h>
 #include <stdlib.h>
@@ -10,201 +10,201 @@
 #define MAX_WAITING 1024
 #define MIN_CONNECT_NS SECOND
 
-struct inquiry_job {
-    struct letter letter;
-    struct inquirer *inquirer;
-    struct inquiry *inquiry;
-    TAILQ_ENTRY(inquiry_job) link;
+struct query_job {
+    struct event event;
+    struct directory_client *client;
+    struct source_query *query;
+    TAILQ_ENTRY(query_job) link;
 };
 
 /* ---- On the control thread ---- */
 
-static struct inquirer *least_busy(struct remote *remote)
+static struct directory_client *least_busy(struct remote *remote)
 {
-    struct inquirer *all = CONTAINER_OF(remote, struct cluster, remote)->inquirers;
-    struct inquirer *best = NULL;
-    for (struct inquirer *at = all; at < all + INQUIRERS; at++) {
+    struct directory_client *all = CONTAINER_OF(remote, struct cluster, remote)->directory_clients;
+    struct directory_client *best = NULL;
+    for (struct directory_client *at = all; at < all + DIRECTORY_CLIENTS; at++) {
         if (at->up && at->waiting < (best ? best->waiting : MAX_WAITING))
             best = at;
     }
     return best;
 }
 
-bool inquirer_is_reachable(struct remote *remote)
+bool directory_client_is_reachable(struct remote *remote)
 {
     return least_busy(remote) != NULL;
 }
 
-static void deliver_job(struct letter *letter)
+static void deliver_job(struct event *event)
 {
-    struct inquiry_job *job = CONTAINER_OF(letter, struct inquiry_job, letter);
-    TAILQ_INSERT_TAIL(&job->inquirer->jobs, job, link);
+    struct query_job *job = CONTAINER_OF(event, struct query_job, event);
+    TAILQ_INSERT_TAIL(&job->client->jobs, job, link);
 }
 
-bool inquirer_submit(struct remote *remote, struct inquiry *inquiry)
+bool directory_client_submit(struct remote *remote, struct source_query *query)
 {
-    struct inquirer *inquirer = least_busy(remote);
-    struct inquiry_job *job = inquirer ? malloc(sizeof *job) : NULL;
+    struct directory_client *client = least_busy(remote);
+    struct query_job *job = client ? malloc(sizeof *job) : NULL;
     if (!job)
         return false;
-    *job = (struct inquiry_job){.inquirer = inquirer, .inquiry = inquiry};
-    inquirer->waiting++;
-    inbox_post(&inquirer->base.inbox, &job->letter, deliver_job);
+    *job = (struct query_job){.client = client, .query = query};
+    client->waiting++;
+    event_queue_post(&client->base.events, &job->event, deliver_job);
     return true;
 }
 
-static void deliver_answer(struct letter *letter)
+static void deliver_answer(struct event *event)
 {
-    struct inquiry_job *job = CONTAINER_OF(letter, struct inquiry_job, letter);
-    job->inquirer->waiting--;
-    store_inquiry_done(job->inquirer->base.cluster->store, job->inquiry);
+    struct query_job *job = CONTAINER_OF(event, struct query_job, event);
+    job->client->waiting--;
+    store_query_done(job->client->base.cluster->store, job->query);
     free(job);
 }
 
 /* ---- On its own ---- */
 
-static void take_plan(struct inquirer *inquirer, struct inquiry *inquiry, uint8_t *sources)
+static void take_plan(struct directory_client *client, struct source_query *query, uint8_t *sources)
 {
-    const struct plan *plan = &inquirer->plan;
+    const struct plan *plan = &client->plan;
     uint8_t source_of[PLAN_OWNERS];
     for (uint32_t i = 0; i < plan->owner_count; i++)
-        source_of[i] = owners_add(inquirer->base.cluster, inquiry, &plan->owners[i]);
+        source_of[i] = owners_add(client->base.cluster, query, &plan->owners[i]);
     for (const struct plan_leg *leg = plan->legs; leg < plan->legs + plan->leg_count; leg++)
         memset(sources + leg->first, source_of[leg->owner], leg->count);
 }
 
 /* The next question covers blocks that the same owner, or none, was found to lack. */
-static struct plan_question narrow(struct inquirer *inquirer, const struct inquiry *inquiry,
-                                   struct plan_question question, uint32_t at, uint32_t end)
+static struct plan_question narrow(struct directory_client *client,
+                                   const struct source_query *query, struct plan_question question,
+                                   uint32_t at, uint32_t end)
 {
-    const struct inquiry_group *group = &inquiry->groups[question.group];
+    const struct query_group *group = &query->groups[question.group];
     uint8_t refuser = group->refusers[at];
     question.held = group->held + at;
     for (; at < end && question.key_count < PLAN_KEYS && group->refusers[at] == refuser; at++)
-        inquirer->keys[question.key_count++] = inquiry->keys[(at + 1) * group->span - 1];
+        client->keys[question.key_count++] = query->keys[(at + 1) * group->span - 1];
     if (refuser)
-        inquirer->shunned[question.shunned_count++] = inquiry->owners[refuser - 1]->contact.address;
+        client->excluded[question.excluded_count++] = query->owners[refuser - 1]->contact.address;
     return question;
 }
 
 /* Lowers `*key_count` to the leading keys that a group without a window can have. */
-static int plan_group(struct inquirer *inquirer, struct inquiry *inquiry,
+static int plan_group(struct directory_client *client, struct source_query *query,
                       const struct plan_question *general, uint32_t *key_count, struct error *error)
 {
-    const struct inquiry_group *group = &inquiry->groups[general->group];
-    int64_t timeout_ns = (int64_t)inquirer->base.cluster->config.meta_timeout_ns;
+    const struct query_group *group = &query->groups[general->group];
+    int64_t timeout_ns = (int64_t)client->base.cluster->config.meta_timeout_ns;
     for (uint32_t at = 0; at < *key_count / group->span;) {
         if (group->held[at] == IN_RAM) {
             at++;
             continue;
         }
         int64_t now_ns = clock_now_ns();
-        if (now_ns >= inquiry->deadline_ns) /* so that a backlog clears at once */
+        if (now_ns >= query->deadline_ns) /* so that a backlog clears at once */
             break;
         struct plan_question question =
-            narrow(inquirer, inquiry, *general, at, *key_count / group->span);
-        int code = directory_plan(inquirer->base.directory, &question, &inquirer->plan,
+            narrow(client, query, *general, at, *key_count / group->span);
+        int code = directory_plan(client->base.directory, &question, &client->plan,
                                   now_ns + timeout_ns, error);
         if (code != 0)
             return code;
-        take_plan(inquirer, inquiry, group->sources + at);
-        if (inquirer->plan.key_count < question.key_count)
-            *key_count = (at + inquirer->plan.key_count) * group->span;
+        take_plan(client, query, group->sources + at);
+        if (client->plan.key_count < question.key_count)
+            *key_count = (at + client->plan.key_count) * group->span;
         at += question.key_count;
     }
     return 0;
 }
 
 /* Groups without a window go first, since they bound what is worth asking of the others. */
-static int plan_groups(struct inquirer *inquirer, struct inquiry *inquiry,
+static int plan_groups(struct directory_client *client, struct source_query *query,
                        const struct address *self, struct error *error)
 {
-    struct cluster *cluster = inquirer->base.cluster;
+    struct cluster *cluster = client->base.cluster;
     uint32_t own = *self->text != '\0';
-    inquirer->shunned[0] = *self;
+    client->excluded[0] = *self;
     struct plan_question question = {
-        .id = &inquiry->id,
-        .keys = inquirer->keys,
+        .id = &query->id,
+        .keys = client->keys,
         .tiers = cluster_peer_tiers(cluster),
-        .shunned = inquirer->shunned,
-        .shunned_count =
-            own + owners_to_shun(cluster, inquirer->shunned + own, PLAN_SHUNNED - own - 1),
+        .excluded = client->excluded,
+        .excluded_count =
+            own + owners_to_exclude(cluster, client->excluded + own, PLAN_EXCLUDED - own - 1),
     };
-    uint32_t key_count = inquiry->key_count;
+    uint32_t key_count = query->key_count;
     int code = 0;
-    for (uint32_t turn = 0; code == 0 && turn < 2 * inquiry->group_count; turn++) {
-        question.with_gaps = turn >= inquiry->group_count;
-        question.group = question.with_gaps ? turn - inquiry->group_count : turn;
-        if (inquiry->groups[question.group].has_window == question.with_gaps)
-            code = plan_group(inquirer, inquiry, &question, &key_count, error);
+    for (uint32_t turn = 0; code == 0 && turn < 2 * query->group_count; turn++) {
+        question.with_gaps = turn >= query->group_count;
+        question.group = question.with_gaps ? turn - query->group_count : turn;
+        if (query->groups[question.group].has_window == question.with_gaps)
+            code = plan_group(client, query, &question, &key_count, error);
     }
     return code;
 }
 
-static void disconnect(struct inquirer *inquirer)
+static void disconnect(struct directory_client *client)
 {
-    directory_close(inquirer->base.directory);
-    inquirer->base.directory = NULL;
+    directory_close(client->base.directory);
+    client->base.directory = NULL;
 }
 
-static int connect_again(struct inquirer *inquirer, struct address *self, struct error *error)
+static int connect_again(struct directory_client *client, struct address *self, struct error *error)
 {
-    int64_t timeout_ns = (int64_t)inquirer->base.cluster->config.meta_timeout_ns;
-    disconnect(inquirer);
-    return directory_thread_connect(&inquirer->base, self,
+    int64_t timeout_ns = (int64_t)client->base.cluster->config.meta_timeout_ns;
+    disconnect(client);
+    return directory_thread_connect(&client->base, self,
                                     clock_now_ns() + MAX(timeout_ns, MIN_CONNECT_NS), error);
 }
 
 /* A connection may have broken long ago, unseen, with the directory back by now. */
-static int answer(struct inquirer *inquirer, struct inquiry *inquiry, struct address *self,
+static int answer(struct directory_client *client, struct source_query *query, struct address *self,
                   struct error *error)
 {
-    int code = plan_groups(inquirer, inquiry, self, error);
+    int code = plan_groups(client, query, self, error);
     if (code == 0 || code == -ETIMEDOUT)
         return code;
-    inquirer->up = false;
-    code = connect_again(inquirer, self, error);
-    return code ? code : plan_groups(inquirer, inquiry, self, error);
+    client->up = false;
+    code = connect_again(client, self, error);
+    return code ? code : plan_groups(client, query, self, error);
 }
 
 /* A host that listens has a publisher, whose view of the directory is the one that is reported. */
-static int64_t note_result(struct inquirer *inquirer, int code, const struct error *error)
+static int64_t note_result(struct directory_client *client, int code, const struct error *error)
 {
-    struct cluster *cluster = inquirer->base.cluster;
+    struct cluster *cluster = client->base.cluster;
     if (!cluster->config.listen)
         directory_note_state(cluster, code ? error : NULL);
-    inquirer->up = code == 0;
+    client->up = code == 0;
     if (code == 0)
         return NEVER;
-    cluster->failed_inquiries++;
-    disconnect(inquirer);
-    return clock_now_ns() + back_off(&inquirer->base.pause_ns);
+    cluster->failed_queries++;
+    disconnect(client);
+    return clock_now_ns() + back_off(&client->base.pause_ns);
 }
 
-void *inquirer_run(void *argument)
+void *directory_client_run(void *argument)
 {
-    struct inquirer *inquirer = argument;
-    struct cluster *cluster = inquirer->base.cluster;
+    struct directory_client *client = argument;
+    struct cluster *cluster = client->base.cluster;
     struct address self = {""};
     struct error error;
     int64_t retry_ns = 0;
-    TAILQ_INIT(&inquirer->jobs);
+    TAILQ_INIT(&client->jobs);
     for (bool stopping = false; !stopping;) {
         stopping = cluster->stopping;
-        inbox_deliver(&inquirer->base.inbox);
-        for (struct inquiry_job *job; (job = TAILQ_FIRST(&inquirer->jobs));) {
-            TAILQ_REMOVE(&inquirer->jobs, job, link);
-            if (inquirer->up && !cluster->stopping) {
-                retry_ns =
-                    note_result(inquirer, answer(inquirer, job->inquiry, &self, &error), &error);
-                inquirer->base.pause_ns = inquirer->up ? 0 : inquirer->base.pause_ns;
+        event_queue_deliver(&client->base.events);
+        for (struct query_job *job; (job = TAILQ_FIRST(&client->jobs));) {
+            TAILQ_REMOVE(&client->jobs, job, link);
+            if (client->up && !cluster->stopping) {
+                retry_ns = note_result(client, answer(client, job->query, &self, &error), &error);
+                client->base.pause_ns = client->up ? 0 : client->base.pause_ns;
             }
-            inbox_post(cluster->store_inbox, &job->letter, deliver_answer);
+            event_queue_post(cluster->store_events, &job->event, deliver_answer);
         }
         if (!cluster->stopping && clock_now_ns() >= retry_ns)
-            retry_ns = note_result(inquirer, connect_again(inquirer, &self, &error), &error);
-        inbox_wait(&inquirer->base.inbox, NULL, 0, cluster->stopping ? 0 : retry_ns);
+            retry_ns = note_result(client, connect_again(client, &self, &error), &error);
+        event_queue_wait(&client->base.events, NULL, 0, cluster->stopping ? 0 : retry_ns);
     }
-    disconnect(inquirer);
+    disconnect(client);
     return NULL;
 }

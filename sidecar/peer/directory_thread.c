@@ -1,4 +1,4 @@
-/* What the publisher and the inquirers have in common. */
+/* What the publisher and the directory clients have in common. */
 #include "base/log.h"
 #include "base/thread.h"
 #include "sidecar/peer/parts.h"
@@ -15,7 +15,7 @@ bool directory_thread_stop(struct directory_thread *thread, int64_t deadline_ns)
 {
     if (!thread->running)
         return true;
-    inbox_post(&thread->inbox, &thread->wake_letter, inbox_only_wake);
+    event_queue_post(&thread->events, &thread->wake_event, event_queue_only_wake);
     return thread_join_within(thread->thread, MAX(deadline_ns - clock_now_ns(), SECOND));
 }
 

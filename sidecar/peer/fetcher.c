@@ -1,5 +1,5 @@
 /*
- * Fetching parcels from one peer. A parcel goes back to the store only when nothing can land in its
+ * Fetching batches from one peer. A batch goes back to the store only when nothing can land in its
  * pages any more: after its confirmation, or after the link is closed. Its lookup may have been
  * answered long before.
  */
@@ -13,7 +13,8 @@
 #define WINDOW_BYTES (32 * MIB)
 #define LONGEST_DIAL_NS (8 * SECOND) /* it cannot be interrupted, and a stop waits 10 s */
 #define FORGET_AFTER_NS (300 * SECOND)
-#define SHUN_DIVISOR 8 /* of the timeout: after so long without a word, plans go round the peer */
+#define EXCLUDE_DIVISOR                                                                            \
+    8 /* of the timeout: after so long without a word, plans go round the peer */
 
 enum fetch_state {
     FETCH_ASKED,
@@ -22,10 +23,10 @@ enum fetch_state {
 };
 
 struct fetch {
-    struct letter letter;
+    struct event event;
     struct cluster *cluster;
     struct peer *peer;
-    struct parcel *parcel;
+    struct read_batch *batch;
     TAILQ_ENTRY(fetch) link;
     enum fetch_state state;
     struct pin pin;
@@ -35,28 +36,28 @@ struct fetch {
 
 /* ---- To and from the store ---- */
 
-static void deliver_fetch(struct letter *letter)
+static void deliver_fetch(struct event *event)
 {
-    struct fetch *fetch = CONTAINER_OF(letter, struct fetch, letter);
+    struct fetch *fetch = CONTAINER_OF(event, struct fetch, event);
     fetch->peer->wanted_ns = clock_now_ns();
     TAILQ_INSERT_TAIL(&fetch->peer->waiting, fetch, link);
 }
 
-bool fetcher_submit(struct remote *remote, struct peer *owner, struct parcel *parcel)
+bool fetcher_submit(struct remote *remote, struct peer *owner, struct read_batch *batch)
 {
     (void)remote;
     struct fetch *fetch = malloc(sizeof *fetch);
     if (!fetch)
         return false;
-    *fetch = (struct fetch){.cluster = owner->cluster, .peer = owner, .parcel = parcel};
-    inbox_post(&owner->inbox, &fetch->letter, deliver_fetch);
+    *fetch = (struct fetch){.cluster = owner->cluster, .peer = owner, .batch = batch};
+    event_queue_post(&owner->events, &fetch->event, deliver_fetch);
     return true;
 }
 
-static void deliver_end(struct letter *letter)
+static void deliver_end(struct event *event)
 {
-    struct fetch *fetch = CONTAINER_OF(letter, struct fetch, letter);
-    store_fetch_done(fetch->cluster->store, fetch->parcel);
+    struct fetch *fetch = CONTAINER_OF(event, struct fetch, event);
+    store_fetch_done(fetch->cluster->store, fetch->batch);
     free(fetch);
 }
 
@@ -65,9 +66,9 @@ static void give_back(struct peer *peer, struct fetch_list *list, struct fetch *
     TAILQ_REMOVE(list, fetch, link);
     if (list == &peer->asked) {
         peer->asked_count--;
-        peer->asked_pages -= fetch->parcel->pages;
+        peer->asked_pages -= fetch->batch->pages;
     }
-    inbox_post(peer->cluster->store_inbox, &fetch->letter, deliver_end);
+    event_queue_post(peer->cluster->store_events, &fetch->event, deliver_end);
 }
 
 static void give_all_back(struct peer *peer, struct fetch_list *list)
@@ -95,46 +96,45 @@ static void ask_more(struct peer *peer)
     int64_t now_ns = clock_now_ns();
     peer->late_at_ns = NEVER;
     for (struct fetch *fetch = TAILQ_FIRST(&peer->waiting), *next; fetch; fetch = next) {
-        const struct parcel *parcel = fetch->parcel;
+        const struct read_batch *batch = fetch->batch;
         next = TAILQ_NEXT(fetch, link);
-        if (now_ns >= parcel->deadline_ns) {
-            peer->contact.counters.late_blocks += parcel->count;
+        if (now_ns >= batch->deadline_ns) {
+            peer->contact.counters.late_blocks += batch->count;
             give_back(peer, &peer->waiting, fetch);
             continue;
         }
         if (!has_room(peer)) {
-            peer->late_at_ns = MIN(peer->late_at_ns, parcel->deadline_ns);
+            peer->late_at_ns = MIN(peer->late_at_ns, batch->deadline_ns);
             continue;
         }
         if (peer->asked_count++ == 0)
             peer->heard_ns = now_ns;
-        peer->asked_pages += parcel->pages;
+        peer->asked_pages += batch->pages;
         TAILQ_REMOVE(&peer->waiting, fetch, link);
         TAILQ_INSERT_TAIL(&peer->asked, fetch, link);
         fetch->pin.ask = ++peer->last_ask;
-        protocol_write_ask(
-            &peer->wire, fetch->pin.ask, parcel, cluster_peer_tiers(peer->cluster),
-            MIN(parcel->deadline_ns - now_ns, allowance_ns(peer, parcel->pages) / 2));
+        protocol_write_ask(&peer->wire, fetch->pin.ask, batch, cluster_peer_tiers(peer->cluster),
+                           MIN(batch->deadline_ns - now_ns, allowance_ns(peer, batch->pages) / 2));
     }
 }
 
 static int take_grant(struct peer *peer, struct fetch *fetch, struct reader *body,
                       struct error *error)
 {
-    struct parcel *parcel = fetch->parcel;
-    int granted = protocol_read_grant(body, parcel, error);
+    struct read_batch *batch = fetch->batch;
+    int granted = protocol_read_grant(body, batch, error);
     if (granted < 0)
         return granted;
     fetch->granted = (uint32_t)granted;
-    peer->contact.counters.missing_blocks += parcel->count - fetch->granted;
+    peer->contact.counters.missing_blocks += batch->count - fetch->granted;
     if (granted == 0) {
         give_back(peer, &peer->asked, fetch);
         return 0;
     }
-    const struct transfer_block *last = &parcel->transfer.blocks[granted - 1];
+    const struct transfer_block *last = &batch->transfer.blocks[granted - 1];
     fetch->state = FETCH_PULLING;
-    fetch->pull = (struct pull){parcel->transfer.extents, last->first_extent + last->extent_count};
-    return link_pull(peer->link, &fetch->pull, clock_now_ns() + allowance_ns(peer, parcel->pages),
+    fetch->pull = (struct pull){batch->transfer.extents, last->first_extent + last->extent_count};
+    return link_pull(peer->link, &fetch->pull, clock_now_ns() + allowance_ns(peer, batch->pages),
                      error);
 }
 
@@ -145,9 +145,9 @@ static int take_confirmation(struct peer *peer, struct fetch *fetch, struct read
     int code = wire_check_end(body, "a confirmation", error);
     if (code != 0)
         return code;
-    fetch->parcel->delivered = held ? fetch->granted : 0;
+    fetch->batch->delivered = held ? fetch->granted : 0;
     peer->contact.counters.lost_pins += !held;
-    contact_count(&peer->contact, fetch->parcel);
+    contact_count(&peer->contact, fetch->batch);
     peer->pause_ns = 0;
     give_back(peer, &peer->asked, fetch);
     return 0;
@@ -207,8 +207,8 @@ static int converse(struct peer *peer, struct error *error)
     int code = release_arrived(peer, error);
     if (code != 0)
         return code;
-    peer->shunned_from_ns =
-        peer->asked_count ? peer->heard_ns + allowance_ns(peer, peer->asked_pages) / SHUN_DIVISOR
+    peer->excluded_from_ns =
+        peer->asked_count ? peer->heard_ns + allowance_ns(peer, peer->asked_pages) / EXCLUDE_DIVISOR
                           : NEVER;
     wire_flush(&peer->wire, 0, error); /* a failure shows again below */
     struct frame frame;
@@ -228,7 +228,7 @@ static int dial(struct peer *peer, struct error *error)
     struct cluster *cluster = peer->cluster;
     int64_t now_ns = clock_now_ns();
     if (!peer->down)
-        peer->shunned_from_ns = now_ns + allowance_ns(peer, 0) / SHUN_DIVISOR;
+        peer->excluded_from_ns = now_ns + allowance_ns(peer, 0) / EXCLUDE_DIVISOR;
     int code =
         handshake_dial(&peer->wire, peer->contact.address.text, SERVICE_PEER, &cluster->secret,
                        now_ns + MIN(allowance_ns(peer, 0), LONGEST_DIAL_NS), error);
@@ -261,7 +261,7 @@ static void hang_up(struct peer *peer, const char *reason)
 static void fail(struct peer *peer, int code, const struct error *error)
 {
     peer->down = !peer->link || peer->asked_count > 0 || code != -ECONNRESET;
-    peer->shunned_from_ns = peer->down ? 0 : NEVER;
+    peer->excluded_from_ns = peer->down ? 0 : NEVER;
     if (peer->down) {
         if (peer->pause_ns == 0)
             log_warning("cannot fetch from %s: %s", peer->contact.address.text, error->text);
@@ -293,14 +293,14 @@ static void take_turn(struct peer *peer)
     int64_t wake_ns = peer->down ? peer->retry_ns : silent_at_ns(peer);
     if (!TAILQ_EMPTY(&peer->waiting))
         wake_ns = MIN(wake_ns, peer->late_at_ns);
-    inbox_wait(&peer->inbox, watches, COUNT_OF(watches), MIN(wake_ns, forget_at_ns(peer)));
+    event_queue_wait(&peer->events, watches, COUNT_OF(watches), MIN(wake_ns, forget_at_ns(peer)));
 }
 
 void *fetcher_run(void *argument)
 {
     struct peer *peer = argument;
     for (;;) {
-        inbox_deliver(&peer->inbox);
+        event_queue_deliver(&peer->events);
         bool stopping = peer->cluster->stopping;
         if (!stopping && clock_now_ns() < forget_at_ns(peer)) {
             take_turn(peer);
@@ -310,6 +310,6 @@ void *fetcher_run(void *argument)
         give_all_back(peer, &peer->waiting);
         if (owners_remove(peer))
             return NULL;
-        inbox_wait(&peer->inbox, NULL, 0, clock_now_ns() + 10 * MILLISECOND);
+        event_queue_wait(&peer->events, NULL, 0, clock_now_ns() + 10 * MILLISECOND);
     }
 }

@@ -40,17 +40,17 @@ int link_accept(struct link **link, struct nics *nics, struct wire *wire, int64_
     return open_link(link, nics, wire, rdma_accept, deadline_ns, error);
 }
 
-int link_check_pages(uint64_t lent, uint64_t wanted, struct error *error)
+int link_check_pages(uint64_t sent, uint64_t wanted, struct error *error)
 {
-    if (lent != wanted)
-        return FAIL(error, EPROTO, "it lent %" PRIu64 " pages in place of %" PRIu64, lent, wanted);
+    if (sent != wanted)
+        return FAIL(error, EPROTO, "it sent %" PRIu64 " pages in place of %" PRIu64, sent, wanted);
     return 0;
 }
 
-int link_lend(struct link *link, const struct extent *extents, uint32_t extent_count,
+int link_send(struct link *link, const struct extent *extents, uint32_t extent_count,
               int64_t deadline_ns, struct error *error)
 {
-    return link->transport->lend(link, extents, extent_count, deadline_ns, error);
+    return link->transport->send(link, extents, extent_count, deadline_ns, error);
 }
 
 int link_pull(struct link *link, struct pull *pull, int64_t deadline_ns, struct error *error)

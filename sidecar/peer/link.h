@@ -3,7 +3,7 @@
  * reaches the other, and else over their TCP connection, with checksums.
  *
  * A link belongs to one wire and to that wire's thread. The two sides make their calls in the same
- * order: each link_lend() is met by one link_pull(). After any error, close the link and the wire.
+ * order: each link_send() is met by one link_pull(). After any error, close the link and the wire.
  */
 #pragma once
 
@@ -61,11 +61,11 @@ int link_accept(struct link **link, struct nics *nics, struct wire *wire, int64_
  * The owner: sends the pages' bytes, or what it takes to read them. They may be read at any time
  * afterwards, so only the pin's confirmation shows that they were still the right ones.
  */
-int link_lend(struct link *link, const struct extent *extents, uint32_t extent_count,
+int link_send(struct link *link, const struct extent *extents, uint32_t extent_count,
               int64_t deadline_ns, struct error *error);
 
 /*
- * The requester: takes what link_lend() sent, which must be exactly as many pages. It may return
+ * The requester: takes what link_send() sent, which must be exactly as many pages. It may return
  * before they have arrived; any number of pulls may be under way.
  */
 int link_pull(struct link *link, struct pull *pull, int64_t deadline_ns, struct error *error);

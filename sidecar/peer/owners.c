@@ -20,7 +20,7 @@ static struct peer *create(struct cluster *cluster, const struct address *addres
         return NULL;
     *peer = (struct peer){.contact.address = *address,
                           .cluster = cluster,
-                          .shunned_from_ns = NEVER,
+                          .excluded_from_ns = NEVER,
                           .socket_fd = -1,
                           .wire.fd = -1,
                           .wanted_ns = clock_now_ns()};
@@ -28,10 +28,10 @@ static struct peer *create(struct cluster *cluster, const struct address *addres
     TAILQ_INIT(&peer->asked);
     struct error error;
     pthread_t thread;
-    if (inbox_open(&peer->inbox, &error) != 0 ||
+    if (event_queue_open(&peer->events, &error) != 0 ||
         thread_start(&thread, "fetcher", fetcher_run, peer, &error) != 0) {
         log_warning("cannot fetch from %s: %s", address->text, error.text);
-        inbox_close(&peer->inbox);
+        event_queue_close(&peer->events);
         free(peer);
         return NULL;
     }
@@ -51,41 +51,42 @@ static struct peer *hold(struct cluster *cluster, const struct address *address)
     }
     struct peer *peer = contact ? peer_of(contact) : create(cluster, address);
     if (peer)
-        peer->inquiries++;
+        peer->queries++;
     pthread_mutex_unlock(&cluster->lock);
     return peer;
 }
 
-uint8_t owners_add(struct cluster *cluster, struct inquiry *inquiry, const struct address *address)
+uint8_t owners_add(struct cluster *cluster, struct source_query *query,
+                   const struct address *address)
 {
     uint8_t at = 0;
-    while (at < inquiry->owner_count &&
-           strcmp(inquiry->owners[at]->contact.address.text, address->text) != 0)
+    while (at < query->owner_count &&
+           strcmp(query->owners[at]->contact.address.text, address->text) != 0)
         at++;
-    if (at == inquiry->owner_count) {
-        if (at == INQUIRY_OWNERS || !(inquiry->owners[at] = hold(cluster, address)))
+    if (at == query->owner_count) {
+        if (at == QUERY_OWNERS || !(query->owners[at] = hold(cluster, address)))
             return 0;
-        inquiry->owner_count++;
+        query->owner_count++;
     }
     return at + 1;
 }
 
-void owners_forget(struct remote *remote, const struct inquiry *inquiry)
+void owners_forget(struct remote *remote, const struct source_query *query)
 {
     (void)remote;
-    for (uint32_t i = 0; i < inquiry->owner_count; i++)
-        inquiry->owners[i]->inquiries--;
+    for (uint32_t i = 0; i < query->owner_count; i++)
+        query->owners[i]->queries--;
 }
 
-uint32_t owners_to_shun(struct cluster *cluster, struct address *shunned, uint32_t most)
+uint32_t owners_to_exclude(struct cluster *cluster, struct address *excluded, uint32_t most)
 {
     uint32_t count = 0;
     int64_t now_ns = clock_now_ns();
     struct contact *contact;
     pthread_mutex_lock(&cluster->lock);
     TAILQ_FOREACH (contact, &cluster->owners, link) {
-        if (count < most && now_ns >= peer_of(contact)->shunned_from_ns)
-            shunned[count++] = contact->address;
+        if (count < most && now_ns >= peer_of(contact)->excluded_from_ns)
+            excluded[count++] = contact->address;
     }
     pthread_mutex_unlock(&cluster->lock);
     return count;
@@ -104,11 +105,11 @@ bool owners_remove(struct peer *peer)
 {
     struct cluster *cluster = peer->cluster;
     pthread_mutex_lock(&cluster->lock);
-    /* In this order: whoever posts a parcel names the peer until after that. */
-    bool unused = peer->inquiries == 0 && inbox_is_empty(&peer->inbox);
+    /* In this order: whoever posts a batch names the peer until after that. */
+    bool unused = peer->queries == 0 && event_queue_is_empty(&peer->events);
     if (unused) {
         TAILQ_REMOVE(&cluster->owners, &peer->contact, link);
-        inbox_close(&peer->inbox);
+        event_queue_close(&peer->events);
         free(peer);
         if (--cluster->owner_count == 0)
             pthread_cond_signal(&cluster->owners_emptied);
@@ -123,7 +124,7 @@ bool owners_stop(struct cluster *cluster, int64_t deadline_ns)
     pthread_mutex_lock(&cluster->lock);
     TAILQ_FOREACH (contact, &cluster->owners, link) {
         struct peer *peer = peer_of(contact);
-        inbox_post(&peer->inbox, &peer->wake_letter, inbox_only_wake);
+        event_queue_post(&peer->events, &peer->wake_event, event_queue_only_wake);
         if (peer->socket_fd >= 0)
             shutdown(peer->socket_fd, SHUT_RDWR);
     }

@@ -1,6 +1,6 @@
 /*
  * The peers that this host fetches from. Each has a thread, a queue and a back-off of its own. It
- * is made when a plan first names it, and goes when no inquiry has named it for some minutes.
+ * is made when a plan first names it, and goes when no query has named it for some minutes.
  */
 #pragma once
 
@@ -9,13 +9,13 @@
 TAILQ_HEAD(fetch_list, fetch);
 
 struct peer {
-    struct inbox inbox;
+    struct event_queue events;
     struct contact contact;
     struct cluster *cluster;
-    struct letter wake_letter;
-    _Atomic uint32_t inquiries; /* that name it; it rises from 0 only under the cluster's lock */
-    _Atomic int64_t shunned_from_ns; /* it is down, or has kept us waiting, from then on */
-    int socket_fd;                   /* under the cluster's lock */
+    struct event wake_event;
+    _Atomic uint32_t queries; /* that name it; it rises from 0 only under the cluster's lock */
+    _Atomic int64_t excluded_from_ns; /* it is down, or has kept us waiting, from then on */
+    int socket_fd;                    /* under the cluster's lock */
 
     /* Its thread's own. */
     struct wire wire;
@@ -30,15 +30,16 @@ struct peer {
     int64_t retry_ns, pause_ns;
 };
 
-/* ---- For an inquirer ---- */
+/* ---- For a directory client ---- */
 
-/* Returns 1 + its place among the inquiry's owners, or 0 if it cannot have one. */
-uint8_t owners_add(struct cluster *cluster, struct inquiry *inquiry, const struct address *address);
+/* Returns 1 + its place among the query's owners, or 0 if it cannot have one. */
+uint8_t owners_add(struct cluster *cluster, struct source_query *query,
+                   const struct address *address);
 
 /* Those that are silent or down. Returns how many. */
-uint32_t owners_to_shun(struct cluster *cluster, struct address *shunned, uint32_t most);
+uint32_t owners_to_exclude(struct cluster *cluster, struct address *excluded, uint32_t most);
 
-/* ---- For the main thread, once the inquirers have stopped ---- */
+/* ---- For the main thread, once the directory clients have stopped ---- */
 
 bool owners_stop(struct cluster *cluster, int64_t deadline_ns);
 
@@ -49,5 +50,5 @@ void *fetcher_run(void *peer);
 /* So that a stop can end whatever the thread is waiting for. -1 before the socket is closed. */
 void owners_show_socket(struct peer *peer, int socket_fd);
 
-/* Frees it, unless an inquiry names it or a parcel is on its way to it. */
+/* Frees it, unless a query names it or a batch is on its way to it. */
 bool owners_remove(struct peer *peer);

@@ -8,7 +8,7 @@
 #include "sidecar/peer/dirty.h"
 #include "sidecar/peer/protocol.h"
 
-#define INQUIRERS 2
+#define DIRECTORY_CLIENTS 2
 #define MAX_PEERS 4096 /* in each direction */
 #define PUBLISHED_AT_ONCE 1024
 /* Trying pairs of cards that cannot reach each other is slow. */
@@ -43,11 +43,11 @@ TAILQ_HEAD(contact_list, contact);
 /* ---- A thread with a connection to the directory ---- */
 
 struct directory_thread {
-    struct inbox inbox;
+    struct event_queue events;
     struct cluster *cluster;
     pthread_t thread;
     bool running;
-    struct letter wake_letter;
+    struct event wake_event;
     struct directory *directory;
     int64_t pause_ns; /* before the next try to connect */
 };
@@ -59,21 +59,21 @@ struct publisher {
     _Atomic uint64_t epochs, updates;
     _Atomic uint64_t settled; /* the marks before this position have had their effect */
 
-    /* The control thread's, from `letter` until `done`. */
-    struct letter letter;
+    /* The control thread's, from `event` until `done`. */
+    struct event event;
     sem_t done;
     struct directory_update batch[PUBLISHED_AT_ONCE];
     uint32_t batch_count;
     bool from_start, has_more;
 };
 
-struct inquirer {
+struct directory_client {
     struct directory_thread base;
     _Atomic bool up;
     _Atomic uint32_t waiting;
-    TAILQ_HEAD(, inquiry_job) jobs;
+    TAILQ_HEAD(, query_job) jobs;
     struct key keys[PLAN_KEYS];
-    struct address shunned[PLAN_SHUNNED];
+    struct address excluded[PLAN_EXCLUDED];
     struct plan plan;
 };
 
@@ -81,7 +81,7 @@ struct inquirer {
 
 struct cluster {
     struct publisher publisher;
-    struct inquirer inquirers[INQUIRERS];
+    struct directory_client directory_clients[DIRECTORY_CLIENTS];
     struct remote remote;
     struct cluster_config config;
     uint64_t boot_id;
@@ -90,14 +90,14 @@ struct cluster {
     struct nics *nics;
     struct net_server server;
     struct store *store;
-    struct inbox *store_inbox;
+    struct event_queue *store_events;
     _Atomic bool stopping;
-    _Atomic uint64_t last_pin, failed_inquiries;
+    _Atomic uint64_t last_pin, failed_queries;
 
     /* The control thread never takes it. */
     pthread_mutex_t lock;
     pthread_cond_t owners_emptied;
-    struct contact_list owners, borrowers;
+    struct contact_list owners, requesters;
     uint32_t owner_count;
     struct address_parts advertised; /* a wildcard until it is known */
     struct error directory_problem;  /* empty while there is none */
@@ -119,8 +119,8 @@ int64_t back_off(int64_t *pause_ns);
 void contact_describe(struct cluster *cluster, struct contact *contact, const struct link *link,
                       const char *problem);
 
-/* Counts the delivered blocks of a parcel as moved. */
-void contact_count(struct contact *contact, const struct parcel *parcel);
+/* Counts the delivered blocks of a batch as moved. */
+void contact_count(struct contact *contact, const struct read_batch *batch);
 
 /* ---- directory_thread.c ---- */
 
@@ -138,15 +138,15 @@ void directory_note_state(struct cluster *cluster, const struct error *problem);
 /* ---- What cluster.c hands to threads, the store and the server ---- */
 
 void *publisher_run(void *publisher);
-void *inquirer_run(void *inquirer);
+void *directory_client_run(void *client);
 
 /* These are calls of the store's `struct remote`. */
-bool inquirer_is_reachable(struct remote *remote);
-bool inquirer_submit(struct remote *remote, struct inquiry *inquiry);
-void owners_forget(struct remote *remote, const struct inquiry *inquiry);
-bool fetcher_submit(struct remote *remote, struct peer *owner, struct parcel *parcel);
-void lender_lent(struct remote *remote, struct loan *loan);
-void lender_settled(struct remote *remote, struct loan *loan);
+bool directory_client_is_reachable(struct remote *remote);
+bool directory_client_submit(struct remote *remote, struct source_query *query);
+void owners_forget(struct remote *remote, const struct source_query *query);
+bool fetcher_submit(struct remote *remote, struct peer *owner, struct read_batch *batch);
+void peer_server_read_ready(struct remote *remote, struct remote_read *read);
+void peer_server_read_freed(struct remote *remote, struct remote_read *read);
 
 /* The server's function for a connection. */
-int lender_serve(void *cluster, struct wire *wire, const char *who, struct error *error);
+int peer_server_serve(void *cluster, struct wire *wire, const char *who, struct error *error);

@@ -12,7 +12,7 @@ struct granted_block {
 };
 
 _Static_assert(64 + MAX_GROUPS * (8 + sizeof(struct segment_list)) +
-                       PARCEL_BLOCKS * sizeof(struct granted_block) <=
+                       READ_BATCH_BLOCKS * sizeof(struct granted_block) <=
                    MAX_PEER_FRAME_BYTES,
                "the largest ask and grant fit a frame");
 
@@ -21,38 +21,39 @@ static size_t listed_bytes(const struct segment_list *list)
     return offsetof(struct segment_list, runs) + list->run_count * sizeof *list->runs;
 }
 
-void protocol_write_ask(struct wire *wire, uint64_t ask, const struct parcel *parcel, uint8_t tiers,
-                        int64_t patience_ns)
+void protocol_write_ask(struct wire *wire, uint64_t ask, const struct read_batch *batch,
+                        uint8_t tiers, int64_t timeout_ns)
 {
     struct writer *body = wire_begin(wire, FRAME_ASK);
     uint64_t groups = 0;
     for (uint32_t g = 0; g < MAX_GROUPS; g++)
-        groups |= (uint64_t)(parcel->shapes[g].segments != NULL) << g;
+        groups |= (uint64_t)(batch->shapes[g].segments != NULL) << g;
     write_u64(body, ask);
-    write_u64(body, (uint64_t)patience_ns);
+    write_u64(body, (uint64_t)timeout_ns);
     write_u32(body, tiers);
-    write_u32(body, parcel->count);
-    write_bytes(body, &parcel->id, sizeof parcel->id);
+    write_u32(body, batch->count);
+    write_bytes(body, &batch->id, sizeof batch->id);
     write_u64(body, groups);
-    for (const struct block_shape *at = parcel->shapes; at < parcel->shapes + MAX_GROUPS; at++) {
+    for (const struct block_shape *at = batch->shapes; at < batch->shapes + MAX_GROUPS; at++) {
         if (at->segments) {
             write_u32(body, at->pages);
             write_bytes(body, at->segments, listed_bytes(at->segments));
         }
     }
-    for (uint32_t i = 0; i < parcel->count; i++) {
-        write_bytes(body, &parcel->blocks[i].key, sizeof(struct key));
-        write_u32(body, parcel->blocks[i].group);
+    for (uint32_t i = 0; i < batch->count; i++) {
+        write_bytes(body, &batch->blocks[i].key, sizeof(struct key));
+        write_u32(body, batch->blocks[i].group);
     }
     wire_end(wire);
 }
 
-static int read_shape(struct reader *body, struct loan *loan, uint32_t g, struct error *error)
+static int read_shape(struct reader *body, struct remote_read *read, uint32_t g,
+                      struct error *error)
 {
-    struct segment_list *list = loan->segments[g] = calloc(1, sizeof *list);
+    struct segment_list *list = read->segments[g] = calloc(1, sizeof *list);
     if (!list)
         return FAIL_MEMORY(error);
-    loan->parcel.shapes[g] = (struct block_shape){read_u32(body), list};
+    read->batch.shapes[g] = (struct block_shape){read_u32(body), list};
     read_bytes(body, list, offsetof(struct segment_list, runs));
     if (list->run_count > LISTED_SEGMENT_RUNS)
         return FAIL(error, EPROTO, "it listed %u runs of segments", list->run_count);
@@ -60,37 +61,37 @@ static int read_shape(struct reader *body, struct loan *loan, uint32_t g, struct
     return 0;
 }
 
-int protocol_read_ask(struct reader *body, uint64_t *ask, struct loan *loan, int64_t *patience_ns,
-                      struct error *error)
+int protocol_read_ask(struct reader *body, uint64_t *ask, struct remote_read *read,
+                      int64_t *timeout_ns, struct error *error)
 {
-    struct parcel *parcel = &loan->parcel;
+    struct read_batch *batch = &read->batch;
     *ask = read_u64(body);
-    *patience_ns = (int64_t)(read_u64(body) & INT64_MAX);
-    loan->tiers = read_u32(body) & ANY_TIER;
-    parcel->count = read_u32(body);
-    if (parcel->count > PARCEL_BLOCKS)
-        return FAIL(error, EPROTO, "it asked for %u blocks at once", parcel->count);
-    read_bytes(body, &parcel->id, sizeof parcel->id);
+    *timeout_ns = (int64_t)(read_u64(body) & INT64_MAX);
+    read->tiers = read_u32(body) & ANY_TIER;
+    batch->count = read_u32(body);
+    if (batch->count > READ_BATCH_BLOCKS)
+        return FAIL(error, EPROTO, "it asked for %u blocks at once", batch->count);
+    read_bytes(body, &batch->id, sizeof batch->id);
     uint64_t groups = read_u64(body);
     for (uint32_t g = 0; g < MAX_GROUPS; g++) {
-        int code = groups >> g & 1 ? read_shape(body, loan, g, error) : 0;
+        int code = groups >> g & 1 ? read_shape(body, read, g, error) : 0;
         if (code != 0)
             return code;
     }
-    for (struct parcel_block *at = parcel->blocks; at < parcel->blocks + parcel->count; at++) {
+    for (struct batch_block *at = batch->blocks; at < batch->blocks + batch->count; at++) {
         read_bytes(body, &at->key, sizeof at->key);
         at->group = read_u32(body);
-        if (at->group >= MAX_GROUPS || !loan->segments[at->group])
+        if (at->group >= MAX_GROUPS || !read->segments[at->group])
             return FAIL(error, EPROTO, "it asked for group %u without its sizes", at->group);
-        parcel->pages += parcel->shapes[at->group].pages;
+        batch->pages += batch->shapes[at->group].pages;
     }
     return wire_check_end(body, "an ask", error);
 }
 
-static struct granted_block describe(const struct parcel *parcel, uint32_t i)
+static struct granted_block describe(const struct read_batch *batch, uint32_t i)
 {
-    const struct parcel_block *block = &parcel->blocks[i];
-    const struct block_shape *shape = &parcel->shapes[block->group];
+    const struct batch_block *block = &batch->blocks[i];
+    const struct block_shape *shape = &batch->shapes[block->group];
     return (struct granted_block){block->key,
                                   block->group,
                                   block->tier,
@@ -99,18 +100,18 @@ static struct granted_block describe(const struct parcel *parcel, uint32_t i)
                                   shape->segments->digest};
 }
 
-void protocol_write_grant(struct wire *wire, struct pin pin, const struct parcel *parcel)
+void protocol_write_grant(struct wire *wire, struct pin pin, const struct read_batch *batch)
 {
     struct writer *body = wire_begin(wire, FRAME_GRANT);
     write_bytes(body, &pin, sizeof pin);
-    write_bytes(body, &parcel->id, sizeof parcel->id);
-    write_u32(body, parcel->delivered);
-    for (uint32_t i = 0; i < parcel->delivered; i++) {
-        struct granted_block granted = describe(parcel, i);
+    write_bytes(body, &batch->id, sizeof batch->id);
+    write_u32(body, batch->delivered);
+    for (uint32_t i = 0; i < batch->delivered; i++) {
+        struct granted_block granted = describe(batch, i);
         write_bytes(body, &granted, sizeof granted);
     }
-    for (uint32_t i = parcel->delivered; i < parcel->count; i++)
-        write_bytes(body, &(uint8_t){parcel->blocks[i].lacking}, 1);
+    for (uint32_t i = batch->delivered; i < batch->count; i++)
+        write_bytes(body, &(uint8_t){batch->blocks[i].lacking}, 1);
     wire_end(wire);
 }
 
@@ -130,29 +131,29 @@ static int check_block(const struct granted_block *granted, const struct granted
     return 0;
 }
 
-int protocol_read_grant(struct reader *body, struct parcel *parcel, struct error *error)
+int protocol_read_grant(struct reader *body, struct read_batch *batch, struct error *error)
 {
     struct namespace_id id;
     read_bytes(body, &id, sizeof id);
     uint32_t count = read_u32(body);
-    if (!namespace_id_equal(&id, &parcel->id))
+    if (!namespace_id_equal(&id, &batch->id))
         return FAIL(error, EPROTO, "it granted blocks of another namespace");
-    if (count > parcel->count)
+    if (count > batch->count)
         return FAIL(error, EPROTO, "it granted %u blocks where %u were asked for", count,
-                    parcel->count);
+                    batch->count);
     for (uint32_t i = 0; i < count; i++) {
         struct granted_block granted;
-        struct granted_block expected = describe(parcel, i);
+        struct granted_block expected = describe(batch, i);
         read_bytes(body, &granted, sizeof granted);
         int code = check_block(&granted, &expected, error);
         if (code != 0)
             return code;
-        parcel->blocks[i].tier = granted.tier;
+        batch->blocks[i].tier = granted.tier;
     }
-    for (uint32_t i = count; i < parcel->count; i++) {
+    for (uint32_t i = count; i < batch->count; i++) {
         uint8_t lacking;
         read_bytes(body, &lacking, 1);
-        parcel->blocks[i].lacking = lacking;
+        batch->blocks[i].lacking = lacking;
     }
     int code = wire_check_end(body, "a grant", error);
     return code ? code : (int)count;

@@ -1,6 +1,6 @@
 /*
  * What two sidecars say after the handshake and the choice of a link. One dials to fetch, and the
- * other lends. For each parcel, with many under way at once:
+ * other serves. For each batch, with many under way at once:
  *
  *   ask      the namespace, the sizes that the requester expects, and the keys
  *   grant    the leading blocks that the owner has pinned, what it knows of their sizes, and which
@@ -31,20 +31,20 @@ struct pin {
     uint64_t number; /* never reused in one boot */
 };
 
-void protocol_write_ask(struct wire *wire, uint64_t ask, const struct parcel *parcel, uint8_t tiers,
-                        int64_t patience_ns);
+void protocol_write_ask(struct wire *wire, uint64_t ask, const struct read_batch *batch,
+                        uint8_t tiers, int64_t timeout_ns);
 
-/* Into a zeroed loan. Even after an error, the caller frees the loan's `segments`. */
-int protocol_read_ask(struct reader *body, uint64_t *ask, struct loan *loan, int64_t *patience_ns,
-                      struct error *error);
+/* Into a zeroed remote read. Even after an error, the caller frees the remote read's `segments`. */
+int protocol_read_ask(struct reader *body, uint64_t *ask, struct remote_read *read,
+                      int64_t *timeout_ns, struct error *error);
 
-void protocol_write_grant(struct wire *wire, struct pin pin, const struct parcel *parcel);
+void protocol_write_grant(struct wire *wire, struct pin pin, const struct read_batch *batch);
 
 /*
- * Reads what follows the pin, and notes each block's tier in the parcel. Returns how many blocks
+ * Reads what follows the pin, and notes each block's tier in the batch. Returns how many blocks
  * were granted, or -EPROTO unless they are the leading ones asked for, of the sizes expected.
  */
-int protocol_read_grant(struct reader *body, struct parcel *parcel, struct error *error);
+int protocol_read_grant(struct reader *body, struct read_batch *batch, struct error *error);
 
 /* The time that a transfer may take, where a small one may take `timeout_ns`. */
 static inline int64_t protocol_allowance_ns(uint64_t timeout_ns, uint64_t pages)

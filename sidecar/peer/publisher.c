@@ -20,9 +20,9 @@ static struct block_name name_of(const struct directory_update *update)
     return (struct block_name){&update->id, update->group, update->key};
 }
 
-static void deliver_reading(struct letter *letter)
+static void deliver_reading(struct event *event)
 {
-    struct publisher *publisher = CONTAINER_OF(letter, struct publisher, letter);
+    struct publisher *publisher = CONTAINER_OF(event, struct publisher, event);
     for (uint32_t i = 0; i < publisher->batch_count; i++) {
         struct block_name name = name_of(&publisher->batch[i]);
         publisher->batch[i].tiers = store_tiers_of(publisher->base.cluster->store, &name);
@@ -30,9 +30,9 @@ static void deliver_reading(struct letter *letter)
     sem_post(&publisher->done);
 }
 
-static void deliver_hints(struct letter *letter)
+static void deliver_hints(struct event *event)
 {
-    struct publisher *publisher = CONTAINER_OF(letter, struct publisher, letter);
+    struct publisher *publisher = CONTAINER_OF(event, struct publisher, event);
     for (uint32_t i = 0; i < publisher->batch_count; i++) {
         struct block_name name = name_of(&publisher->batch[i]);
         if (publisher->batch[i].reclaimable)
@@ -41,9 +41,9 @@ static void deliver_hints(struct letter *letter)
     sem_post(&publisher->done);
 }
 
-static void deliver_announcing(struct letter *letter)
+static void deliver_announcing(struct event *event)
 {
-    struct publisher *publisher = CONTAINER_OF(letter, struct publisher, letter);
+    struct publisher *publisher = CONTAINER_OF(event, struct publisher, event);
     publisher->has_more = store_announce(publisher->base.cluster->store, publisher->from_start);
     publisher->from_start = false;
     sem_post(&publisher->done);
@@ -52,9 +52,9 @@ static void deliver_announcing(struct letter *letter)
 /* ---- On its own ---- */
 
 /* While the control thread is stuck, so is this one: the epoch dies, and peers stay away. */
-static void ask_store(struct publisher *publisher, void (*deliver)(struct letter *))
+static void ask_store(struct publisher *publisher, void (*deliver)(struct event *))
 {
-    inbox_post(publisher->base.cluster->store_inbox, &publisher->letter, deliver);
+    event_queue_post(publisher->base.cluster->store_events, &publisher->event, deliver);
     while (sem_wait(&publisher->done) != 0)
         continue;
 }
@@ -107,9 +107,9 @@ static int64_t refill_some(struct publisher *publisher, int64_t due_ns, uint64_t
 
 static void sleep_until(struct publisher *publisher, int64_t wake_ns)
 {
-    struct inbox *inbox = &publisher->base.inbox;
-    doorbell_sidecar_sleeps(&inbox->reader_sleeps, true);
-    inbox_wait(inbox, NULL, 0, dirty_count(&publisher->dirty) > 0 ? 0 : wake_ns);
+    struct event_queue *events = &publisher->base.events;
+    doorbell_sidecar_sleeps(&events->reader_sleeps, true);
+    event_queue_wait(events, NULL, 0, dirty_count(&publisher->dirty) > 0 ? 0 : wake_ns);
 }
 
 static int begin_epoch(struct publisher *publisher, struct error *error)

@@ -11,15 +11,15 @@ void contact_describe(struct cluster *cluster, struct contact *contact, const st
     pthread_mutex_unlock(&cluster->lock);
 }
 
-void contact_count(struct contact *contact, const struct parcel *parcel)
+void contact_count(struct contact *contact, const struct read_batch *batch)
 {
     uint64_t on_ssd = 0;
     uint64_t pages = 0;
-    for (uint32_t i = 0; i < parcel->delivered; i++) {
-        on_ssd += parcel->blocks[i].tier == ON_SSD;
-        pages += parcel->shapes[parcel->blocks[i].group].pages;
+    for (uint32_t i = 0; i < batch->delivered; i++) {
+        on_ssd += batch->blocks[i].tier == ON_SSD;
+        pages += batch->shapes[batch->blocks[i].group].pages;
     }
-    contact->counters.ram_blocks += parcel->delivered - on_ssd;
+    contact->counters.ram_blocks += batch->delivered - on_ssd;
     contact->counters.ssd_blocks += on_ssd;
     contact->counters.moved_bytes += pages * PAGE_BYTES;
 }
@@ -40,9 +40,9 @@ static json_t *describe_contact(const struct contact *contact, const char *role,
 
 static const char *state_of(const struct peer *peer)
 {
-    int64_t shunned_from_ns = peer->shunned_from_ns;
-    if (clock_now_ns() >= shunned_from_ns)
-        return shunned_from_ns ? "silent" : "down";
+    int64_t excluded_from_ns = peer->excluded_from_ns;
+    if (clock_now_ns() >= excluded_from_ns)
+        return excluded_from_ns ? "silent" : "down";
     return peer->contact.transport ? "up" : "idle";
 }
 
@@ -57,7 +57,7 @@ json_t *cluster_report_peers(struct cluster *cluster)
         const char *state = state_of(CONTAINER_OF(contact, struct peer, contact));
         json_array_append_new(peers, describe_contact(contact, "owner", state));
     }
-    TAILQ_FOREACH (contact, &cluster->borrowers, link)
+    TAILQ_FOREACH (contact, &cluster->requesters, link)
         json_array_append_new(peers, describe_contact(contact, "borrower", "up"));
     pthread_mutex_unlock(&cluster->lock);
     return peers;
@@ -80,12 +80,12 @@ json_t *cluster_report(struct cluster *cluster, json_t *problems)
     json_put_text(object, "address", cluster->config.listen ? self.text : NULL);
     json_put_text(object, "directory", cluster->location.shown);
     json_object_set_new(object, "asks_directory",
-                        json_boolean(inquirer_is_reachable(&cluster->remote)));
+                        json_boolean(directory_client_is_reachable(&cluster->remote)));
     json_object_set_new(object, "refilling", json_boolean(publisher->refilling));
     json_put_count(object, "epochs", publisher->epochs);
     json_put_count(object, "published_updates", publisher->updates);
     json_put_count(object, "unpublished_updates", dirty_count(&publisher->dirty));
-    json_put_count(object, "failed_inquiries", cluster->failed_inquiries);
+    json_put_count(object, "failed_inquiries", cluster->failed_queries);
     json_put_count(object, "closed_connections", cluster->server.failures);
     json_object_set_new(object, "nics", nics_report(cluster->nics));
     return object;

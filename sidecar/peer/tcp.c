@@ -46,8 +46,8 @@ static void hash_piece(XXH3_state_t *hash, const struct piece *piece)
         XXH3_64bits_update(hash, piece->parts[i].iov_base, piece->parts[i].iov_len);
 }
 
-static int lend(struct link *link, const struct extent *extents, uint32_t extent_count,
-                int64_t deadline_ns, struct error *error)
+static int send_pages(struct link *link, const struct extent *extents, uint32_t extent_count,
+                      int64_t deadline_ns, struct error *error)
 {
     struct cutter cutter = {link->pool->pages, extents, 0, extents_pages(extents, extent_count)};
     write_u64(wire_begin(link->wire, FRAME_BYTES), cutter.pages_left);
@@ -75,9 +75,9 @@ static int expect_pages(struct wire *wire, uint64_t pages, int64_t deadline_ns, 
     int code = wire_expect(wire, FRAME_BYTES, &body, sizeof pages, deadline_ns, error);
     if (code != 0)
         return code;
-    uint64_t lent = read_u64(&body);
+    uint64_t sent = read_u64(&body);
     code = wire_check_end(&body, "a count of pages", error);
-    return code ? code : link_check_pages(lent, pages, error);
+    return code ? code : link_check_pages(sent, pages, error);
 }
 
 static int pull(struct link *link, struct pull *pull, int64_t deadline_ns, struct error *error)
@@ -112,4 +112,4 @@ static int pull(struct link *link, struct pull *pull, int64_t deadline_ns, struc
 }
 
 /* A pull has ended when it returns, so nothing is ever under way. */
-const struct transport tcp_transport = {.name = "tcp", .lend = lend, .pull = pull};
+const struct transport tcp_transport = {.name = "tcp", .send = send_pages, .pull = pull};

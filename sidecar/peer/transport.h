@@ -21,8 +21,9 @@ enum link_frame {
     /* Over TCP: u64 pages. Their bytes follow outside any frame, and then their XXH3 as a u64. */
     FRAME_BYTES,
     /*
-     * Over RDMA: u64 pages from here to the end of the loan; then places, each a u64 address, u32
-     * pages, and a u32 key for each pair of cards. A long list goes on in further frames.
+     * Over RDMA: u64 pages from here to the end of the remote read; then places, each a u64
+     * address, u32 pages, and a u32 key for each pair of cards. A long list goes on in further
+     * frames.
      */
     FRAME_PLACES,
 };
@@ -30,7 +31,7 @@ enum link_frame {
 /* `advance` and `close` may be NULL. */
 struct transport {
     const char *name;
-    int (*lend)(struct link *link, const struct extent *extents, uint32_t extent_count,
+    int (*send)(struct link *link, const struct extent *extents, uint32_t extent_count,
                 int64_t deadline_ns, struct error *error);
     int (*pull)(struct link *link, struct pull *pull, int64_t deadline_ns, struct error *error);
     int (*advance)(struct link *link, struct error *error);
@@ -69,5 +70,5 @@ static inline uint64_t extents_pages(const struct extent *extents, uint32_t coun
     return pages;
 }
 
-/* -EPROTO unless the owner lends as many pages as the requester wants. */
-int link_check_pages(uint64_t lent, uint64_t wanted, struct error *error);
+/* -EPROTO unless the owner sends as many pages as the requester wants. */
+int link_check_pages(uint64_t sent, uint64_t wanted, struct error *error);

@@ -58,7 +58,7 @@ struct client {
 
     /* Between the connection's thread and the control thread. */
     struct control *control;
-    struct letter letter;
+    struct event event;
     sem_t answered;
     bool refused;
     int code; /* why it was refused or closed, with `reason` */

@@ -20,9 +20,9 @@ static int watch_doorbell(struct control *control, int event_fd, struct error *e
     return 0;
 }
 
-static void ask(struct client *client, void (*deliver)(struct letter *))
+static void ask(struct client *client, void (*deliver)(struct event *))
 {
-    inbox_post(&client->control->inbox, &client->letter, deliver);
+    event_queue_post(&client->control->events, &client->event, deliver);
     while (sem_wait(&client->answered) != 0)
         continue;
 }
@@ -45,9 +45,9 @@ static int admit(struct control *control, struct client *client, struct error *e
     return 0;
 }
 
-static void deliver_join(struct letter *letter)
+static void deliver_join(struct event *event)
 {
-    struct client *client = CONTAINER_OF(letter, struct client, letter);
+    struct client *client = CONTAINER_OF(event, struct client, event);
     client->code = admit(client->control, client, &client->reason);
     client->refused = client->code != 0;
     sem_post(&client->answered);
@@ -60,9 +60,9 @@ int control_join(struct control *control, struct client *client)
     return client->refused ? client->code : 0;
 }
 
-static void deliver_leave(struct letter *letter)
+static void deliver_leave(struct event *event)
 {
-    struct client *client = CONTAINER_OF(letter, struct client, letter);
+    struct client *client = CONTAINER_OF(event, struct client, event);
     client->closing = client->leaving = true;
     client->control->waiting_until_ns = 0; /* its lookups need wait no longer */
 }
@@ -112,7 +112,7 @@ static bool has_work(struct control *control)
         if (!client->closing && ring_peek(&client->submissions) != RING_EMPTY)
             return true;
     }
-    return !inbox_is_empty(&control->inbox);
+    return !event_queue_is_empty(&control->events);
 }
 
 static bool poll_until(struct control *control, int64_t deadline_ns)
@@ -131,12 +131,12 @@ static void announce_sleep(struct control *control, bool sleeps)
     const struct client *client;
     TAILQ_FOREACH (client, &control->clients, link)
         doorbell_sidecar_sleeps(&client->channel->sidecar_sleeps, sleeps);
-    doorbell_sidecar_sleeps(&control->inbox.reader_sleeps, sleeps);
+    doorbell_sidecar_sleeps(&control->events.reader_sleeps, sleeps);
 }
 
 static void wait_for_work(struct control *control, int64_t now_ns, int64_t wake_ns)
 {
-    if (poll_until(control, MIN(now_ns + control->patience.poll_ns, wake_ns)))
+    if (poll_until(control, MIN(now_ns + control->poll_window.poll_ns, wake_ns)))
         return;
     struct epoll_event events[64];
     announce_sleep(control, true);
@@ -144,7 +144,7 @@ static void wait_for_work(struct control *control, int64_t now_ns, int64_t wake_
         epoll_wait(control->epoll_fd, events, COUNT_OF(events), clock_poll_ms(wake_ns));
     announce_sleep(control, false);
     control->now_ns = clock_now_ns();
-    patience_learn(&control->patience, control->now_ns - now_ns);
+    poll_window_learn(&control->poll_window, control->now_ns - now_ns);
     store_tick(control->store, control->now_ns);
 }
 
@@ -153,7 +153,7 @@ static void *run(void *argument)
     struct control *control = argument;
     generations_register_thread(); /* the store looks into the SSD tier */
     while (!control->stopping) {
-        bool worked = inbox_deliver(&control->inbox);
+        bool worked = event_queue_deliver(&control->events);
         worked |= serve_clients(control);
         int64_t now_ns = control->now_ns = clock_now_ns();
         int64_t wake_ns = store_tick(control->store, now_ns);
@@ -171,31 +171,31 @@ int control_start(struct control *control, struct store *store, int64_t poll_ns,
     *control = (struct control){
         .store = store,
         .epoll_fd = epoll_create1(EPOLL_CLOEXEC),
-        .patience = {poll_ns, poll_ns},
+        .poll_window = {poll_ns, poll_ns},
     };
     TAILQ_INIT(&control->clients);
     TAILQ_INIT(&control->waiting);
-    int code = inbox_open(&control->inbox, error);
+    int code = event_queue_open(&control->events, error);
     if (code == 0)
-        code = watch_doorbell(control, control->inbox.event_fd, error);
+        code = watch_doorbell(control, control->events.event_fd, error);
     if (code == 0)
         code = thread_start(&control->thread, "control", run, control, error);
     control->running = code == 0;
     return code;
 }
 
-static void deliver_stop(struct letter *letter)
+static void deliver_stop(struct event *event)
 {
-    CONTAINER_OF(letter, struct control, stop_letter)->stopping = true;
+    CONTAINER_OF(event, struct control, stop_event)->stopping = true;
 }
 
 void control_stop(struct control *control)
 {
     if (control->running) {
-        inbox_post(&control->inbox, &control->stop_letter, deliver_stop);
+        event_queue_post(&control->events, &control->stop_event, deliver_stop);
         pthread_join(control->thread, NULL);
     }
     journal_free(&control->journal);
     fd_close(&control->epoll_fd);
-    inbox_close(&control->inbox);
+    event_queue_close(&control->events);
 }

@@ -9,16 +9,16 @@
 #include "sidecar/server/journal.h"
 
 struct control {
-    struct inbox inbox;
+    struct event_queue events;
     struct store *store;
     pthread_t thread;
     bool running;
     int epoll_fd;
-    struct letter stop_letter;
+    struct event stop_event;
 
     /* The control thread's own. */
     bool stopping;
-    struct patience patience;
+    struct poll_window poll_window;
     TAILQ_HEAD(, client) clients;
     struct op_list waiting; /* for the store to change */
     uint64_t changes_seen;

@@ -5,31 +5,32 @@
 #include "base/clock.h"
 #include "base/fd.h"
 
-int inbox_open(struct inbox *inbox, struct error *error)
+int event_queue_open(struct event_queue *queue, struct error *error)
 {
-    *inbox = (struct inbox){.event_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
-    return inbox->event_fd >= 0 ? 0 : FAIL_ERRNO(error, "cannot create an eventfd");
+    *queue = (struct event_queue){.event_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
+    return queue->event_fd >= 0 ? 0 : FAIL_ERRNO(error, "cannot create an eventfd");
 }
 
-void inbox_close(struct inbox *inbox)
+void event_queue_close(struct event_queue *queue)
 {
-    fd_close(&inbox->event_fd);
+    fd_close(&queue->event_fd);
 }
 
-void inbox_wait(struct inbox *inbox, const struct pollfd *others, size_t count, int64_t wake_ns)
+void event_queue_wait(struct event_queue *queue, const struct pollfd *others, size_t count,
+                      int64_t wake_ns)
 {
-    struct pollfd watches[3] = {{.fd = inbox->event_fd, .events = POLLIN}};
+    struct pollfd watches[3] = {{.fd = queue->event_fd, .events = POLLIN}};
     for (size_t i = 0; i < count; i++)
         watches[1 + i] = others[i];
     eventfd_t rings;
-    doorbell_sidecar_sleeps(&inbox->reader_sleeps, true);
-    if (inbox_is_empty(inbox) && poll(watches, 1 + count, clock_poll_ms(wake_ns)) > 0 &&
+    doorbell_sidecar_sleeps(&queue->reader_sleeps, true);
+    if (event_queue_is_empty(queue) && poll(watches, 1 + count, clock_poll_ms(wake_ns)) > 0 &&
         watches[0].revents)
-        eventfd_read(inbox->event_fd, &rings);
-    doorbell_sidecar_sleeps(&inbox->reader_sleeps, false);
+        eventfd_read(queue->event_fd, &rings);
+    doorbell_sidecar_sleeps(&queue->reader_sleeps, false);
 }
 
-void inbox_only_wake(struct letter *letter)
+void event_queue_only_wake(struct event *event)
 {
-    (void)letter;
+    (void)event;
 }

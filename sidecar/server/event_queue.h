@@ -1,6 +1,6 @@
 /*
  * How other threads hand events to one thread. Posting takes no lock, so a poster that is
- * descheduled cannot hold the control thread up. A letter is embedded in whatever it is about.
+ * descheduled cannot hold the control thread up. An event is embedded in whatever it is about.
  */
 #pragma once
 
@@ -11,55 +11,55 @@
 #include "base/error.h"
 #include "shmipc/doorbell.h"
 
-struct letter {
-    struct letter *next;
-    void (*deliver)(struct letter *letter); /* on the reader's thread; may free the letter */
+struct event {
+    struct event *next;
+    void (*deliver)(struct event *event); /* on the reader's thread; may free the event */
 };
 
-struct inbox {
-    alignas(CACHE_LINE_BYTES) struct letter *_Atomic newest;
+struct event_queue {
+    alignas(CACHE_LINE_BYTES) struct event *_Atomic newest;
     _Atomic uint32_t reader_sleeps;
     int event_fd;
 };
 
-/* After a failure too, call inbox_close(), once nobody is in the middle of a post. */
-int inbox_open(struct inbox *inbox, struct error *error);
-void inbox_close(struct inbox *inbox);
+/* After a failure too, call event_queue_close(), once nobody is in the middle of a post. */
+int event_queue_open(struct event_queue *queue, struct error *error);
+void event_queue_close(struct event_queue *queue);
 
-/* Sleeps until there is a letter, one of at most two other things happens, or it is time. */
-void inbox_wait(struct inbox *inbox, const struct pollfd *others, size_t count, int64_t wake_ns);
+/* Sleeps until there is an event, one of at most two other things happens, or it is time. */
+void event_queue_wait(struct event_queue *queue, const struct pollfd *others, size_t count,
+                      int64_t wake_ns);
 
-/* Delivers a letter that has nothing to say. */
-void inbox_only_wake(struct letter *letter);
+/* Delivers an event that has nothing to say. */
+void event_queue_only_wake(struct event *event);
 
-static inline void inbox_post(struct inbox *inbox, struct letter *letter,
-                              void (*deliver)(struct letter *))
+static inline void event_queue_post(struct event_queue *queue, struct event *event,
+                                    void (*deliver)(struct event *))
 {
-    letter->deliver = deliver;
-    letter->next = atomic_load_explicit(&inbox->newest, memory_order_relaxed);
-    while (!atomic_compare_exchange_weak(&inbox->newest, &letter->next, letter))
+    event->deliver = deliver;
+    event->next = atomic_load_explicit(&queue->newest, memory_order_relaxed);
+    while (!atomic_compare_exchange_weak(&queue->newest, &event->next, event))
         continue;
-    doorbell_wake_sidecar(&inbox->reader_sleeps, inbox->event_fd);
+    doorbell_wake_sidecar(&queue->reader_sleeps, queue->event_fd);
 }
 
-static inline bool inbox_is_empty(struct inbox *inbox)
+static inline bool event_queue_is_empty(struct event_queue *queue)
 {
-    return !atomic_load_explicit(&inbox->newest, memory_order_relaxed);
+    return !atomic_load_explicit(&queue->newest, memory_order_relaxed);
 }
 
 /* Oldest first. False if there was nothing. */
-static inline bool inbox_deliver(struct inbox *inbox)
+static inline bool event_queue_deliver(struct event_queue *queue)
 {
-    if (inbox_is_empty(inbox))
+    if (event_queue_is_empty(queue))
         return false;
-    struct letter *oldest = NULL;
-    for (struct letter *letter = atomic_exchange(&inbox->newest, NULL), *next; letter;
-         letter = next) {
-        next = letter->next;
-        letter->next = oldest;
-        oldest = letter;
+    struct event *oldest = NULL;
+    for (struct event *event = atomic_exchange(&queue->newest, NULL), *next; event; event = next) {
+        next = event->next;
+        event->next = oldest;
+        oldest = event;
     }
-    for (struct letter *next; oldest; oldest = next) {
+    for (struct event *next; oldest; oldest = next) {
         next = oldest->next;
         oldest->deliver(oldest);
     }

@@ -26,7 +26,7 @@ struct op {
     bool in_store; /* from then on only the store may end it, as it may hold pins */
     struct request request;
     struct copy_job job;
-    struct letter letter;
+    struct event event;
 };
 
 static void answer(struct client *client, struct completion completion)
@@ -111,9 +111,9 @@ static void copy_progressed(struct copy_job *job, uint32_t layers_done)
     doorbell_wake_client(op->client->channel, op->client->bell_fd);
 }
 
-static void deliver_copy_end(struct letter *letter)
+static void deliver_copy_end(struct event *event)
 {
-    struct op *op = CONTAINER_OF(letter, struct op, letter);
+    struct op *op = CONTAINER_OF(event, struct op, event);
     op->request.outcome = op->job.outcome;
     op->client->copies_in_flight--;
     if (op->job.outcome == OUTCOME_NOT_PINNED)
@@ -128,7 +128,7 @@ static void deliver_copy_end(struct letter *letter)
 static void copy_ended(struct copy_job *job)
 {
     struct op *op = CONTAINER_OF(job, struct op, job);
-    inbox_post(&op->client->control->inbox, &op->letter, deliver_copy_end);
+    event_queue_post(&op->client->control->events, &op->event, deliver_copy_end);
 }
 
 static void start_copy(struct op *op)

@@ -3,20 +3,20 @@
 
 #include "sidecar/ssd/ring.h"
 
-struct batch *ring_batch_create(struct ssd_job *const *jobs, uint32_t count, uint64_t position,
-                                void (*done)(struct io *))
+struct io_batch *ring_batch_create(struct ssd_job *const *jobs, uint32_t count, uint64_t position,
+                                   void (*done)(struct io *))
 {
     uint32_t piece_count = count;
     for (uint32_t i = 0; i < count; i++)
         piece_count += jobs[i]->order.extent_count;
-    struct batch *batch = malloc(sizeof *batch + piece_count * sizeof *batch->pieces);
+    struct io_batch *batch = malloc(sizeof *batch + piece_count * sizeof *batch->pieces);
     struct record_header *headers = aligned_alloc(PAGE_BYTES, count * sizeof *headers);
     if (!batch || !headers) {
         free(batch);
         free(headers);
         return NULL;
     }
-    *batch = (struct batch){
+    *batch = (struct io_batch){
         .io = {.kind = jobs[0]->order.is_write ? IO_WRITE : IO_READ,
                .offset = ring_file_offset(&jobs[0]->ring->file, position),
                .pieces = batch->pieces,
@@ -35,7 +35,7 @@ struct batch *ring_batch_create(struct ssd_job *const *jobs, uint32_t count, uin
     return batch;
 }
 
-void ring_batch_free(struct batch *batch)
+void ring_batch_free(struct io_batch *batch)
 {
     free(batch->headers);
     free(batch);

@@ -1,6 +1,6 @@
 /*
  * Asynchronous I/O on one file, by io_uring or by threads. One ring's thread uses an engine.
- * An engine writes to the inbox's eventfd when it has completions.
+ * An engine writes to the event queue's eventfd when it has completions.
  */
 #pragma once
 
@@ -32,7 +32,7 @@ struct io {
     /* The engine's own. */
     uint32_t parts_left;
     int64_t bytes_left;
-    struct letter letter;
+    struct event event;
     STAILQ_ENTRY(io) waiting;
 };
 
@@ -42,11 +42,11 @@ struct io_setup {
     char *pool;
     uint64_t pool_bytes;
     const _Atomic uint64_t *pool_ready_bytes;
-    struct inbox *inbox;
+    struct event_queue *events;
 };
 
-/* What an engine posts to the inbox when an I/O has ended. */
-void io_deliver(struct letter *letter);
+/* What an engine posts to the event queue when an I/O has ended. */
+void io_deliver(struct event *event);
 
 struct io_engine {
     const char *name;

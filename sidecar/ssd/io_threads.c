@@ -54,7 +54,7 @@ static void *work(void *argument)
     struct lane *lane = argument;
     for (struct io *io; (io = take(lane));) {
         io->error = perform(lane->engine->setup.fd, io);
-        inbox_post(lane->engine->setup.inbox, &io->letter, io_deliver);
+        event_queue_post(lane->engine->setup.events, &io->event, io_deliver);
     }
     return NULL;
 }

@@ -52,8 +52,8 @@ static bool reap(struct uring_engine *self)
             continue;
         if (!io->error && io->bytes_left != 0)
             io->error = EIO;
-        /* By letter, so that no completion runs from inside a submit. */
-        inbox_post(self->engine.setup.inbox, &io->letter, io_deliver);
+        /* By event, so that no completion runs from inside a submit. */
+        event_queue_post(self->engine.setup.events, &io->event, io_deliver);
     }
     return any;
 }
@@ -132,7 +132,7 @@ struct io_engine *io_uring_engine(const struct io_setup *setup, struct error *er
         return NULL;
     }
     self->engine = (struct io_engine){"io_uring", submit, turn, destroy, *setup};
-    if ((code = io_uring_register_eventfd(&self->uring, setup->inbox->event_fd)) != 0 ||
+    if ((code = io_uring_register_eventfd(&self->uring, setup->events->event_fd)) != 0 ||
         (code = io_uring_register_files(&self->uring, &setup->pool_fd, 1)) != 0) {
         error_set(error, "io_uring refuses a registration: %s", strerror(-code));
         destroy(&self->engine);

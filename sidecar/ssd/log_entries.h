@@ -1,6 +1,6 @@
 /*
  * The entries of one ring's records, oldest first, whether or not they are visible. For that
- * ring's thread; only residents_visit_kinds() is for others.
+ * ring's thread; only log_entries_visit_kinds() is for others.
  */
 #pragma once
 
@@ -15,7 +15,7 @@ struct entry_list {
     struct generation_entry *first, *last;
 };
 
-struct residents {
+struct log_entries {
     struct generations *generations;
     uint32_t ring;
     struct entry_list entries;
@@ -27,23 +27,24 @@ struct residents {
 };
 
 /* In no list yet, and not visible. NULL if memory ran out. */
-struct generation_entry *residents_make(struct residents *residents, const struct block_name *name,
-                                        uint32_t pages, uint64_t begin);
+struct generation_entry *log_entries_make(struct log_entries *log_entries,
+                                          const struct block_name *name, uint32_t pages,
+                                          uint64_t begin);
 
 void entry_list_append(struct entry_list *list, struct entry_list more);
 
 /* Retires and frees the leading entries of a list that begin before `position`. */
-void residents_retire_before(struct residents *residents, struct entry_list *list,
-                             uint64_t position);
+void log_entries_retire_before(struct log_entries *log_entries, struct entry_list *list,
+                               uint64_t position);
 
 /* Hides a namespace's entries in a list, and leaves them there. Returns how many were visible. */
-uint64_t residents_hide(struct residents *residents, const struct entry_list *list,
-                        const struct namespace_id *id);
+uint64_t log_entries_hide(struct log_entries *log_entries, const struct entry_list *list,
+                          const struct namespace_id *id);
 
 /* Tells the table's listener of the next entries. False once the last has been told of. */
-bool residents_announce(struct residents *residents, bool from_start);
+bool log_entries_announce(struct log_entries *log_entries, bool from_start);
 
-void residents_free(struct residents *residents);
+void log_entries_free(struct log_entries *log_entries);
 
 typedef void kind_visitor(void *context, const struct record_kind *kind);
-void residents_visit_kinds(struct residents *residents, kind_visitor *visit, void *context);
+void log_entries_visit_kinds(struct log_entries *log_entries, kind_visitor *visit, void *context);

@@ -14,7 +14,7 @@ static bool still_holds(const struct ssd_ring *ring, const struct tier_order *or
 }
 
 /* A record that failed is not tried again. */
-static void condemn(struct ssd_job *job, _Atomic uint64_t *counter, const char *reason)
+static void discard_record(struct ssd_job *job, _Atomic uint64_t *counter, const char *reason)
 {
     struct ssd_ring *ring = job->ring;
     ++*counter;
@@ -42,13 +42,15 @@ static void verify(struct ssd_job *job, const struct record_header *header)
         ring_answer(job, false);
     } else if (!format_is_intact(header, sizeof *header, ring->file.seed) ||
                !is_its_record(header, order)) {
-        condemn(job, &ring->counters.checksum_failures, "its header is damaged or is another's");
+        discard_record(job, &ring->counters.checksum_failures,
+                       "its header is damaged or is another's");
     } else if (header->pages != order->pages ||
                memcmp(&header->segments, order->segments, sizeof header->segments) != 0) {
-        condemn(job, &ring->counters.shape_mismatches, "its segments are not its namespace's");
+        discard_record(job, &ring->counters.shape_mismatches,
+                       "its segments are not its namespace's");
     } else if (format_payload_checksum(job->pieces, order->extent_count, ring->file.seed) !=
                header->payload_checksum) {
-        condemn(job, &ring->counters.checksum_failures, "its payload is damaged");
+        discard_record(job, &ring->counters.checksum_failures, "its payload is damaged");
     } else {
         ring->counters.read_records++;
         ring->counters.read_bytes += order->pages * PAGE_BYTES;
@@ -60,7 +62,7 @@ static void read_done(struct io *io);
 
 static void start_batch(struct ssd_ring *ring, struct ssd_job *const *jobs, uint32_t count)
 {
-    struct batch *batch =
+    struct io_batch *batch =
         ring_batch_create(jobs, count, jobs[0]->order.generation.begin, read_done);
     for (uint32_t i = 0; !batch && i < count; i++)
         ring_answer(jobs[i], false);
@@ -73,7 +75,7 @@ static void start_batch(struct ssd_ring *ring, struct ssd_job *const *jobs, uint
 /* After an error each record of a batch is read alone, so that a bad one costs no neighbour. */
 static void read_done(struct io *io)
 {
-    struct batch *batch = CONTAINER_OF(io, struct batch, io);
+    struct io_batch *batch = CONTAINER_OF(io, struct io_batch, io);
     struct ssd_ring *ring = io->ring;
     ring->reading_bytes -= batch->bytes;
     for (uint32_t i = 0; i < batch->job_count; i++) {
@@ -82,7 +84,7 @@ static void read_done(struct io *io)
         else if (batch->job_count > 1)
             start_batch(ring, &batch->jobs[i], 1);
         else
-            condemn(batch->jobs[i], &ring->counters.read_errors, strerror(io->error));
+            discard_record(batch->jobs[i], &ring->counters.read_errors, strerror(io->error));
     }
     ring_batch_free(batch);
     sched_yield();
@@ -96,7 +98,7 @@ static bool is_readable(struct ssd_job *job)
     if (!still_holds(ring, &job->order, &copy))
         ring_answer(job, false);
     else if (copy.pages != job->order.pages)
-        condemn(job, &ring->counters.shape_mismatches, "its size is not its namespace's");
+        discard_record(job, &ring->counters.shape_mismatches, "its size is not its namespace's");
     else
         return true;
     return false;

@@ -28,7 +28,8 @@ static void begin_lap(struct ssd_ring *ring, uint64_t lap)
 {
     struct recovery *recovery = ring->recovery;
     for (uint64_t step = 0; step < MIN(lap - recovery->newest_lap, 2); step++)
-        residents_retire_before(&ring->residents, &recovery->laps[(lap - step) % 2], UINT64_MAX);
+        log_entries_retire_before(&ring->log_entries, &recovery->laps[(lap - step) % 2],
+                                  UINT64_MAX);
     recovery->newest_lap = lap;
 }
 
@@ -44,7 +45,8 @@ static void take_up_record(struct ssd_ring *ring, const struct summary_entry *li
     if (state_has_buried(&ring->state, &listed->id, listed->era))
         return;
     struct block_name name = {&listed->id, listed->group, listed->key};
-    struct generation_entry *entry = residents_make(&ring->residents, &name, listed->pages, begin);
+    struct generation_entry *entry =
+        log_entries_make(&ring->log_entries, &name, listed->pages, begin);
     if (!entry)
         return;
     entry_list_append(&ring->recovery->laps[begin / lap_bytes % 2],
@@ -70,12 +72,12 @@ static void take_up_summary(struct ssd_ring *ring, const struct summary *summary
 static void finish(struct ssd_ring *ring)
 {
     struct recovery *recovery = ring->recovery;
-    struct residents *residents = &ring->residents;
-    entry_list_append(&residents->entries, recovery->laps[(recovery->newest_lap + 1) % 2]);
-    entry_list_append(&residents->entries, recovery->laps[recovery->newest_lap % 2]);
+    struct log_entries *log_entries = &ring->log_entries;
+    entry_list_append(&log_entries->entries, recovery->laps[(recovery->newest_lap + 1) % 2]);
+    entry_list_append(&log_entries->entries, recovery->laps[recovery->newest_lap % 2]);
     /* A summary is written whole, so the one that was open is not continued. */
     ring->head = round_up(ring->head, RING_EXTENT_BYTES);
-    residents_retire_before(residents, &residents->entries, ring_tail(ring));
+    log_entries_retire_before(log_entries, &log_entries->entries, ring_tail(ring));
     ring->counters.recovered_records = ring->counters.commits - ring->counters.retirements;
     log_info("%s: found %" PRIu64 " records in %.2f s", ring->file.path,
              (uint64_t)ring->counters.recovered_records,
@@ -140,7 +142,7 @@ bool recovery_start(struct ssd_ring *ring)
 uint64_t recovery_drop(struct ssd_ring *ring, const struct namespace_id *id)
 {
     const struct recovery *recovery = ring->recovery;
-    return recovery ? residents_hide(&ring->residents, &recovery->laps[0], id) +
-                          residents_hide(&ring->residents, &recovery->laps[1], id)
+    return recovery ? log_entries_hide(&ring->log_entries, &recovery->laps[0], id) +
+                          log_entries_hide(&ring->log_entries, &recovery->laps[1], id)
                     : 0;
 }

@@ -72,9 +72,9 @@ void ring_submit(struct ssd_ring *ring, struct io *io)
     ring->engine->submit(ring->engine, io);
 }
 
-void io_deliver(struct letter *letter)
+void io_deliver(struct event *event)
 {
-    struct io *io = CONTAINER_OF(letter, struct io, letter);
+    struct io *io = CONTAINER_OF(event, struct io, event);
     struct ssd_ring *ring = io->ring;
     TAILQ_REMOVE(&ring->ios_by_age, io, by_age);
     uint32_t *failures = &ring->failures_in_a_row[io->kind != IO_READ];
@@ -102,11 +102,11 @@ void ring_fail_all(struct job_list *jobs, const struct namespace_id *only)
     }
 }
 
-/* ---- Letters ---- */
+/* ---- Events ---- */
 
-static void deliver_job(struct letter *letter)
+static void deliver_job(struct event *event)
 {
-    struct ssd_job *job = CONTAINER_OF(letter, struct ssd_job, letter);
+    struct ssd_job *job = CONTAINER_OF(event, struct ssd_job, event);
     struct job_list *list =
         job->order.is_write ? &job->ring->writes_waiting : &job->ring->reads_waiting;
     TAILQ_INSERT_TAIL(list, job, link);
@@ -114,33 +114,35 @@ static void deliver_job(struct letter *letter)
 
 void ring_post_job(struct ssd_job *job)
 {
-    inbox_post(&job->ring->inbox, &job->letter, deliver_job);
+    event_queue_post(&job->ring->events, &job->event, deliver_job);
 }
 
-static void deliver_drop(struct letter *letter)
+static void deliver_drop(struct event *event)
 {
-    struct ring_drop *drop = CONTAINER_OF(letter, struct ring_drop, letter);
+    struct ring_drop *drop = CONTAINER_OF(event, struct ring_drop, event);
     struct ssd_ring *ring = drop->ring;
     state_bury(&ring->state, &drop->id);
     if (drop->stored)
         ring->era = ring->state.era;
     writer_drop(ring, &drop->id);
-    drop->hidden_records = residents_hide(&ring->residents, &ring->residents.entries, &drop->id) +
-                           recovery_drop(ring, &drop->id);
+    drop->hidden_records =
+        log_entries_hide(&ring->log_entries, &ring->log_entries.entries, &drop->id) +
+        recovery_drop(ring, &drop->id);
     sem_post(&drop->done);
 }
 
 void ring_post_drop(struct ring_drop *drop)
 {
-    inbox_post(&drop->ring->inbox, &drop->letter, deliver_drop);
+    event_queue_post(&drop->ring->events, &drop->event, deliver_drop);
 }
 
 /* Its entries are in their list only when recovery has ended. */
-static void deliver_announce(struct letter *letter)
+static void deliver_announce(struct event *event)
 {
-    struct ssd_ring *ring = CONTAINER_OF(letter, struct ssd_ring, announce_letter);
+    struct ssd_ring *ring = CONTAINER_OF(event, struct ssd_ring, announce_event);
     if (!ring->recovery) {
-        bool more = residents_announce(&ring->residents, ring->announcing == ANNOUNCE_FROM_START);
+        bool more =
+            log_entries_announce(&ring->log_entries, ring->announcing == ANNOUNCE_FROM_START);
         ring->announcing = more ? ANNOUNCE_MORE : ANNOUNCE_DONE;
     }
     ring->announce_posted = false;
@@ -149,12 +151,12 @@ static void deliver_announce(struct letter *letter)
 void ring_post_announce(struct ssd_ring *ring)
 {
     ring->announce_posted = true;
-    inbox_post(&ring->inbox, &ring->announce_letter, deliver_announce);
+    event_queue_post(&ring->events, &ring->announce_event, deliver_announce);
 }
 
-static void deliver_stop(struct letter *letter)
+static void deliver_stop(struct event *event)
 {
-    CONTAINER_OF(letter, struct ssd_ring, stop_letter)->stopping = true;
+    CONTAINER_OF(event, struct ssd_ring, stop_event)->stopping = true;
 }
 
 /* ---- Turns ---- */
@@ -163,9 +165,9 @@ void ring_init(struct ssd_ring *ring)
 {
     ring->state = ring->file.state;
     ring->era = ring->state.era;
-    ring->residents = (struct residents){.generations = ring->setup.generations,
-                                         .ring = ring->setup.number,
-                                         .kinds_lock = PTHREAD_MUTEX_INITIALIZER};
+    ring->log_entries = (struct log_entries){.generations = ring->setup.generations,
+                                             .ring = ring->setup.number,
+                                             .kinds_lock = PTHREAD_MUTEX_INITIALIZER};
     TAILQ_INIT(&ring->ios_by_age);
     TAILQ_INIT(&ring->reads_waiting);
     TAILQ_INIT(&ring->writes_waiting);
@@ -179,7 +181,7 @@ int64_t ring_take_turn(struct ssd_ring *ring, int64_t now_ns)
     ring->now_ns = now_ns;
     if (ring->health == HEALTH_RECOVERING && !ring->recovery && !recovery_start(ring))
         ring->health = HEALTH_UP;
-    inbox_deliver(&ring->inbox);
+    event_queue_deliver(&ring->events);
     tend_health(ring);
     reader_pump(ring);
     int64_t writer_ns = writer_pump(ring);
@@ -191,7 +193,7 @@ int64_t ring_take_turn(struct ssd_ring *ring, int64_t now_ns)
 void ring_free(struct ssd_ring *ring)
 {
     writer_free(ring);
-    residents_free(&ring->residents);
+    log_entries_free(&ring->log_entries);
 }
 
 /* ---- The thread ---- */
@@ -216,7 +218,7 @@ static void *run(void *argument)
         ring->engine->turn(ring->engine);
         int64_t wake_ns = ring_take_turn(ring, clock_now_ns());
         if (!ring->engine->turn(ring->engine) && !ring_has_stopped(ring))
-            inbox_wait(&ring->inbox, NULL, 0, wake_ns);
+            event_queue_wait(&ring->events, NULL, 0, wake_ns);
     } while (!ring_has_stopped(ring));
     ring_free(ring);
     generations_unregister_thread();
@@ -236,6 +238,6 @@ bool ring_stop(struct ssd_ring *ring, int64_t deadline_ns)
     if (!ring->running)
         return true;
     ring->running = false;
-    inbox_post(&ring->inbox, &ring->stop_letter, deliver_stop);
+    event_queue_post(&ring->events, &ring->stop_event, deliver_stop);
     return thread_join_within(ring->thread, MAX(deadline_ns - clock_now_ns(), SECOND));
 }

@@ -1,8 +1,8 @@
 /*
  * One SSD ring and its thread: an endless log of records, laid over a file lap after lap.
  *
- * Other threads post to its inbox and read what is atomic here. The rest is the thread's own, and
- * is shared by its files: ring.c (the loop and health), writer.c, reader.c and recovery.c.
+ * Other threads post to its event queue and read what is atomic here. The rest is the thread's own,
+ * and is shared by its files: ring.c (the loop and health), writer.c, reader.c and recovery.c.
  */
 #pragma once
 
@@ -38,9 +38,9 @@ enum ring_health {
     HEALTH_DOWN, /* for now */
 };
 
-/* A block to read or write. It comes to the ring by letter, and goes back the same way. */
+/* A block to read or write. It comes to the ring by event, and goes back the same way. */
 struct ssd_job {
-    struct letter letter;
+    struct event event;
     struct ssd_ring *ring;
     struct tier_order order; /* its name and extents are replaced by those below */
     struct namespace_id id;
@@ -60,7 +60,7 @@ struct ssd_job {
 TAILQ_HEAD(job_list, ssd_job);
 
 /* Records that lie end to end in the file, as one I/O. */
-struct batch {
+struct io_batch {
     struct io io;
     struct ssd_job *jobs[BATCH_RECORDS];
     uint32_t job_count;
@@ -79,7 +79,7 @@ struct ring_setup {
 
 /* Asks the ring to forget a namespace. `stored` says whether its tombstone reached the disk. */
 struct ring_drop {
-    struct letter letter;
+    struct event event;
     struct ssd_ring *ring;
     struct namespace_id id;
     bool stored;
@@ -103,18 +103,18 @@ enum announcing {
 };
 
 struct ssd_ring {
-    struct inbox inbox;
+    struct event_queue events;
     struct ring_setup setup;
     struct ring_file file;
     struct io_engine *engine;
     pthread_t thread;
     bool running;
-    struct letter stop_letter;
+    struct event stop_event;
     struct error unusable_because;
     struct state_store state_store;
 
     /* The ring's while `announce_posted`, and else the control thread's. */
-    struct letter announce_letter;
+    struct event announce_event;
     enum announcing announcing;
     _Atomic bool announce_posted;
 
@@ -132,7 +132,7 @@ struct ssd_ring {
     int64_t now_ns;
     struct drop_state state;
     uint32_t era; /* of new records: never one that the disk does not know */
-    struct residents residents;
+    struct log_entries log_entries;
     TAILQ_HEAD(, io) ios_by_age;
     uint32_t failures_in_a_row[2]; /* of reads, and of writes */
     int64_t retry_ns;
@@ -185,9 +185,9 @@ bool ring_state_is_stored(struct ssd_ring *ring, int64_t timeout_ns);
 /* ---- batch.c ---- */
 
 /* NULL if memory ran out. The caller fills in the headers of a write, and submits its `io`. */
-struct batch *ring_batch_create(struct ssd_job *const *jobs, uint32_t count, uint64_t position,
-                                void (*done)(struct io *));
-void ring_batch_free(struct batch *batch);
+struct io_batch *ring_batch_create(struct ssd_job *const *jobs, uint32_t count, uint64_t position,
+                                   void (*done)(struct io *));
+void ring_batch_free(struct io_batch *batch);
 
 /* ---- reader.c and writer.c: each starts what it can ---- */
 

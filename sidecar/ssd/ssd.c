@@ -52,7 +52,7 @@ static int make_engine(struct ssd_ring *ring, enum ssd_io io, const struct pool 
                        struct error *error)
 {
     struct io_setup setup = {ring->file.fd,    pool->fd,           pool->pages,
-                             pool_bytes(pool), &pool->ready_bytes, &ring->inbox};
+                             pool_bytes(pool), &pool->ready_bytes, &ring->events};
     if (io != SSD_IO_THREADS && (ring->engine = io_uring_engine(&setup, error)))
         return 0;
     if (io == SSD_IO_URING)
@@ -75,7 +75,7 @@ static int open_ring(struct ssd *ssd, const struct ssd_config *config, const str
     ssd->rings[number] = memset(ring, 0, sizeof *ring);
     ring->setup = (struct ring_setup){number, &ssd->generations, (int64_t)config->timeout_ns,
                                       ssd_answer, ssd};
-    ring->inbox.event_fd = -1;
+    ring->events.event_fd = -1;
     int code = ring_file_open(&ring->file, config->directories.items[number],
                               config->bytes / config->directories.count, config->direct, error);
     if (code == -EADDRINUSE || code == -EMEDIUMTYPE || code == -EACCES)
@@ -85,7 +85,7 @@ static int open_ring(struct ssd *ssd, const struct ssd_config *config, const str
         log_error("serving without one ring: %s", error->text);
         return 0;
     }
-    if ((code = inbox_open(&ring->inbox, error)) != 0 ||
+    if ((code = event_queue_open(&ring->events, error)) != 0 ||
         (code = make_engine(ring, config->io, pool, error)) != 0)
         return code;
     ssd->data_bytes += ring_file_data_bytes(&ring->file);
@@ -131,7 +131,7 @@ void ssd_close(struct ssd *ssd)
         if (ring->engine)
             ring->engine->destroy(ring->engine);
         ring_file_close(&ring->file);
-        inbox_close(&ring->inbox);
+        event_queue_close(&ring->events);
         free(ring);
     }
     generations_free(&ssd->generations);

@@ -38,7 +38,7 @@ struct ssd {
     uint64_t data_bytes;
     /* Set before the store first calls the tier. */
     struct store *store;
-    struct inbox *store_inbox;
+    struct event_queue *store_events;
 
     /* The control thread's own. */
     uint64_t pinned_bytes[MAX_RINGS], max_pinned_bytes; /* by writes */

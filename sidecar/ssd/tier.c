@@ -46,9 +46,9 @@ static enum tier_room room_to_write(struct tier *tier)
     return room;
 }
 
-static void deliver_answer(struct letter *letter)
+static void deliver_answer(struct event *event)
 {
-    struct ssd_job *job = CONTAINER_OF(letter, struct ssd_job, letter);
+    struct ssd_job *job = CONTAINER_OF(event, struct ssd_job, event);
     struct ssd *ssd = job->ring->setup.context;
     if (job->order.is_write) {
         ssd->writes[job->ring->setup.number]--;
@@ -61,7 +61,7 @@ static void deliver_answer(struct letter *letter)
 void ssd_answer(struct ssd_job *job)
 {
     struct ssd *ssd = job->ring->setup.context;
-    inbox_post(ssd->store_inbox, &job->letter, deliver_answer);
+    event_queue_post(ssd->store_events, &job->event, deliver_answer);
 }
 
 /* A rewrite stays on its ring where it can, since recovery has no order between rings. */

@@ -157,7 +157,7 @@ static void write_done(struct io *io);
 
 static void start_batch(struct ssd_ring *ring, struct ssd_job *const *jobs, uint32_t count)
 {
-    struct batch *batch = ring_batch_create(jobs, count, jobs[0]->entry->begin, write_done);
+    struct io_batch *batch = ring_batch_create(jobs, count, jobs[0]->entry->begin, write_done);
     for (uint32_t i = 0; i < count; i++) {
         if (batch)
             fill_header(&batch->headers[i], jobs[i]);
@@ -176,7 +176,7 @@ static void start_batch(struct ssd_ring *ring, struct ssd_job *const *jobs, uint
 /* After an error each record of a batch is written alone, so a bad place costs no neighbour. */
 static void write_done(struct io *io)
 {
-    struct batch *batch = CONTAINER_OF(io, struct batch, io);
+    struct io_batch *batch = CONTAINER_OF(io, struct io_batch, io);
     struct ssd_ring *ring = io->ring;
     ring->writing_bytes -= batch->bytes;
     ring->counters.write_errors += io->error != 0;
@@ -213,11 +213,11 @@ static bool place(struct ssd_job *job, uint64_t position)
     struct ssd_ring *ring = job->ring;
     const struct tier_order *order = &job->order;
     if (!(job->summary = summary_for(ring, position)) ||
-        !(job->entry = residents_make(&ring->residents, &order->name, order->pages, position)))
+        !(job->entry = log_entries_make(&ring->log_entries, &order->name, order->pages, position)))
         return false;
     ring->head = position + record_bytes(order->pages);
-    residents_retire_before(&ring->residents, &ring->residents.entries, ring_tail(ring));
-    entry_list_append(&ring->residents.entries, (struct entry_list){job->entry, job->entry});
+    log_entries_retire_before(&ring->log_entries, &ring->log_entries.entries, ring_tail(ring));
+    entry_list_append(&ring->log_entries.entries, (struct entry_list){job->entry, job->entry});
     TAILQ_INSERT_TAIL(&ring->writes_placed, job, by_position);
 
     job->summary->records_writing++;

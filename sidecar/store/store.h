@@ -130,14 +130,14 @@ uint64_t store_drop(struct store *store, const struct namespace_id *id);
 
 /* ---- Other hosts ---- */
 
-void store_inquiry_done(struct store *store, struct inquiry *inquiry);
+void store_query_done(struct store *store, struct source_query *query);
 
-/* No byte can land in its pages any more. Frees the parcel. */
-void store_fetch_done(struct store *store, struct parcel *parcel);
+/* No byte can land in its pages any more. Frees the batch. */
+void store_fetch_done(struct store *store, struct read_batch *batch);
 
-/* Answered by remote.lent(), at the parcel's deadline at the latest. End it only after that. */
-void store_lend(struct store *store, struct loan *loan);
-void store_end_loan(struct store *store, struct loan *loan);
+/* Answered by remote.lent(), at the batch's deadline at the latest. End it only after that. */
+void store_begin_remote_read(struct store *store, struct remote_read *loan);
+void store_end_remote_read(struct store *store, struct remote_read *loan);
 
 /* The most that all loans together stage from the tier. Any thread may ask. */
 uint64_t store_staging_bytes(const struct store *store);
@@ -247,8 +247,8 @@ struct request {
         uint32_t hoped_for;         /* lookup: the longest hit that it began to fetch */
         enum miss_cause setback;    /* lookup: the last thing that went wrong with that */
         uint32_t rounds_with_peers; /* that are left */
-        int64_t patience_ends_ns;   /* with other hosts, while the SSD could do instead; else 0 */
-        struct inquiry *inquiry;
+        int64_t remote_deadline_ns; /* with other hosts, while the SSD could do instead; else 0 */
+        struct source_query *query;
         struct lease *lease;
         struct save *save;
     } state;
@@ -256,7 +256,7 @@ struct request {
 
 static inline int64_t request_wake_ns(const struct request *request)
 {
-    int64_t sooner_ns = request->state.patience_ends_ns;
+    int64_t sooner_ns = request->state.remote_deadline_ns;
     return sooner_ns ? MIN(sooner_ns, request->deadline_ns) : request->deadline_ns;
 }
 

@@ -15,18 +15,18 @@ enum part {
     PARTS
 };
 
-static struct parcel asked;
+static struct read_batch asked;
 static uint32_t lent_blocks;
 
-static void note_lent(struct remote *remote, struct loan *loan)
+static void note_lent(struct remote *remote, struct remote_read *read)
 {
     (void)remote;
-    lent_blocks = loan->parcel.delivered;
+    lent_blocks = read->batch.delivered;
 }
 
-static void note_settled(struct remote *remote, struct loan *loan)
+static void note_settled(struct remote *remote, struct remote_read *read)
 {
-    (void)remote, (void)loan;
+    (void)remote, (void)read;
 }
 
 static void note_changed(struct remote *remote, const struct block_name *name)
@@ -34,7 +34,7 @@ static void note_changed(struct remote *remote, const struct block_name *name)
     (void)remote, (void)name;
 }
 
-/* Also sets `asked` to a parcel of what it holds. */
+/* Also sets `asked` to a batch of what it holds. */
 static struct store *open_owner(void)
 {
     static struct remote remote = {
@@ -45,33 +45,33 @@ static struct store *open_owner(void)
     fuzz_run_keys(store, fuzz_worker(), member, OP_SAVE, 2);
     struct instance_view view = store_view_member(member).instance;
     segments = view.geometry->groups->segments;
-    asked = (struct parcel){.id = *view.namespace_id,
-                            .count = 2,
-                            .shapes = {{1, &segments}},
-                            .blocks = {{{1}, 0, IN_RAM}, {{2}, 0, IN_RAM}}};
+    asked = (struct read_batch){.id = *view.namespace_id,
+                                .count = 2,
+                                .shapes = {{1, &segments}},
+                                .blocks = {{{1}, 0, IN_RAM}, {{2}, 0, IN_RAM}}};
     store_leave(store, member);
     return store;
 }
 
 static bool take_ask(struct reader *body)
 {
-    static struct loan loan;
+    static struct remote_read read;
     struct error error;
     uint64_t ask;
-    int64_t patience_ns;
-    loan = (struct loan){0};
+    int64_t timeout_ns;
+    read = (struct remote_read){0};
     lent_blocks = 0;
-    if (protocol_read_ask(body, &ask, &loan, &patience_ns, &error) == 0) {
+    if (protocol_read_ask(body, &ask, &read, &timeout_ns, &error) == 0) {
         struct store *store = open_owner();
         struct wire wire = {.fd = -1};
-        store_lend(store, &loan);
-        protocol_write_grant(&wire, (struct pin){ask}, &loan.parcel);
+        store_begin_remote_read(store, &read);
+        protocol_write_grant(&wire, (struct pin){ask}, &read.batch);
         wire_close(&wire, NULL);
-        store_end_loan(store, &loan);
+        store_end_remote_read(store, &read);
         fuzz_store_close(store);
     }
     for (uint32_t g = 0; g < MAX_GROUPS; g++)
-        free(loan.segments[g]);
+        free(read.segments[g]);
     return lent_blocks > 0;
 }
 
@@ -90,7 +90,7 @@ static bool run_link(enum part part, struct reader input, struct writer *sent)
     int64_t deadline_ns = clock_now_ns() + SECOND;
     int code = (part == OWNER ? link_accept : link_dial)(&link, nics, &wire, deadline_ns, &error);
     if (code == 0) {
-        code = part == OWNER ? link_lend(link, &extent, 1, deadline_ns, &error)
+        code = part == OWNER ? link_send(link, &extent, 1, deadline_ns, &error)
                              : link_pull(link, &(struct pull){&extent, 1}, deadline_ns, &error);
         link_close(link);
     }
@@ -107,9 +107,9 @@ bool fuzz_try(struct reader input)
         return take_ask(&input);
     if (part != GRANT)
         return run_link(part, input, NULL);
-    static struct parcel parcel;
-    parcel = asked;
-    int granted = protocol_read_grant(&input, &parcel, &(struct error){""});
+    static struct read_batch batch;
+    batch = asked;
+    int granted = protocol_read_grant(&input, &batch, &(struct error){""});
     MUST(granted <= (int)asked.count);
     return granted > 0;
 }

@@ -30,7 +30,7 @@ static void submit(struct io_engine *engine, struct io *io)
         if (io->kind == IO_READ)
             memcpy(piece->iov_base, file + offset, piece->iov_len);
     }
-    inbox_post(&io->ring->inbox, &io->letter, io_deliver);
+    event_queue_post(&io->ring->events, &io->event, io_deliver);
 }
 
 static bool turn(struct io_engine *engine)
@@ -56,7 +56,7 @@ static void settle(void)
 {
     do
         ring_take_turn(&ring, 0);
-    while (!inbox_is_empty(&ring.inbox));
+    while (!event_queue_is_empty(&ring.events));
     MUST(jobs_out == 0);
 }
 

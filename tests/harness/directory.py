@@ -29,8 +29,8 @@ Question = structure(
     key_count=c_uint32,
     tiers=c_uint8,
     with_gaps=c_bool,
-    shunned=ctypes.c_char_p,
-    shunned_count=c_uint32,
+    excluded=ctypes.c_char_p,
+    excluded_count=c_uint32,
 )
 RawPlan = structure(
     key_count=c_uint32,
@@ -116,11 +116,11 @@ class Directory:
         self.ask("publish", array, len(updates))
         return [update.reclaimable for update in array]
 
-    def plan(self, namespace, keys, *, group=0, held=None, tiers=BOTH, gaps=False, shunned=()):
+    def plan(self, namespace, keys, *, group=0, held=None, tiers=BOTH, gaps=False, excluded=()):
         held = bytes(held or len(keys))
-        names = b"".join(map(address, shunned))
+        names = b"".join(map(address, excluded))
         question = Question(
-            namespace, group, b"".join(keys), held, len(keys), tiers, gaps, names, len(shunned)
+            namespace, group, b"".join(keys), held, len(keys), tiers, gaps, names, len(excluded)
         )
         plan = RawPlan()
         self.ask("plan", byref(question), byref(plan))

@@ -34,7 +34,7 @@ bit moves_bytes, ended, owned;
 /* The sidecar's. */
 bit slot_busy;
 chan copy_queue = [1] of { byte };
-chan inbox = [1] of { byte, mtype };
+chan events = [1] of { byte, mtype };
 
 /* What really happened, for the assertions alone. */
 byte endings[OPERATIONS + 1];
@@ -200,7 +200,7 @@ end:
         :: is_copy && claim == claim_word(entry, CANCELLED) -> outcome = NOT_DONE; finish()
         :: else -> copy_queue ! entry
         fi
-    :: inbox ? entry, outcome -> finish() /* deliver_copy_end() */
+    :: events ? entry, outcome -> finish() /* deliver_copy_end() */
     od
 }
 
@@ -216,8 +216,8 @@ end:
         :: taken ->
             started[job] = 1;
             assert(!cancelled[job] && endings[job] == 0); /* the last byte moves */
-            inbox ! job, DONE
-        :: else -> inbox ! job, NOT_DONE
+            events ! job, DONE
+        :: else -> events ! job, NOT_DONE
         fi
     od
 }

@@ -5,8 +5,8 @@
 #include "tests/sim/sim.h"
 
 struct copy {
-    struct event event;
-    const struct event *then;
+    struct sim_event event;
+    const struct sim_event *then;
     const struct model *model;
     uint32_t shard, next_block;
     bool is_load;
@@ -87,7 +87,7 @@ static void finish(struct copy *copy, enum outcome outcome)
     free(copy);
 }
 
-static void copy_block(struct event *event)
+static void copy_block(struct sim_event *event)
 {
     struct copy *copy = CONTAINER_OF(event, struct copy, event);
     if (event->host->is_dying || strikes(world.odds.copy_error)) {
@@ -108,7 +108,7 @@ static void copy_block(struct event *event)
 }
 
 void copier_submit(struct host *host, const struct model *model, uint32_t shard,
-                   struct request *request, bool is_load, const struct event *then)
+                   struct request *request, bool is_load, const struct sim_event *then)
 {
     struct engine_memory memory = model_memory(model, shard);
     struct copy *copy = must_calloc(sizeof *copy);
@@ -126,5 +126,5 @@ void copier_submit(struct host *host, const struct model *model, uint32_t shard,
                   &error) != 0)
         promise_broken(2, "the store's own transfer was refused: %s", error.text);
     promises_hold_pages(host, request->transfer.extents, request->transfer.extent_count, 1);
-    event_add(&copy->event, (struct event){copy_block, host, true}, soon_unless_stalled());
+    event_add(&copy->event, (struct sim_event){copy_block, host, true}, soon_unless_stalled());
 }

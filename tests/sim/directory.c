@@ -1,4 +1,4 @@
-/* The real catalog, which may restart empty, and each host's publisher and inquirer on the way to
+/* The real catalog, which may restart empty, and each host's publisher and client on the way to
  * it. */
 #include <stdlib.h>
 
@@ -8,7 +8,7 @@
 #define BATCH 32
 
 struct publisher_state {
-    struct event event;
+    struct sim_event event;
     struct dirty dirty;
     struct epoch_handle epoch;
     uint64_t directory_start; /* the one that it is connected to, or 0 */
@@ -18,13 +18,13 @@ struct publisher_state {
 };
 
 struct asking {
-    struct event event;
-    struct inquiry *inquiry;
+    struct sim_event event;
+    struct source_query *query;
 };
 
 static struct catalog *catalog;
 static uint64_t directory_starts;
-static struct event upkeep;
+static struct sim_event upkeep;
 static struct plan plan;
 
 static void start_catalog(void)
@@ -34,7 +34,7 @@ static void start_catalog(void)
     directory_starts++;
 }
 
-static void keep_up(struct event *event)
+static void keep_up(struct sim_event *event)
 {
     struct address owner;
     if (strikes(4 * world.odds.crash)) {
@@ -49,7 +49,7 @@ static void keep_up(struct event *event)
 void directory_begin(void)
 {
     start_catalog();
-    event_add(&upkeep, (struct event){keep_up}, soon());
+    event_add(&upkeep, (struct sim_event){keep_up}, soon());
 }
 
 void directory_end(void)
@@ -108,7 +108,7 @@ static void send_batch(const struct host *host, struct publisher_state *publishe
     publisher->is_sending = true;
 }
 
-static void take_turn(struct event *event)
+static void take_turn(struct sim_event *event)
 {
     struct publisher_state *publisher = event->host->publisher;
     if (publisher->is_sending) {
@@ -139,7 +139,7 @@ void publisher_start(struct host *host)
     *publisher = (struct publisher_state){0};
     if (!dirty_init(&publisher->dirty))
         abort();
-    event_add(&publisher->event, (struct event){take_turn, host}, soon());
+    event_add(&publisher->event, (struct sim_event){take_turn, host}, soon());
 }
 
 void publisher_stop(struct host *host)
@@ -150,63 +150,63 @@ void publisher_stop(struct host *host)
 
 /* ---- Asking ---- */
 
-static uint8_t enlist(struct inquiry *inquiry, const struct address *owner)
+static uint8_t enlist(struct source_query *query, const struct address *owner)
 {
     struct host *host = hosts;
     while (strcmp(host->address.text, owner->text) != 0)
         host++;
     uint8_t place = 0;
-    while (place < inquiry->owner_count && inquiry->owners[place] != (struct peer *)host)
+    while (place < query->owner_count && query->owners[place] != (struct peer *)host)
         place++;
-    inquiry->owners[place] = (struct peer *)host;
-    inquiry->owner_count = MAX(inquiry->owner_count, place + 1U);
+    query->owners[place] = (struct peer *)host;
+    query->owner_count = MAX(query->owner_count, place + 1U);
     return place + 1;
 }
 
-static void plan_group(const struct host *host, struct inquiry *inquiry, uint32_t g)
+static void plan_group(const struct host *host, struct source_query *query, uint32_t g)
 {
-    const struct inquiry_group *group = &inquiry->groups[g];
+    const struct query_group *group = &query->groups[g];
     struct key keys[CHAIN_KEYS];
-    struct plan_question question = {&inquiry->id,
+    struct plan_question question = {&query->id,
                                      g,
                                      keys,
                                      group->held,
-                                     inquiry->key_count / group->span,
+                                     query->key_count / group->span,
                                      ANY_TIER,
                                      group->has_window,
                                      &host->address,
                                      1};
     for (uint32_t at = 0; at < question.key_count; at++)
-        keys[at] = inquiry->keys[(at + 1) * group->span - 1];
+        keys[at] = query->keys[(at + 1) * group->span - 1];
     catalog_plan(catalog, &question, below(UINT32_MAX), world.now_ns, &plan);
     for (const struct plan_leg *leg = plan.legs; leg < plan.legs + plan.leg_count; leg++) {
         PROMISE(8, strcmp(plan.owners[leg->owner].text, host->address.text) != 0,
                 "a plan sends a host to itself");
-        uint8_t source = enlist(inquiry, &plan.owners[leg->owner]);
+        uint8_t source = enlist(query, &plan.owners[leg->owner]);
         for (uint32_t at = leg->first; at < (uint32_t)leg->first + leg->count; at++)
             group->sources[at] = group->refusers[at] == source ? 0 : source;
     }
 }
 
-static void answer(struct event *event)
+static void answer(struct sim_event *event)
 {
     struct asking *asking = CONTAINER_OF(event, struct asking, event);
     bool is_lost = event->host->is_dying || strikes(world.odds.lost_message);
-    for (uint32_t g = 0; !is_lost && g < asking->inquiry->group_count; g++)
-        plan_group(event->host, asking->inquiry, g);
-    store_inquiry_done(event->host->store, asking->inquiry);
+    for (uint32_t g = 0; !is_lost && g < asking->query->group_count; g++)
+        plan_group(event->host, asking->query, g);
+    store_query_done(event->host->store, asking->query);
     event_remove(event);
     free(asking);
 }
 
-bool directory_inquire(struct remote *remote, struct inquiry *inquiry)
+bool directory_locate_blocks(struct remote *remote, struct source_query *query)
 {
     if (strikes(world.odds.lost_message))
         return false;
     struct asking *asking = must_calloc(sizeof *asking);
-    asking->inquiry = inquiry;
+    asking->query = query;
     event_add(&asking->event,
-              (struct event){answer, CONTAINER_OF(remote, struct host, remote), true},
+              (struct sim_event){answer, CONTAINER_OF(remote, struct host, remote), true},
               soon_unless_stalled());
     return true;
 }

@@ -10,7 +10,7 @@
 #define FILE_PAGES (format_file_bytes(EXTENTS) / PAGE_BYTES)
 
 struct disk_io {
-    struct event event;
+    struct sim_event event;
     struct disk *disk;
     struct io *io;
     uint32_t next_piece;
@@ -67,7 +67,7 @@ static void move_some(struct disk_io *going)
         memset(going->disk->unsynced, false, FILE_PAGES);
 }
 
-static void advance_io(struct event *event)
+static void advance_io(struct sim_event *event)
 {
     struct disk_io *going = CONTAINER_OF(event, struct disk_io, event);
     struct io *io = going->io;
@@ -82,7 +82,7 @@ static void advance_io(struct event *event)
         return;
     }
     hold_pool_pages(event->host, io, -1);
-    inbox_post(&io->ring->inbox, &io->letter, io_deliver);
+    event_queue_post(&io->ring->events, &io->event, io_deliver);
     event_remove(event);
     free(going);
 }
@@ -93,7 +93,8 @@ static void submit(struct io_engine *engine, struct io *io)
     struct disk_io *going = must_calloc(sizeof *going);
     *going = (struct disk_io){.disk = disk, .io = io, .offset = io->offset};
     hold_pool_pages(disk->host, io, 1);
-    event_add(&going->event, (struct event){advance_io, disk->host, true}, soon_unless_stalled());
+    event_add(&going->event, (struct sim_event){advance_io, disk->host, true},
+              soon_unless_stalled());
 }
 
 static bool nothing_has_ended(struct io_engine *engine)
@@ -112,7 +113,7 @@ static void end_drop_if_answered(struct ssd *ssd)
     ssd_drop_end(ssd);
 }
 
-static void take_turn(struct event *event)
+static void take_turn(struct sim_event *event)
 {
     struct disk *disk = CONTAINER_OF(event, struct disk, turn);
     struct ssd_ring *ring = disk->ring;
@@ -138,14 +139,14 @@ static void note_generation(void *context, const struct block_name *name,
     publisher_mark(host, name);
     if (visible || ring->recovery || ring->stopping || host->ssd.hiding)
         return;
-    uint64_t condemned = ring->counters.checksum_failures + ring->counters.read_errors;
+    uint64_t discarded = ring->counters.checksum_failures + ring->counters.read_errors;
     struct tier_copy successor;
     bool is_replaced = generations_find(&host->ssd.generations, name, &successor) &&
                        (successor.generation.ring != generation.ring ||
                         successor.generation.begin > generation.begin);
-    PROMISE(1, is_replaced || generation.begin < ring_tail(ring) || condemned > disk->condemned,
+    PROMISE(1, is_replaced || generation.begin < ring_tail(ring) || discarded > disk->discarded,
             "a sound generation went for the sake of another");
-    disk->condemned = condemned;
+    disk->discarded = discarded;
 }
 
 static void repeat_generation(void *host, const struct block_name *name)
@@ -171,13 +172,13 @@ static void open_ring(struct host *host, struct disk *disk)
     ssd->data_bytes += ring_file_data_bytes(&ring->file);
     disk->is_pristine &= disk->is_new; /* recovery takes up records that were half overwritten */
     disk->is_new = false;
-    disk->condemned = 0;
-    event_add(&disk->turn, (struct event){take_turn, host}, soon());
+    disk->discarded = 0;
+    event_add(&disk->turn, (struct sim_event){take_turn, host}, soon());
 }
 
 void disks_open(struct host *host)
 {
-    host->ssd = (struct ssd){.store_inbox = &host->inbox, .drop_lock = PTHREAD_MUTEX_INITIALIZER};
+    host->ssd = (struct ssd){.store_events = &host->events, .drop_lock = PTHREAD_MUTEX_INITIALIZER};
     struct generation_listener listener = {note_generation, host, repeat_generation};
     if (!generations_init(&host->ssd.generations, chain_key(below(CHAINS), 2), listener))
         abort();

@@ -14,7 +14,7 @@ enum op_kind {
 };
 
 struct op {
-    struct event event;
+    struct sim_event event;
     TAILQ_ENTRY(op) link;
     bool is_waiting, has_begun;
     enum op_kind kind;
@@ -53,7 +53,7 @@ void engines_detach(struct host *host)
         detach(host, m);
 }
 
-static void advance(struct event *event);
+static void advance(struct sim_event *event);
 
 static struct op *begin(struct host *host, struct op what, uint32_t first, uint32_t end)
 {
@@ -81,7 +81,7 @@ static struct op *begin(struct host *host, struct op what, uint32_t first, uint3
         .deadline_ns = op->kind == LOOKUP ? world.now_ns + (SECOND >> below(16)) : NEVER,
     };
     host->ops[op->model]++;
-    event_add(&op->event, (struct event){advance, host, true}, soon_unless_stalled());
+    event_add(&op->event, (struct sim_event){advance, host, true}, soon_unless_stalled());
     return op;
 }
 
@@ -176,7 +176,7 @@ static void stop_waiting(struct host *host, struct op *op)
     op->is_waiting = false;
 }
 
-static void advance(struct event *event)
+static void advance(struct sim_event *event)
 {
     struct op *op = CONTAINER_OF(event, struct op, event);
     struct host *host = event->host;
@@ -209,7 +209,7 @@ void engines_wake_waiting(struct host *host)
     }
 }
 
-void engines_act(struct event *user)
+void engines_act(struct sim_event *user)
 {
     struct host *host = user->host;
     uint32_t m = below(MODELS);

@@ -22,7 +22,7 @@ static bool always_backed(void *context, uint64_t offset, uint64_t bytes)
 void host_tick(struct host *host)
 {
     int64_t wake_ns = store_tick(host->store, world.now_ns);
-    event_schedule(&host->control, inbox_is_empty(&host->inbox) ? wake_ns : soon());
+    event_schedule(&host->control, event_queue_is_empty(&host->events) ? wake_ns : soon());
     if (store_changes(host->store) != host->changes_seen)
         engines_wake_waiting(host);
     host->changes_seen = store_changes(host->store);
@@ -31,14 +31,14 @@ void host_tick(struct host *host)
 void host_wake_threads(struct host *host)
 {
     for (struct disk *disk = host->disks; disk < host->disks + world.ring_count; disk++) {
-        if (!inbox_is_empty(&disk->ring->inbox))
+        if (!event_queue_is_empty(&disk->ring->events))
             event_hasten(&disk->turn, soon());
     }
 }
 
-static void take_control_turn(struct event *event)
+static void take_control_turn(struct sim_event *event)
 {
-    inbox_deliver(&event->host->inbox);
+    event_queue_deliver(&event->host->events);
 }
 
 static void boot(struct host *host)
@@ -67,8 +67,8 @@ static void boot(struct host *host)
     PROMISE(10, store_stats(host->store).blocks == published, "a restart misread the pool's table");
     host->last_lease = host->changes_seen = 0;
     memset(host->verified, 0, sizeof host->verified);
-    event_add(&host->control, (struct event){take_control_turn, host}, soon());
-    event_add(&host->user, (struct event){engines_act, host}, soon());
+    event_add(&host->control, (struct sim_event){take_control_turn, host}, soon());
+    event_add(&host->user, (struct sim_event){engines_act, host}, soon());
     engines_attach(host);
 }
 
@@ -81,10 +81,10 @@ static void wind_down(struct host *host)
         PROMISE(6, round < 10000, "work goes on waiting when everything around it has failed");
         for (struct disk *disk = host->disks; disk < host->disks + world.ring_count; disk++)
             disk->turn.happen(&disk->turn);
-        bool had_letters = inbox_deliver(&host->inbox);
+        bool had_events = event_queue_deliver(&host->events);
         host_tick(host);
         engines_wake_waiting(host);
-        quiet = events_rush(host) || had_letters ? 0 : quiet + 1;
+        quiet = events_rush(host) || had_events ? 0 : quiet + 1;
     }
     engines_detach(host);
     host_tick(host);
@@ -122,7 +122,7 @@ static void crash(struct host *host)
     ++*(is_power_cut ? &counts.power_cuts : &counts.kills);
 }
 
-static void meet_fate(struct event *event)
+static void meet_fate(struct sim_event *event)
 {
     struct host *host = event->host;
     if (!host->store) {
@@ -148,7 +148,7 @@ void host_begin(struct host *host)
     snprintf(host->address.text, sizeof host->address.text, "host-%td:1", host - hosts);
     TAILQ_INIT(&host->waiting);
     disks_make(host);
-    event_add(&host->fate, (struct event){meet_fate, host}, soon());
+    event_add(&host->fate, (struct sim_event){meet_fate, host}, soon());
 }
 
 void host_end(struct host *host)

@@ -10,18 +10,18 @@
 #define FRAME_HEADER_BYTES 8
 
 struct fetch {
-    struct event event;
-    struct parcel *parcel;
+    struct sim_event event;
+    struct read_batch *batch;
     const struct host *owner;
-    struct lending *lending; /* NULL once the owner has let go */
+    struct served_read *served; /* NULL once the owner has let go */
     uint32_t granted, read;
     uint32_t their_pages[POOL_PAGES];
     uint32_t pages_read;
     bool is_released, is_confirmed;
 };
 
-struct lending {
-    struct event event;
+struct served_read {
+    struct sim_event event;
     struct fetch *fetch; /* NULL once the requester has let go */
     enum {
         ON_ITS_WAY,
@@ -30,7 +30,7 @@ struct lending {
         GRANTED,
         ENDED
     } state;
-    struct loan loan;
+    struct remote_read read;
 };
 
 static struct reader body_of(const struct wire *wire)
@@ -41,35 +41,35 @@ static struct reader body_of(const struct wire *wire)
 
 /* ---- The owner ---- */
 
-static void hang_up(struct lending *lending)
+static void hang_up(struct served_read *served)
 {
-    if (lending->fetch) {
-        lending->fetch->lending = NULL;
-        event_hasten(&lending->fetch->event,
-                     lending->state == GRANTED && !lending->fetch->is_released ? NEVER : soon());
+    if (served->fetch) {
+        served->fetch->served = NULL;
+        event_hasten(&served->fetch->event,
+                     served->state == GRANTED && !served->fetch->is_released ? NEVER : soon());
     }
-    lending->fetch = NULL;
+    served->fetch = NULL;
 }
 
-static void free_lending(struct lending *lending)
+static void free_served(struct served_read *served)
 {
     for (uint32_t g = 0; g < GROUPS; g++)
-        free(lending->loan.segments[g]);
-    event_remove(&lending->event);
-    free(lending);
+        free(served->read.segments[g]);
+    event_remove(&served->event);
+    free(served);
 }
 
-static void grant(struct lending *lending)
+static void grant(struct served_read *served)
 {
-    struct fetch *fetch = lending->fetch;
-    const struct transfer *transfer = &lending->loan.parcel.transfer;
+    struct fetch *fetch = served->fetch;
+    const struct transfer *transfer = &served->read.batch.transfer;
     struct wire wire = {.fd = -1};
     struct pin pin = {0};
     struct error error;
-    protocol_write_grant(&wire, pin, &lending->loan.parcel);
+    protocol_write_grant(&wire, pin, &served->read.batch);
     struct reader body = body_of(&wire);
     read_bytes(&body, &pin, sizeof pin);
-    int granted = protocol_read_grant(&body, fetch->parcel, &error);
+    int granted = protocol_read_grant(&body, fetch->batch, &error);
     PROMISE(2, granted >= 0, "a sound grant was refused: %s", error.text);
     wire_close(&wire, NULL);
     fetch->granted = (uint32_t)granted;
@@ -79,68 +79,68 @@ static void grant(struct lending *lending)
         for (uint32_t i = 0; i < extent->count && page < fetch->their_pages + POOL_PAGES; i++)
             *page++ = extent->page + i;
     }
-    lending->state = GRANTED;
+    served->state = GRANTED;
     event_schedule(&fetch->event, soon_unless_stalled());
-    event_schedule(&lending->event, world.now_ns + TIMEOUT_NS);
+    event_schedule(&served->event, world.now_ns + TIMEOUT_NS);
 }
 
-static void end_loan(struct lending *lending)
+static void end_read(struct served_read *served)
 {
-    struct host *host = lending->event.host;
-    const struct transfer *transfer = &lending->loan.parcel.transfer;
-    if (lending->fetch && lending->state == GRANTED) {
-        lending->fetch->is_confirmed = lending->fetch->is_released && !host->is_dying;
-        counts.lost_pins += !lending->fetch->is_confirmed;
+    struct host *host = served->event.host;
+    const struct transfer *transfer = &served->read.batch.transfer;
+    if (served->fetch && served->state == GRANTED) {
+        served->fetch->is_confirmed = served->fetch->is_released && !host->is_dying;
+        counts.lost_pins += !served->fetch->is_confirmed;
     }
-    hang_up(lending);
-    lending->state = ENDED;
+    hang_up(served);
+    served->state = ENDED;
     promises_hold_pages(host, transfer->extents, transfer->extent_count, -1);
-    store_end_loan(host->store, &lending->loan);
+    store_end_remote_read(host->store, &served->read);
 }
 
-static void advance_lending(struct event *event)
+static void advance_served(struct sim_event *event)
 {
-    struct lending *lending = CONTAINER_OF(event, struct lending, event);
+    struct served_read *served = CONTAINER_OF(event, struct served_read, event);
     struct host *host = event->host;
     bool is_cut =
-        !lending->fetch || !host->store || host->is_dying || strikes(world.odds.lost_message);
-    if (lending->state == ON_ITS_WAY && is_cut) {
-        hang_up(lending);
-        free_lending(lending);
-    } else if (lending->state == ON_ITS_WAY) {
-        lending->state = WITH_THE_STORE;
-        store_lend(host->store, &lending->loan);
-    } else if (lending->state == READY && !is_cut) {
-        grant(lending);
+        !served->fetch || !host->store || host->is_dying || strikes(world.odds.lost_message);
+    if (served->state == ON_ITS_WAY && is_cut) {
+        hang_up(served);
+        free_served(served);
+    } else if (served->state == ON_ITS_WAY) {
+        served->state = WITH_THE_STORE;
+        store_begin_remote_read(host->store, &served->read);
+    } else if (served->state == READY && !is_cut) {
+        grant(served);
     } else {
-        end_loan(lending);
+        end_read(served);
     }
 }
 
-static void lent(struct remote *remote, struct loan *loan)
+static void lent(struct remote *remote, struct remote_read *read)
 {
     (void)remote;
-    struct lending *lending = CONTAINER_OF(loan, struct lending, loan);
-    const struct transfer *transfer = &loan->parcel.transfer;
-    PROMISE(4, lending->state == WITH_THE_STORE, "a loan was answered twice");
-    lending->state = READY;
-    promises_hold_pages(lending->event.host, transfer->extents, transfer->extent_count, 1);
-    event_schedule(&lending->event, soon_unless_stalled());
+    struct served_read *served = CONTAINER_OF(read, struct served_read, read);
+    const struct transfer *transfer = &read->batch.transfer;
+    PROMISE(4, served->state == WITH_THE_STORE, "a remote read was answered twice");
+    served->state = READY;
+    promises_hold_pages(served->event.host, transfer->extents, transfer->extent_count, 1);
+    event_schedule(&served->event, soon_unless_stalled());
 }
 
-static void settled(struct remote *remote, struct loan *loan)
+static void settled(struct remote *remote, struct remote_read *read)
 {
     (void)remote;
-    struct lending *lending = CONTAINER_OF(loan, struct lending, loan);
-    PROMISE(3, lending->state == ENDED, "a loan was freed before its end");
-    free_lending(lending);
+    struct served_read *served = CONTAINER_OF(read, struct served_read, read);
+    PROMISE(3, served->state == ENDED, "a remote read was freed before its end");
+    free_served(served);
 }
 
 /* ---- The requester ---- */
 
 static void read_block(struct fetch *fetch)
 {
-    const struct transfer *transfer = &fetch->parcel->transfer;
+    const struct transfer *transfer = &fetch->batch->transfer;
     const struct transfer_block *block = &transfer->blocks[fetch->read++];
     for (uint32_t i = 0; i < block->extent_count; i++) {
         struct extent extent = transfer->extents[block->first_extent + i];
@@ -154,58 +154,57 @@ static void read_block(struct fetch *fetch)
 static void give_back(struct fetch *fetch)
 {
     struct host *host = fetch->event.host;
-    struct parcel *parcel = fetch->parcel;
-    if (fetch->lending)
-        fetch->lending->fetch = NULL;
-    parcel->delivered = fetch->is_confirmed && !host->is_dying ? fetch->granted : 0;
-    promises_hold_pages(host, parcel->transfer.extents, parcel->transfer.extent_count, -1);
-    store_fetch_done(host->store, parcel);
+    struct read_batch *batch = fetch->batch;
+    if (fetch->served)
+        fetch->served->fetch = NULL;
+    batch->delivered = fetch->is_confirmed && !host->is_dying ? fetch->granted : 0;
+    promises_hold_pages(host, batch->transfer.extents, batch->transfer.extent_count, -1);
+    store_fetch_done(host->store, batch);
     event_remove(&fetch->event);
     free(fetch);
 }
 
-static void advance_fetch(struct event *event)
+static void advance_fetch(struct sim_event *event)
 {
     struct fetch *fetch = CONTAINER_OF(event, struct fetch, event);
     bool is_cut = event->host->is_dying || strikes(world.odds.lost_message);
     if (!is_cut && fetch->read < fetch->granted) {
         read_block(fetch);
         event_schedule(event, soon_unless_stalled());
-    } else if (!is_cut && fetch->lending && fetch->lending->state == GRANTED &&
-               !fetch->is_released) {
+    } else if (!is_cut && fetch->served && fetch->served->state == GRANTED && !fetch->is_released) {
         fetch->is_released = true;
-        event_hasten(&fetch->lending->event, soon_unless_stalled());
+        event_hasten(&fetch->served->event, soon_unless_stalled());
         event_schedule(event, world.now_ns + LONGEST_STALL_NS);
     } else {
         give_back(fetch);
     }
 }
 
-static bool submit_fetch(struct remote *remote, struct peer *owner, struct parcel *parcel)
+static bool submit_fetch(struct remote *remote, struct peer *owner, struct read_batch *batch)
 {
     struct host *host = CONTAINER_OF(remote, struct host, remote);
     if (strikes(world.odds.lost_message))
         return false;
     struct fetch *fetch = must_calloc(sizeof *fetch);
-    struct lending *lending = must_calloc(sizeof *lending);
-    *fetch = (struct fetch){.parcel = parcel, .owner = (struct host *)owner, .lending = lending};
-    lending->fetch = fetch;
+    struct served_read *served = must_calloc(sizeof *served);
+    *fetch = (struct fetch){.batch = batch, .owner = (struct host *)owner, .served = served};
+    served->fetch = fetch;
 
     struct wire wire = {.fd = -1};
     struct error error;
     uint64_t ask;
-    int64_t patience_ns;
-    protocol_write_ask(&wire, 0, parcel, ANY_TIER, MAX(parcel->deadline_ns - world.now_ns, 0));
+    int64_t timeout_ns;
+    protocol_write_ask(&wire, 0, batch, ANY_TIER, MAX(batch->deadline_ns - world.now_ns, 0));
     struct reader body = body_of(&wire);
-    PROMISE(2, protocol_read_ask(&body, &ask, &lending->loan, &patience_ns, &error) == 0,
+    PROMISE(2, protocol_read_ask(&body, &ask, &served->read, &timeout_ns, &error) == 0,
             "a sound ask was refused: %s", error.text);
     wire_close(&wire, NULL);
-    lending->loan.parcel.deadline_ns = world.now_ns + patience_ns;
+    served->read.batch.deadline_ns = world.now_ns + timeout_ns;
 
-    promises_hold_pages(host, parcel->transfer.extents, parcel->transfer.extent_count, 1);
-    event_add(&fetch->event, (struct event){advance_fetch, host, true},
+    promises_hold_pages(host, batch->transfer.extents, batch->transfer.extent_count, 1);
+    event_add(&fetch->event, (struct sim_event){advance_fetch, host, true},
               world.now_ns + LONGEST_STALL_NS);
-    event_add(&lending->event, (struct event){advance_lending, (struct host *)owner, true},
+    event_add(&served->event, (struct sim_event){advance_served, (struct host *)owner, true},
               soon_unless_stalled());
     return true;
 }
@@ -216,10 +215,10 @@ static bool is_reachable(struct remote *remote)
     return world.host_count > 1 && !strikes(world.odds.lost_message);
 }
 
-static void forget(struct remote *remote, const struct inquiry *inquiry)
+static void forget(struct remote *remote, const struct source_query *query)
 {
     (void)remote;
-    PROMISE(3, !inquiry->pending && !inquiry->parcels_out, "an inquiry was freed while in use");
+    PROMISE(3, !query->pending && !query->batches_out, "a query was freed while in use");
 }
 
 static void changed(struct remote *remote, const struct block_name *name)
@@ -229,6 +228,6 @@ static void changed(struct remote *remote, const struct block_name *name)
 
 struct remote network_remote(void)
 {
-    return (struct remote){is_reachable, directory_inquire, submit_fetch, forget, changed, lent,
-                           settled};
+    return (struct remote){
+        is_reachable, directory_locate_blocks, submit_fetch, forget, changed, lent, settled};
 }

@@ -122,7 +122,7 @@ static void check_nothing_is_held(const struct host *host)
     PROMISE(5,
             !stats.pins && !stats.leases && !stats.loans && !stats.staged_bytes &&
                 !host->moving_pages,
-            "%" PRIu64 " pins and %" PRIu64 " loans have outlived their owners", stats.pins,
+            "%" PRIu64 " pins and %" PRIu64 " remote reads have outlived their owners", stats.pins,
             stats.loans);
     PROMISE(4, !stats.ssd_pending_reads && !stats.peer_pending_blocks, "a read was never answered");
 }

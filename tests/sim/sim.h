@@ -19,15 +19,15 @@
 #define GROUPS 2
 #define CHAINS 16
 #define CHAIN_KEYS 8
-#define TIMEOUT_NS (300 * MILLISECOND) /* of leases, shards and loans */
+#define TIMEOUT_NS (300 * MILLISECOND) /* of leases, shards and remote reads */
 #define LONGEST_STALL_NS (3 * SECOND)
 
 /* ---- world.c: the clock and the dice ---- */
 
 struct host;
 
-struct event {
-    void (*happen)(struct event *event);
+struct sim_event {
+    void (*happen)(struct sim_event *event);
     struct host *host; /* whose process it runs in; may be NULL */
     bool is_work;      /* it must come to an end, unlike a thread's next turn */
     uint32_t place;
@@ -65,10 +65,10 @@ extern struct counts counts;
 void world_run(uint64_t seed, uint64_t events);
 
 /* An event happens once each time that it is scheduled, and may then remove itself. */
-void event_add(struct event *event, struct event what, int64_t due_ns);
-void event_remove(struct event *event);
-void event_schedule(const struct event *event, int64_t due_ns);
-void event_hasten(const struct event *event, int64_t due_ns);
+void event_add(struct sim_event *event, struct sim_event what, int64_t due_ns);
+void event_remove(struct sim_event *event);
+void event_schedule(const struct sim_event *event, int64_t due_ns);
+void event_hasten(const struct sim_event *event, int64_t due_ns);
 
 /* Has all of a host's work take its next step now. False if there is none. */
 bool events_rush(const struct host *host);
@@ -101,13 +101,13 @@ struct disk {
     struct io_engine engine;
     struct host *host;
     struct ssd_ring *ring;
-    struct event turn;
+    struct sim_event turn;
     char *bytes, *synced; /* `synced` has the old contents of the unsynced pages */
     bool *unsynced;
     struct drop_state state;
     uint64_t seed;
     bool is_new, is_pristine; /* pristine: no record on it can be damaged */
-    uint64_t condemned;       /* as of the last retirement */
+    uint64_t discarded;       /* as of the last retirement */
 };
 
 struct host {
@@ -118,10 +118,10 @@ struct host {
 
     struct store *store; /* NULL while the process is dead */
     bool is_dying;
-    struct inbox inbox;
+    struct event_queue events;
     struct ssd ssd;
     struct remote remote;
-    struct event control, fate, user;
+    struct sim_event control, fate, user;
     uint64_t changes_seen, last_lease;
 
     struct member *members[MODELS][SHARDS];
@@ -174,12 +174,12 @@ struct engine_memory model_memory(const struct model *model, uint32_t shard);
 
 void engines_attach(struct host *host);
 void engines_detach(struct host *host);
-void engines_act(struct event *user);
+void engines_act(struct sim_event *user);
 void engines_wake_waiting(struct host *host);
 
 /* Moves a request's transfer some time later, sets its outcome, and schedules `then`. */
 void copier_submit(struct host *host, const struct model *model, uint32_t shard,
-                   struct request *request, bool is_load, const struct event *then);
+                   struct request *request, bool is_load, const struct sim_event *then);
 
 /* ---- disk.c ---- */
 
@@ -197,7 +197,7 @@ void directory_end(void);
 void publisher_start(struct host *host);
 void publisher_stop(struct host *host);
 void publisher_mark(struct host *host, const struct block_name *name);
-bool directory_inquire(struct remote *remote, struct inquiry *inquiry);
+bool directory_locate_blocks(struct remote *remote, struct source_query *query);
 
 /* The tiers in which the directory says that a host has a block. */
 uint8_t directory_tiers_of(const struct host *host, const struct block_name *name);

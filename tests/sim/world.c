@@ -8,7 +8,7 @@
 struct world world;
 struct counts counts;
 
-static struct event *events[MAX_EVENTS];
+static struct sim_event *events[MAX_EVENTS];
 static int64_t dues_ns[MAX_EVENTS];
 static uint32_t event_count;
 
@@ -20,7 +20,7 @@ void *must_calloc(size_t bytes)
     return memory;
 }
 
-void event_add(struct event *event, struct event what, int64_t due_ns)
+void event_add(struct sim_event *event, struct sim_event what, int64_t due_ns)
 {
     PROMISE(6, event_count < MAX_EVENTS, "work piles up without bound");
     *event = what;
@@ -29,7 +29,7 @@ void event_add(struct event *event, struct event what, int64_t due_ns)
     dues_ns[event->place] = due_ns;
 }
 
-void event_remove(struct event *event)
+void event_remove(struct sim_event *event)
 {
     event_count--;
     events[event->place] = events[event_count];
@@ -37,17 +37,17 @@ void event_remove(struct event *event)
     events[event->place]->place = event->place;
 }
 
-void event_schedule(const struct event *event, int64_t due_ns)
+void event_schedule(const struct sim_event *event, int64_t due_ns)
 {
     dues_ns[event->place] = due_ns;
 }
 
-void event_hasten(const struct event *event, int64_t due_ns)
+void event_hasten(const struct sim_event *event, int64_t due_ns)
 {
     dues_ns[event->place] = MIN(dues_ns[event->place], due_ns);
 }
 
-static void fire(struct event *event)
+static void fire(struct sim_event *event)
 {
     dues_ns[event->place] = NEVER;
     event->happen(event);

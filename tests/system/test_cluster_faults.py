@@ -287,7 +287,7 @@ def test_a_sidecar_starts_before_its_directory(cluster, engines):
     assert cluster.host().fetch(KEYS) == Sources(peer_ram=12)
 
 
-def test_an_owner_without_an_engine_lends_restored_blocks_that_are_not_on_its_ssd(cluster, shm):
+def test_an_owner_without_an_engine_serves_restored_blocks_that_are_not_on_its_ssd(cluster, shm):
     a, b = cluster.host("--pool-file", shm / "pool", port=free_port()), cluster.host()
     a.save(KEYS)
     a.engine.cache.close()

@@ -118,11 +118,11 @@ def test_a_plan_may_have_a_leg_for_each_key(world):
     assert world.plan(4096) == (4096, [(i, 1, "a:1", (RAM, SSD)[i % 2]) for i in range(4096)])
 
 
-def test_shunned_owners_are_never_used(world):
+def test_excluded_owners_are_never_used(world):
     world.host("a", range(4))
     world.host("b", range(2), SSD)
-    assert world.plan(4, shunned=["x:1", "a:1"]) == (2, [(0, 2, "b:1", SSD)])
-    assert world.plan(4, shunned=["b:1", "a:1"]) == (0, [])
+    assert world.plan(4, excluded=["x:1", "a:1"]) == (2, [(0, 2, "b:1", SSD)])
+    assert world.plan(4, excluded=["b:1", "a:1"]) == (0, [])
 
 
 def test_equal_owners_share_the_load_and_a_longer_one_wins(world):
@@ -207,11 +207,11 @@ def test_what_cannot_be_sent_is_refused_by_the_client(world):
             attempt()
 
 
-def best_sources(model, held, tiers, gaps, shunned):
+def best_sources(model, held, tiers, gaps, excluded):
     """For each key that a plan must cover: None if no peer gives it, or a tier and its owners."""
     for place, own in enumerate(held):
         ram, ssd = (
-            {name for name, has in model.items() if has[place] & tiers & tier} - set(shunned)
+            {name for name, has in model.items() if has[place] & tiers & tier} - set(excluded)
             for tier in (RAM, SSD)
         )
         if ram and not own & RAM:
@@ -238,7 +238,7 @@ def check_plan(world, model, rng, size):
         "held": [rng.choice([0] * 12 + [RAM, SSD, BOTH]) for _ in range(size)],
         "tiers": rng.choice([RAM, SSD, BOTH, BOTH]),
         "gaps": rng.random() < 0.3,
-        "shunned": rng.sample(sorted(model), rng.randrange(3)),
+        "excluded": rng.sample(sorted(model), rng.randrange(3)),
     }
     plan, sources = world.plan(size, **options), list(best_sources(model, **options))
     assert plan.key_count == len(sources)

@@ -154,7 +154,7 @@ BAD_FRAMES = [
     (frame(PUBLISH, run_header(NAMESPACE, 0) + bytes(17)), "malformed"),
     (frame(PLAN, question_body(NAMESPACE, KEYS * 41)), "4100 keys"),
     (frame(PLAN, question_body(NAMESPACE, KEYS)[:-1]), "too short"),
-    (frame(PLAN, run_header(NAMESPACE, 0) + struct.pack("<BBH", 3, 0, 33)), "33 shunned"),
+    (frame(PLAN, run_header(NAMESPACE, 0) + struct.pack("<BBH", 3, 0, 33)), "33 excluded"),
 ]
 
 
@@ -248,7 +248,7 @@ def plan_from(answer):
 
     def use(url):
         with Directory(url) as directory:
-            return directory.plan(NAMESPACE, KEYS[:4], tiers=RAM, shunned=["me:1"])
+            return directory.plan(NAMESPACE, KEYS[:4], tiers=RAM, excluded=["me:1"])
 
     return against_a_false_server(serve, use)
 
@@ -262,7 +262,7 @@ BAD_PLANS = {
     "an unknown owner": plan_body(4, ["a:1"], [(0, 4, 1, RAM)]),
     "a tier not asked for": plan_body(4, ["a:1"], [(0, 4, 0, SSD)]),
     "two tiers": plan_body(4, ["a:1"], [(0, 4, 0, RAM | SSD)]),
-    "a shunned owner": plan_body(4, ["me:1"], [(0, 4, 0, RAM)]),
+    "an excluded owner": plan_body(4, ["me:1"], [(0, 4, 0, RAM)]),
     "no address": plan_body(4, ["a"], [(0, 4, 0, RAM)]),
     "a long address": plan_body(4, ["a" * 400 + ":1"], [(0, 4, 0, RAM)]),
     "no terminator": plan_body(0, ["a:1"], [])[:-1],

@@ -136,9 +136,9 @@ static void *accept_link(void *argument)
 {
     struct connection *connection = argument;
     struct side *side = &connection->owner;
-    int64_t patience_ns = connection->owner_patience_ns;
+    int64_t timeout_ns = connection->owner_timeout_ns;
     side->code = link_accept(&side->link, side->host->nics, &side->wire,
-                             patience_ns ? clock_now_ns() + patience_ns : SOON, &side->error);
+                             timeout_ns ? clock_now_ns() + timeout_ns : SOON, &side->error);
     if (side->code != 0)
         wire_close(&side->wire, side->error.text);
     return NULL;
@@ -186,7 +186,7 @@ void connection_close(struct connection *connection)
     free(connection->relays);
 }
 
-/* ---- Loans ---- */
+/* ---- Transfers ---- */
 
 static struct extent *cut(uint32_t page, uint32_t pages, uint32_t longest, uint64_t *seed,
                           uint32_t *count)
@@ -203,21 +203,24 @@ static struct extent *cut(uint32_t page, uint32_t pages, uint32_t longest, uint6
     return extents;
 }
 
-struct loan loan_cut(uint32_t from_page, uint32_t to_page, uint32_t pages, uint32_t longest,
-                     uint64_t *seed)
+struct transfer_case transfer_cut(uint32_t from_page, uint32_t to_page, uint32_t pages,
+                                  uint32_t longest, uint64_t *seed)
 {
-    struct loan loan = {0};
-    loan.from = cut(from_page, pages, longest, seed, &loan.from_count);
-    loan.pull.extents = loan.to = cut(to_page, pages, longest, seed, &loan.pull.extent_count);
-    return loan;
+    struct transfer_case transfer = {0};
+    transfer.from = cut(from_page, pages, longest, seed, &transfer.from_count);
+    transfer.pull.extents = transfer.to =
+        cut(to_page, pages, longest, seed, &transfer.pull.extent_count);
+    return transfer;
 }
 
-void loan_assert_arrived(const struct loan *loan, const struct connection *connection)
+void transfer_assert_arrived(const struct transfer_case *transfer,
+                             const struct connection *connection)
 {
-    ck_assert(loan->pull.arrived);
-    const struct extent *from = loan->from;
+    ck_assert(transfer->pull.arrived);
+    const struct extent *from = transfer->from;
     uint32_t done = 0;
-    for (const struct extent *to = loan->to; to < loan->to + loan->pull.extent_count; to++) {
+    for (const struct extent *to = transfer->to; to < transfer->to + transfer->pull.extent_count;
+         to++) {
         for (uint32_t page = to->page; page < to->page + to->count; page++) {
             if (memcmp(connection->requester.host->pool.pages + page * PAGE_BYTES,
                        connection->owner.host->pool.pages + (from->page + done) * PAGE_BYTES,
@@ -231,10 +234,10 @@ void loan_assert_arrived(const struct loan *loan, const struct connection *conne
     }
 }
 
-void loan_free(struct loan *loan)
+void transfer_case_free(struct transfer_case *transfer)
 {
-    free(loan->from);
-    free(loan->to);
+    free(transfer->from);
+    free(transfer->to);
 }
 
 int pull_finish(struct link *link, const struct pull *pull, struct error *error)
@@ -247,42 +250,43 @@ int pull_finish(struct link *link, const struct pull *pull, struct error *error)
     return MIN(code, 0);
 }
 
-struct lending {
+struct sending {
     struct side *side;
-    const struct loan *loans;
+    const struct transfer_case *transfers;
     uint32_t count;
 };
 
-static void *lend_all(void *argument)
+static void *send_all(void *argument)
 {
-    struct lending *lending = argument;
-    struct side *side = lending->side;
-    for (uint32_t i = 0; side->code == 0 && i < lending->count; i++)
-        side->code = link_lend(side->link, lending->loans[i].from, lending->loans[i].from_count,
-                               SOON, &side->error);
+    struct sending *sending = argument;
+    struct side *side = sending->side;
+    for (uint32_t i = 0; side->code == 0 && i < sending->count; i++)
+        side->code = link_send(side->link, sending->transfers[i].from,
+                               sending->transfers[i].from_count, SOON, &side->error);
     if (side->code != 0)
         wire_close(&side->wire, side->error.text);
     return NULL;
 }
 
-int loans_move(struct connection *connection, struct loan *loans, uint32_t count)
+int transfers_move(struct connection *connection, struct transfer_case *transfers, uint32_t count)
 {
     pthread_t thread;
-    struct lending lending = {&connection->owner, loans, count};
-    ck_assert_int_eq(pthread_create(&thread, NULL, lend_all, &lending), 0);
+    struct sending sending = {&connection->owner, transfers, count};
+    ck_assert_int_eq(pthread_create(&thread, NULL, send_all, &sending), 0);
     struct side *side = &connection->requester;
     for (uint32_t i = 0; side->code == 0 && i < count; i++)
-        side->code = link_pull(side->link, &loans[i].pull, SOON, &side->error);
+        side->code = link_pull(side->link, &transfers[i].pull, SOON, &side->error);
     for (uint32_t i = 0; side->code == 0 && i < count; i++)
-        side->code = pull_finish(side->link, &loans[i].pull, &side->error);
+        side->code = pull_finish(side->link, &transfers[i].pull, &side->error);
     pthread_join(thread, NULL);
     return side->code;
 }
 
 void connection_assert_works(struct connection *connection, uint32_t page, uint32_t pages)
 {
-    struct loan loan = loan_cut(page, page, pages, 100, &(uint64_t){page});
-    ck_assert_msg(loans_move(connection, &loan, 1) == 0, "%s", connection->requester.error.text);
-    loan_assert_arrived(&loan, connection);
-    loan_free(&loan);
+    struct transfer_case transfer = transfer_cut(page, page, pages, 100, &(uint64_t){page});
+    ck_assert_msg(transfers_move(connection, &transfer, 1) == 0, "%s",
+                  connection->requester.error.text);
+    transfer_assert_arrived(&transfer, connection);
+    transfer_case_free(&transfer);
 }

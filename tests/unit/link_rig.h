@@ -48,45 +48,46 @@ struct side {
     struct host *host;
     struct wire wire;
     struct link *link;
-    int code; /* of agreeing, or of the last lending */
+    int code; /* of agreeing, or of the last send */
     struct error error;
 };
 
 struct connection {
     struct side owner, requester;
     struct damage damage;
-    int64_t owner_patience_ns; /* for agreeing; 0 is long enough */
+    int64_t owner_timeout_ns; /* for agreeing; 0 is long enough */
     struct relay *relays;
 };
 
 void rig_sockets(int fds[static 2]);
 
-/* `connection` starts zeroed, but for the damage and the patience. Agreeing may fail. */
+/* `connection` starts zeroed, but for the damage and the timeout. Agreeing may fail. */
 void connection_try(struct connection *connection, struct host *owner, struct host *requester);
 void connection_open(struct connection *connection, struct host *owner, struct host *requester,
                      const char *transport);
 void connection_close(struct connection *connection);
 
 /* The same number of pages on each side. */
-struct loan {
+struct transfer_case {
     struct extent *from, *to;
     uint32_t from_count;
     struct pull pull;
 };
 
 /* Cuts the pages into runs of 1 to `longest`, in a different shuffled order on each side. */
-struct loan loan_cut(uint32_t from_page, uint32_t to_page, uint32_t pages, uint32_t longest,
-                     uint64_t *seed);
-void loan_assert_arrived(const struct loan *loan, const struct connection *connection);
-void loan_free(struct loan *loan);
+struct transfer_case transfer_cut(uint32_t from_page, uint32_t to_page, uint32_t pages,
+                                  uint32_t longest, uint64_t *seed);
+void transfer_assert_arrived(const struct transfer_case *transfer,
+                             const struct connection *connection);
+void transfer_case_free(struct transfer_case *transfer);
 
 /* Waits as a requester does, on link_fd(). */
 int pull_finish(struct link *link, const struct pull *pull, struct error *error);
 
 /* Starts all the pulls before it waits for any. Returns the requester's first error. */
-int loans_move(struct connection *connection, struct loan *loans, uint32_t count);
+int transfers_move(struct connection *connection, struct transfer_case *transfers, uint32_t count);
 
-/* Moves one loan of that many pages, from and to the same position, and checks its bytes. */
+/* Moves one transfer of that many pages, from and to the same position, and checks its bytes. */
 void connection_assert_works(struct connection *connection, uint32_t page, uint32_t pages);
 
 /* The tests that both transports must pass, with the cards of `rig_cards`. */

@@ -5,7 +5,7 @@
 #include "tests/unit/suites.h"
 
 static struct generations table;
-static struct residents rings[2];
+static struct log_entries rings[2];
 static const struct namespace_id space = {{1}};
 static const struct block_name name = {&space, 0, {1, 2}};
 static char events[16];
@@ -27,20 +27,20 @@ static void start(void)
     ck_assert(
         generations_init(&table, (struct key){5, 7}, (struct generation_listener){record_event}));
     for (uint32_t i = 0; i < COUNT_OF(rings); i++)
-        rings[i] = (struct residents){&table, i, .kinds_lock = PTHREAD_MUTEX_INITIALIZER};
+        rings[i] = (struct log_entries){&table, i, .kinds_lock = PTHREAD_MUTEX_INITIALIZER};
 }
 
 static void stop(void)
 {
-    residents_free(&rings[0]);
-    residents_free(&rings[1]);
+    log_entries_free(&rings[0]);
+    log_entries_free(&rings[1]);
     generations_unregister_thread();
 }
 
 static struct generation_entry *begin_write(uint32_t ring, const struct block_name *of,
                                             uint64_t begin)
 {
-    struct generation_entry *entry = residents_make(&rings[ring], of, 1, begin);
+    struct generation_entry *entry = log_entries_make(&rings[ring], of, 1, begin);
     entry_list_append(&rings[ring].entries, (struct entry_list){entry, entry});
     return entry;
 }
@@ -56,9 +56,9 @@ START_TEST(a_generation_is_visible_from_its_commit_until_the_ring_passes_it)
     struct generation_entry *entry = begin_write(0, &name, 3);
     ck_assert_int_eq(visible_begin(), -1);
     ck_assert(generations_commit(&table, entry, NULL));
-    residents_retire_before(&rings[0], &rings[0].entries, 3);
+    log_entries_retire_before(&rings[0], &rings[0].entries, 3);
     ck_assert_int_eq(visible_begin(), 3);
-    residents_retire_before(&rings[0], &rings[0].entries, 4);
+    log_entries_retire_before(&rings[0], &rings[0].entries, 4);
     ck_assert_int_eq(visible_begin(), -1);
     ck_assert_str_eq(events, "+3-3");
 }
@@ -70,7 +70,7 @@ START_TEST(nothing_that_befalls_an_old_generation_touches_a_newer_one)
     ck_assert(generations_commit(&table, begin_write(0, &name, 2), NULL));
     ck_assert(!generations_commit(&table, old, NULL));
     ck_assert(!generations_retire(&table, &name, entry_generation(old)));
-    residents_retire_before(&rings[old_ring], &rings[old_ring].entries, 2);
+    log_entries_retire_before(&rings[old_ring], &rings[old_ring].entries, 2);
     ck_assert_int_eq(visible_begin(), 2);
     ck_assert_str_eq(events, "+2");
 }
@@ -108,8 +108,8 @@ START_TEST(a_reader_without_a_lock_never_sees_a_freed_or_foreign_entry)
     for (uint64_t begin = 0; begin < 100000; begin++) {
         struct block_name written = {&space, 0, {begin % 500, 0}};
         generations_commit(&table, begin_write(0, &written, begin), NULL);
-        residents_retire_before(&rings[0], &rings[0].entries,
-                                begin - MIN(begin, 300 + begin / 1000 % 400));
+        log_entries_retire_before(&rings[0], &rings[0].entries,
+                                  begin - MIN(begin, 300 + begin / 1000 % 400));
     }
     writing = false;
     pthread_join(reader, NULL);

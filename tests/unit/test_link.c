@@ -27,13 +27,13 @@ static void close_hosts(void)
     host_close(&requester);
 }
 
-static void move_and_check(struct loan *loans, uint32_t count)
+static void move_and_check(struct transfer_case *transfers, uint32_t count)
 {
-    ck_assert_msg(loans_move(&connection, loans, count) == 0, "%s",
+    ck_assert_msg(transfers_move(&connection, transfers, count) == 0, "%s",
                   connection.requester.error.text);
     for (uint32_t i = 0; i < count; i++) {
-        loan_assert_arrived(&loans[i], &connection);
-        loan_free(&loans[i]);
+        transfer_assert_arrived(&transfers[i], &connection);
+        transfer_case_free(&transfers[i]);
     }
 }
 
@@ -49,8 +49,9 @@ START_TEST(a_pull_is_exact_however_the_two_sides_are_cut_and_touches_no_other_pa
     uint32_t pages = 500 + random_below(&seed, 500), first = 1 + random_below(&seed, 100);
     connect_hosts(0, 0);
     uint64_t before = hash_pages(0, first), after = hash_pages(first + pages, 100);
-    struct loan loan = loan_cut(RIG_PAGES - pages, first, pages, longest[_i], &seed);
-    move_and_check(&loan, 1);
+    struct transfer_case transfer =
+        transfer_cut(RIG_PAGES - pages, first, pages, longest[_i], &seed);
+    move_and_check(&transfer, 1);
     ck_assert_uint_eq(hash_pages(0, first), before);
     ck_assert_uint_eq(hash_pages(first + pages, 100), after);
     close_hosts();
@@ -58,20 +59,21 @@ START_TEST(a_pull_is_exact_however_the_two_sides_are_cut_and_touches_no_other_pa
 
 START_TEST(many_pulls_are_under_way_at_once_and_some_are_empty)
 {
-    struct loan loans[100];
+    struct transfer_case transfers[100];
     uint64_t seed = 1;
     connect_hosts(0, 0);
-    for (uint32_t i = 0; i < COUNT_OF(loans); i++)
-        loans[i] = loan_cut(40 * i, 40 * (99 - i), i % 10 ? random_below(&seed, 41) : 0, 9, &seed);
-    move_and_check(loans, COUNT_OF(loans));
+    for (uint32_t i = 0; i < COUNT_OF(transfers); i++)
+        transfers[i] =
+            transfer_cut(40 * i, 40 * (99 - i), i % 10 ? random_below(&seed, 41) : 0, 9, &seed);
+    move_and_check(transfers, COUNT_OF(transfers));
     close_hosts();
 }
 
 START_TEST(a_pull_may_have_more_pieces_than_a_queue_or_a_frame_holds)
 {
     connect_hosts(0, 0);
-    struct loan loan = loan_cut(0, 0, RIG_PAGES, 1, &(uint64_t){1});
-    move_and_check(&loan, 1);
+    struct transfer_case transfer = transfer_cut(0, 0, RIG_PAGES, 1, &(uint64_t){1});
+    move_and_check(&transfer, 1);
     connection_assert_works(&connection, 0, 10);
     close_hosts();
 }
@@ -80,19 +82,20 @@ START_TEST(extents_may_cross_regions_of_unequal_size)
 {
     static const uint64_t region_bytes[][2] = {{64 * KIB, MIB}, {700 * KIB, 32 * KIB}};
     connect_hosts(region_bytes[_i][0], region_bytes[_i][1]);
-    struct loan loan = loan_cut(5, 11, 1500, 600, &(uint64_t){(uint64_t)_i});
-    move_and_check(&loan, 1);
+    struct transfer_case transfer = transfer_cut(5, 11, 1500, 600, &(uint64_t){(uint64_t)_i});
+    move_and_check(&transfer, 1);
     close_hosts();
 }
 
-START_TEST(a_loan_of_another_size_is_refused_before_a_byte_lands)
+START_TEST(a_transfer_of_another_size_is_refused_before_a_byte_lands)
 {
     connect_hosts(0, 0);
     uint64_t before = hash_pages(0, 10);
-    struct loan loan = {&(struct extent){0, _i ? 5 : 3}, NULL, 1, {&(struct extent){0, 4}, 1}};
-    ck_assert_int_eq(loans_move(&connection, &loan, 1), -EPROTO);
+    struct transfer_case transfer = {
+        &(struct extent){0, _i ? 5 : 3}, NULL, 1, {&(struct extent){0, 4}, 1}};
+    ck_assert_int_eq(transfers_move(&connection, &transfer, 1), -EPROTO);
     ck_assert_contains(connection.requester.error.text, "pages in place of 4");
-    ck_assert(!loan.pull.arrived);
+    ck_assert(!transfer.pull.arrived);
     ck_assert_uint_eq(hash_pages(0, 10), before);
     close_hosts();
 }
@@ -118,7 +121,7 @@ static void fill_laps(struct extent laps[static LAPS])
         laps[i] = (struct extent){0, RIG_PAGES};
 }
 
-static void lend_until_killed(int fd)
+static void send_until_killed(int fd)
 {
     struct error error;
     struct link *link;
@@ -130,7 +133,7 @@ static void lend_until_killed(int fd)
     ck_assert_ok(link_accept(&link, owner.nics, &wire, SOON, &error));
     wire_begin(&wire, FIRST_SERVICE_FRAME);
     wire_end(&wire);
-    ck_assert_ok(link_lend(link, laps, LAPS, SOON, &error));
+    ck_assert_ok(link_send(link, laps, LAPS, SOON, &error));
     for (;;)
         pause();
 }
@@ -141,7 +144,7 @@ START_TEST(a_pull_fails_when_its_owner_dies)
     rig_sockets(fds);
     pid_t child = fork();
     if (child == 0)
-        lend_until_killed(fds[1]);
+        send_until_killed(fds[1]);
     ck_assert_int_gt(child, 0);
     close(fds[1]);
 
@@ -178,7 +181,7 @@ void add_link_tests(TCase *tests)
     tcase_add_test(tests, many_pulls_are_under_way_at_once_and_some_are_empty);
     tcase_add_test(tests, a_pull_may_have_more_pieces_than_a_queue_or_a_frame_holds);
     tcase_add_loop_test(tests, extents_may_cross_regions_of_unequal_size, 0, 2);
-    tcase_add_loop_test(tests, a_loan_of_another_size_is_refused_before_a_byte_lands, 0, 2);
+    tcase_add_loop_test(tests, a_transfer_of_another_size_is_refused_before_a_byte_lands, 0, 2);
     tcase_add_test(tests, a_pull_from_a_silent_owner_ends_at_its_deadline);
     tcase_add_test(tests, a_pull_fails_when_its_owner_dies);
 }

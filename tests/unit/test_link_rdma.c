@@ -123,7 +123,7 @@ START_TEST(both_sides_agree_on_tcp_in_time_when_no_read_is_proved)
         {offsetof(struct trial_answer, proof_checksum), "gave wrong bytes"},
     };
     connection.damage = spoil_proofs(cases[_i].offset, MAX_ROUNDS);
-    connection.owner_patience_ns = _i == 0 ? 4 * SECOND : 0;
+    connection.owner_timeout_ns = _i == 0 ? 4 * SECOND : 0;
     connect_hosts("tcp");
     ck_assert_contains(link_note(connection.requester.link), cases[_i].note);
     ck_assert_int_eq(link_fd(connection.requester.link), -1);
@@ -182,10 +182,11 @@ START_TEST(crafted_places_fail_the_pull_and_change_no_page)
         connection.damage.type = FRAME_PLACES;
         connection.damage.times = 1;
         connection_open(&connection, &owner, &requester, "rdma");
-        struct loan loan = {&(struct extent){0, 4}, NULL, 1, {&(struct extent){0, 4}, 1}};
-        ck_assert_int_eq(loans_move(&connection, &loan, 1), cases[i].code);
+        struct transfer_case transfer = {
+            &(struct extent){0, 4}, NULL, 1, {&(struct extent){0, 4}, 1}};
+        ck_assert_int_eq(transfers_move(&connection, &transfer, 1), cases[i].code);
         ck_assert_contains(connection.requester.error.text, cases[i].complaint);
-        ck_assert(!loan.pull.arrived);
+        ck_assert(!transfer.pull.arrived);
         connection_close(&connection);
     }
     ck_assert_uint_eq(hash_pool(&requester), before);
@@ -193,7 +194,7 @@ START_TEST(crafted_places_fail_the_pull_and_change_no_page)
     host_close(&requester);
 }
 
-/* Works on the first page of each pool, with the key that a loan of it carries. */
+/* Works on the first page of each pool, with the key that a transfer of it carries. */
 static enum ibv_wc_status reach(const struct side *from, const struct side *to,
                                 enum ibv_wr_opcode opcode)
 {
@@ -220,7 +221,7 @@ static void assert_refused(enum ibv_wc_status status)
                   ibv_wc_status_str(status));
 }
 
-START_TEST(a_write_with_the_lent_key_is_refused_by_the_queue_pair_and_by_the_region)
+START_TEST(a_write_with_the_granted_key_is_refused_by_the_queue_pair_and_by_the_region)
 {
     connect_hosts("rdma");
     uint64_t before = hash_pool(&owner);
@@ -251,7 +252,7 @@ static uint32_t use_up_a_number(struct host *host)
 {
     struct error error;
     struct pair *pair =
-        pair_open(host->nics, PAIR_LENDS, &(struct offer){0}, &(struct offer){0}, &error);
+        pair_open(host->nics, PAIR_SERVES, &(struct offer){0}, &(struct offer){0}, &error);
     ck_assert_msg(pair, "%s", error.text);
     uint32_t number = pair->end.number;
     pair_close(pair);
@@ -276,17 +277,17 @@ START_TEST(two_owners_may_have_the_same_queue_pair_number)
 
     struct error error;
     struct connection *both[] = {&connection, &second};
-    struct loan loans[2];
+    struct transfer_case transfers[2];
     for (uint32_t i = 0; i < 2; i++) {
-        loans[i] = loan_cut(0, 500 * i, 500, 20, &(uint64_t){i});
-        ck_assert_ok(
-            link_lend(both[i]->owner.link, loans[i].from, loans[i].from_count, SOON, &error));
-        ck_assert_ok(link_pull(both[i]->requester.link, &loans[i].pull, SOON, &error));
+        transfers[i] = transfer_cut(0, 500 * i, 500, 20, &(uint64_t){i});
+        ck_assert_ok(link_send(both[i]->owner.link, transfers[i].from, transfers[i].from_count,
+                               SOON, &error));
+        ck_assert_ok(link_pull(both[i]->requester.link, &transfers[i].pull, SOON, &error));
     }
     for (uint32_t i = 0; i < 2; i++) {
-        ck_assert_ok(pull_finish(both[i]->requester.link, &loans[i].pull, &error));
-        loan_assert_arrived(&loans[i], both[i]);
-        loan_free(&loans[i]);
+        ck_assert_ok(pull_finish(both[i]->requester.link, &transfers[i].pull, &error));
+        transfer_assert_arrived(&transfers[i], both[i]);
+        transfer_case_free(&transfers[i]);
     }
     connection_close(&second);
     host_close(&other);
@@ -300,7 +301,7 @@ START_TEST(no_byte_lands_once_a_link_with_reads_in_flight_is_closed)
     struct pull pull = {laps, COUNT_OF(laps)};
     connect_hosts("rdma");
     struct link *link = connection.requester.link;
-    ck_assert_ok(link_lend(connection.owner.link, laps, COUNT_OF(laps), SOON, &error));
+    ck_assert_ok(link_send(connection.owner.link, laps, COUNT_OF(laps), SOON, &error));
     ck_assert_ok(link_pull(link, &pull, SOON, &error));
     AWAIT(link_advance(link, &error) > 0);
     ck_assert_uint_gt(link->pairs[0]->posted, link->pairs[0]->ended);
@@ -374,14 +375,14 @@ START_TEST(a_limit_that_is_met_later_fails_one_link_and_the_next_uses_tcp)
     host_start(&requester, rig_cards.requester, 0, 2);
     connection_open(&connection, &owner, &requester, "rdma");
     limit_locked_memory(8 * MIB);
-    struct loan loan = loan_cut(SLAB_PAGES, 0, 10, 3, &(uint64_t){1});
-    ck_assert_int_eq(loans_move(&connection, &loan, 1), -ECONNABORTED);
+    struct transfer_case transfer = transfer_cut(SLAB_PAGES, 0, 10, 3, &(uint64_t){1});
+    ck_assert_int_eq(transfers_move(&connection, &transfer, 1), -ECONNABORTED);
     ck_assert_contains(connection.requester.error.text, "cannot register more than 256MiB");
     connection_close(&connection);
     connection_open(&connection, &owner, &requester, "tcp");
-    ck_assert_int_eq(loans_move(&connection, &loan, 1), 0);
-    loan_assert_arrived(&loan, &connection);
-    loan_free(&loan);
+    ck_assert_int_eq(transfers_move(&connection, &transfer, 1), 0);
+    transfer_assert_arrived(&transfer, &connection);
+    transfer_case_free(&transfer);
     close_hosts();
 }
 
@@ -442,7 +443,7 @@ void add_link_rdma_tests(TCase *tests)
     tcase_add_test(tests, crafted_frames_end_the_agreement);
     tcase_add_test(tests, crafted_places_fail_the_pull_and_change_no_page);
     tcase_add_loop_test(
-        tests, a_write_with_the_lent_key_is_refused_by_the_queue_pair_and_by_the_region, 0, 2);
+        tests, a_write_with_the_granted_key_is_refused_by_the_queue_pair_and_by_the_region, 0, 2);
     tcase_add_test(tests, an_owner_cannot_read_its_requester);
     if (strncmp(cards, "rxe", 3) == 0)
         tcase_add_test(tests, two_owners_may_have_the_same_queue_pair_number);

@@ -15,10 +15,10 @@ START_TEST(a_flipped_bit_fails_the_checksum)
     struct connection connection = {
         .damage = {.type = FRAME_BYTES, .offset = offsets[_i], .flip = 1, .times = 1}};
     connection_open(&connection, &owner, &requester, "tcp");
-    struct loan loan = loan_cut(0, 0, 200, 10, &(uint64_t){1});
-    ck_assert_int_eq(loans_move(&connection, &loan, 1), -EBADMSG);
-    ck_assert(!loan.pull.arrived);
-    loan_free(&loan);
+    struct transfer_case transfer = transfer_cut(0, 0, 200, 10, &(uint64_t){1});
+    ck_assert_int_eq(transfers_move(&connection, &transfer, 1), -EBADMSG);
+    ck_assert(!transfer.pull.arrived);
+    transfer_case_free(&transfer);
     connection_close(&connection);
     host_close(&owner);
     host_close(&requester);

@@ -13,7 +13,7 @@
 enum debt_kind {
     DEBT_READ,
     DEBT_WRITE,
-    DEBT_INQUIRY,
+    DEBT_QUERY,
     DEBT_FETCH,
     DEBT_LOAN,
     DEBT_LOOKUP
@@ -41,7 +41,7 @@ static struct world {
     uint32_t debt_count;
     uint64_t contents[POOL_PAGES];       /* what each page holds */
     uint8_t told[2][CHAINS][CHAIN_KEYS]; /* the directory's RAM bits; 2 while dirty */
-    int open_inquiries, open_loans;
+    int open_queries, open_loans;
     uint64_t hits[HIT_SOURCES];
 } world;
 
@@ -127,24 +127,24 @@ static bool is_reachable(struct remote *remote)
     return roll(10) > 0;
 }
 
-static bool inquire(struct remote *remote, struct inquiry *inquiry)
+static bool inquire(struct remote *remote, struct source_query *query)
 {
     (void)remote;
-    world.open_inquiries += inquiry->owner_count == 0;
-    inquiry->owner_count = 3;
-    return roll(10) > 0 && owe(DEBT_INQUIRY, inquiry);
+    world.open_queries += query->owner_count == 0;
+    query->owner_count = 3;
+    return roll(10) > 0 && owe(DEBT_QUERY, query);
 }
 
-static bool fetch(struct remote *remote, struct peer *owner, struct parcel *parcel)
+static bool fetch(struct remote *remote, struct peer *owner, struct read_batch *batch)
 {
     (void)remote, (void)owner;
-    return roll(20) > 0 && owe(DEBT_FETCH, parcel);
+    return roll(20) > 0 && owe(DEBT_FETCH, batch);
 }
 
-static void forget(struct remote *remote, const struct inquiry *inquiry)
+static void forget(struct remote *remote, const struct source_query *query)
 {
-    (void)remote, (void)inquiry;
-    world.open_inquiries--;
+    (void)remote, (void)query;
+    world.open_queries--;
 }
 
 static void changed(struct remote *remote, const struct block_name *name)
@@ -153,13 +153,13 @@ static void changed(struct remote *remote, const struct block_name *name)
     world.told[name->group][name->key.high >> 32][(uint32_t)name->key.high - 1] = 2;
 }
 
-static void lent(struct remote *remote, struct loan *loan)
+static void lent(struct remote *remote, struct remote_read *loan)
 {
     (void)remote;
     owe(DEBT_LOAN, loan);
 }
 
-static void settled(struct remote *remote, struct loan *loan)
+static void settled(struct remote *remote, struct remote_read *loan)
 {
     (void)remote;
     world.open_loans--;
@@ -170,38 +170,37 @@ static void settled(struct remote *remote, struct loan *loan)
 
 /* ---- Paying debts ---- */
 
-static void answer_inquiry(struct inquiry *inquiry)
+static void answer_query(struct source_query *query)
 {
-    for (uint32_t g = 0; g < inquiry->group_count; g++) {
-        for (uint32_t at = 0; at < inquiry->key_count; at++) {
-            if (inquiry->groups[g].held[at] != IN_RAM && roll(12) > 0)
-                inquiry->groups[g].sources[at] = (uint8_t)(1 + roll(3));
+    for (uint32_t g = 0; g < query->group_count; g++) {
+        for (uint32_t at = 0; at < query->key_count; at++) {
+            if (query->groups[g].held[at] != IN_RAM && roll(12) > 0)
+                query->groups[g].sources[at] = (uint8_t)(1 + roll(3));
         }
     }
-    store_inquiry_done(world.rig.store, inquiry);
+    store_query_done(world.rig.store, query);
 }
 
 /* What does not arrive leaves rubbish behind. */
-static void end_fetch(struct parcel *parcel)
+static void end_fetch(struct read_batch *batch)
 {
-    parcel->delivered = roll(5) ? parcel->count : roll(parcel->count);
-    for (uint32_t i = 0; i < parcel->count; i++) {
-        struct parcel_block *block = &parcel->blocks[i];
+    batch->delivered = roll(5) ? batch->count : roll(batch->count);
+    for (uint32_t i = 0; i < batch->count; i++) {
+        struct batch_block *block = &batch->blocks[i];
         block->tier = 1 + roll(2);
-        block->lacking = i >= parcel->delivered && roll(2);
-        touch_block(&parcel->transfer, i, i < parcel->delivered ? block->key.low + block->group : 0,
+        block->lacking = i >= batch->delivered && roll(2);
+        touch_block(&batch->transfer, i, i < batch->delivered ? block->key.low + block->group : 0,
                     true);
     }
-    store_fetch_done(world.rig.store, parcel);
+    store_fetch_done(world.rig.store, batch);
 }
 
-static void end_loan(struct loan *loan)
+static void end_loan(struct remote_read *loan)
 {
-    const struct parcel *parcel = &loan->parcel;
-    for (uint32_t i = 0; i < parcel->delivered; i++)
-        touch_block(&parcel->transfer, i, parcel->blocks[i].key.low + parcel->blocks[i].group,
-                    false);
-    store_end_loan(world.rig.store, loan);
+    const struct read_batch *batch = &loan->batch;
+    for (uint32_t i = 0; i < batch->delivered; i++)
+        touch_block(&batch->transfer, i, batch->blocks[i].key.low + batch->blocks[i].group, false);
+    store_end_remote_read(world.rig.store, loan);
 }
 
 /* The rig numbers the blocks of all groups from 0 up. */
@@ -250,8 +249,8 @@ static void pay_a_debt(void)
         touch(debt.extents, debt.extent_count, succeeds || !reads ? debt.key.low + debt.group : 0,
               reads);
         store_tier_done(world.rig.store, debt.block, !reads, succeeds);
-    } else if (debt.kind == DEBT_INQUIRY) {
-        answer_inquiry(debt.thing);
+    } else if (debt.kind == DEBT_QUERY) {
+        answer_query(debt.thing);
     } else if (debt.kind == DEBT_FETCH) {
         end_fetch(debt.thing);
     } else if (debt.kind == DEBT_LOAN) {
@@ -265,20 +264,19 @@ static void pay_a_debt(void)
 
 static void ask_for_a_loan(void)
 {
-    struct loan *loan = calloc(1, sizeof *loan);
+    struct remote_read *loan = calloc(1, sizeof *loan);
     uint32_t chain = roll(CHAINS);
     loan->tiers = ANY_TIER;
-    loan->parcel.id = world.id;
-    loan->parcel.deadline_ns = world.rig.now_ns + roll(40) * MILLISECOND;
+    loan->batch.id = world.id;
+    loan->batch.deadline_ns = world.rig.now_ns + roll(40) * MILLISECOND;
     for (uint32_t g = 0; g < 2; g++) {
         loan->segments[g] = calloc(1, sizeof *loan->segments[g]);
-        loan->parcel.shapes[g] = (struct block_shape){pages_of(g), loan->segments[g]};
+        loan->batch.shapes[g] = (struct block_shape){pages_of(g), loan->segments[g]};
     }
     for (uint32_t at = roll(CHAIN_KEYS); at < CHAIN_KEYS; at++)
-        loan->parcel.blocks[loan->parcel.count++] =
-            (struct parcel_block){key_at(chain, at), roll(2)};
+        loan->batch.blocks[loan->batch.count++] = (struct batch_block){key_at(chain, at), roll(2)};
     world.open_loans++;
-    store_lend(world.rig.store, loan);
+    store_begin_remote_read(world.rig.store, loan);
 }
 
 static void begin_something(void)
@@ -350,12 +348,12 @@ START_TEST(hits_and_loans_are_exact_and_nothing_is_left_whatever_other_hosts_do)
         if (step % 16 == 0)
             check_directory();
         if (store_stats(world.rig.store).staged_bytes > UINT64_C(2) * CHAIN_KEYS * PAGE_BYTES)
-            ck_abort_msg("more is staged than the share or one parcel");
+            ck_abort_msg("more is staged than the share or one batch");
     }
     struct store_stats stats = store_stats(world.rig.store);
     ck_assert(world.hits[HIT_PEER_RAM] && world.hits[HIT_PEER_SSD] && world.hits[HIT_SSD]);
     ck_assert(stats.lent_ram_blocks && stats.lent_ssd_blocks && stats.reclaim_hints);
-    ck_assert_int_eq(world.open_inquiries, 0);
+    ck_assert_int_eq(world.open_queries, 0);
     store_evict(world.rig.store, POOL_PAGES);
     ck_assert_uint_eq(store_stats(world.rig.store).used_bytes, 0);
     store_leave(world.rig.store, world.member);

@@ -32,7 +32,7 @@ static struct trial_answer answer_trial(struct agreement *agreement, const struc
 {
     struct error why;
     struct pair *pair =
-        pair_open(agreement->link->nics, PAIR_LENDS, &agreement->ours.items[trial->pairing.owner],
+        pair_open(agreement->link->nics, PAIR_SERVES, &agreement->ours.items[trial->pairing.owner],
                   &agreement->theirs.items[trial->pairing.dialler], &why);
     if (!pair)
         agreement_note(agreement, "%s", why.text);

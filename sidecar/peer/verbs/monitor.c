@@ -63,7 +63,7 @@ static bool register_next(struct nics *nics, uint32_t *slab)
     return nics->pool->ready_bytes <= *slab * SLAB_BYTES || regions_register_slab(nics, (*slab)++);
 }
 
-void *nics_keep(void *argument)
+void *nics_monitor(void *argument)
 {
     struct nics *nics = argument;
     struct pollfd fds[MAX_CARDS + 1];

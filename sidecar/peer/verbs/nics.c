@@ -53,7 +53,7 @@ int nics_start(struct nics *nics, const struct pool *pool, struct error *error)
     regions_register_slab(nics, 0);
     if ((nics->stop_fd = eventfd(0, EFD_CLOEXEC)) < 0)
         return FAIL_ERRNO(error, "cannot make an eventfd for the RDMA cards");
-    if ((code = thread_start(&nics->keeper, "nics", nics_keep, nics, error)) != 0)
+    if ((code = thread_start(&nics->monitor, "nics", nics_monitor, nics, error)) != 0)
         fd_close(&nics->stop_fd);
     return code;
 }
@@ -65,7 +65,7 @@ void nics_close(struct nics *nics)
     if (nics->stop_fd >= 0) {
         nics->stopping = true;
         eventfd_write(nics->stop_fd, 1);
-        pthread_join(nics->keeper, NULL);
+        pthread_join(nics->monitor, NULL);
         fd_close(&nics->stop_fd);
     }
     regions_close(nics);

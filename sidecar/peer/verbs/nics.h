@@ -33,8 +33,8 @@ struct nics {
     _Atomic bool failed; /* a region could not be registered, and `failure` says why */
     struct error failure;
 
-    pthread_t keeper;
-    int stop_fd; /* -1 unless the keeper runs */
+    pthread_t monitor;
+    int stop_fd; /* -1 unless the monitor thread runs */
     _Atomic bool stopping;
 };
 
@@ -71,7 +71,7 @@ static inline uint32_t region_pages_from(const struct nics *nics, uint32_t page)
     return nics->region_pages - page % nics->region_pages;
 }
 
-/* ---- keeper.c ---- */
+/* ---- monitor.c ---- */
 
 /* The thread that registers slabs from the second on, and takes the cards' events. */
-void *nics_keep(void *argument);
+void *nics_monitor(void *argument);

@@ -35,7 +35,7 @@ static bool make_queues(struct pair *pair, enum pair_role role)
     struct ibv_qp_attr state = {
         .qp_state = IBV_QPS_INIT,
         .port_num = pair->card->port,
-        .qp_access_flags = role == PAIR_LENDS ? IBV_ACCESS_REMOTE_READ : 0,
+        .qp_access_flags = role == PAIR_SERVES ? IBV_ACCESS_REMOTE_READ : 0,
     };
     errno = ibv_modify_qp(pair->queue, &state,
                           IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
@@ -44,8 +44,8 @@ static bool make_queues(struct pair *pair, enum pair_role role)
 
 static bool register_proof(struct pair *pair, enum pair_role role)
 {
-    unsigned access = role == PAIR_LENDS ? IBV_ACCESS_REMOTE_READ : IBV_ACCESS_LOCAL_WRITE;
-    if (role == PAIR_LENDS)
+    unsigned access = role == PAIR_SERVES ? IBV_ACCESS_REMOTE_READ : IBV_ACCESS_LOCAL_WRITE;
+    if (role == PAIR_SERVES)
         randombytes_buf(pair->proof, sizeof pair->proof);
     pair->proof_region = ibv_reg_mr(pair->card->domain, pair->proof, sizeof pair->proof, access);
     return pair->proof_region;

@@ -6,8 +6,8 @@
 #define QUEUE_DEPTH 256
 
 enum pair_role {
-    PAIR_READS, /* and lets the other side do nothing */
-    PAIR_LENDS, /* and lets it read */
+    PAIR_READS,  /* and lets the other side do nothing */
+    PAIR_SERVES, /* and lets it read */
 };
 
 /* What each side must know of the other's queue pair. Both fields have 24 bits. */

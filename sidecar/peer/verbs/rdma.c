@@ -73,8 +73,8 @@ static void write_place(const struct link *link, struct writer *out, struct curs
     step(cursor, run.count);
 }
 
-static int lend(struct link *link, const struct extent *extents, uint32_t extent_count,
-                int64_t deadline_ns, struct error *error)
+static int send_pages(struct link *link, const struct extent *extents, uint32_t extent_count,
+                      int64_t deadline_ns, struct error *error)
 {
     struct cursor cursor = {extents, 0, extents_pages(extents, extent_count)};
     int code = register_extents(link, cursor, error);
@@ -134,10 +134,10 @@ static int queue_reads(struct link *link, struct pull *pull, struct cursor *curs
 static int take_places(struct link *link, struct pull *pull, struct cursor *cursor,
                        struct reader *body, struct error *error)
 {
-    uint64_t lent = read_u64(body);
-    if (body->failed || body->left % place_bytes(link) != 0 || (body->left == 0 && lent > 0))
+    uint64_t sent = read_u64(body);
+    if (body->failed || body->left % place_bytes(link) != 0 || (body->left == 0 && sent > 0))
         return FAIL(error, EPROTO, "it sent a list of places that is cut short");
-    int code = link_check_pages(lent, cursor->pages_left, error);
+    int code = link_check_pages(sent, cursor->pages_left, error);
     while (code == 0 && body->left > 0) {
         struct place place;
         read_bytes(body, &place, place_bytes(link));
@@ -189,4 +189,4 @@ static void close_pairs(struct link *link)
     link->pairs = NULL;
 }
 
-const struct transport rdma_transport = {"rdma", lend, pull, advance, close_pairs};
+const struct transport rdma_transport = {"rdma", send_pages, pull, advance, close_pairs};

@@ -55,7 +55,7 @@ static bool find_in_tier(struct store *store, const struct request *request, uin
 /* 1 + the owner to fetch a block from, or 0. */
 static uint32_t source_of(const struct request *request, uint32_t g, uint32_t at)
 {
-    return request->state.inquiry ? request->state.inquiry->groups[g].sources[at] : 0;
+    return request->state.query ? request->state.query->groups[g].sources[at] : 0;
 }
 
 /* ---- Finding ---- */
@@ -164,7 +164,7 @@ static enum step describe_group(struct store *store, struct request *request, ui
 {
     (void)store;
     const struct lease_group *found = &request->state.lease->groups[g];
-    const struct inquiry_group *asked = &request->state.inquiry->groups[g];
+    const struct query_group *asked = &request->state.query->groups[g];
     if (*budget <= 0)
         return STEP_AGAIN;
     for (uint32_t at = 0; at < found->end; at++)
@@ -178,13 +178,13 @@ static enum step take_sources(struct store *store, struct request *request, uint
 {
     (void)store;
     const struct lease_group *found = &request->state.lease->groups[g];
-    const struct inquiry *inquiry = request->state.inquiry;
-    if (inquiry->pending)
+    const struct source_query *query = request->state.query;
+    if (query->pending)
         return STEP_WAIT;
     if (*budget <= 0)
         return STEP_AGAIN;
     for (uint32_t at = 0; at < found->end; at++) {
-        if (inquiry->groups[g].sources[at] && !found->blocks[at]) {
+        if (query->groups[g].sources[at] && !found->blocks[at]) {
             found->blocks[at] = ELSEWHERE;
             request->state.fetches = true;
         }
@@ -193,10 +193,10 @@ static enum step take_sources(struct store *store, struct request *request, uint
     return STEP_DONE;
 }
 
-static void forget_inquiry(struct store *store, struct request *request)
+static void forget_query(struct store *store, struct request *request)
 {
-    inquiry_forget(store, request->state.inquiry);
-    request->state.inquiry = NULL;
+    query_forget(store, request->state.query);
+    request->state.query = NULL;
 }
 
 /* ---- Fetching ---- */
@@ -211,7 +211,7 @@ static uint32_t start_read(struct store *store, struct request *request, uint32_
     struct tier_copy copy;
     *budget -= PROBE_COST;
     if (id && source)
-        request->state.inquiry->groups[g].sources[at] = 0; /* another lookup was first */
+        request->state.query->groups[g].sources[at] = 0; /* another lookup was first */
     if (id || (!source && !find_in_tier(store, request, g, at, &copy)))
         return pin_if_usable(store, request, id);
     id = block_reserve(store, space, g, *key_of(request, g, at), request->zone, budget);
@@ -222,7 +222,7 @@ static uint32_t start_read(struct store *store, struct request *request, uint32_
     policy_admit(store, id, traits_after_hit(0));
     block_at(store, id)->flags |= BLOCK_FROM_TIER;
     block_at(store, id)->flags |= source ? BLOCK_FROM_PEER | BLOCK_RECLAIMABLE : 0;
-    if (source ? inquiry_fetch(store, request, at, id) : tier_submit(store, id, false, &copy))
+    if (source ? query_fetch(store, request, at, id) : tier_submit(store, id, false, &copy))
         return id;
     block_drop(store, id);
     block_unpin(store, id);
@@ -255,7 +255,7 @@ static enum step walk_hit(struct store *store, struct request *request, int *bud
     for (; request->state.position < request->count; request->state.position++) {
         if (*budget <= 0)
             return STEP_AGAIN;
-        if (request->state.phase == PHASE_STAGE && inquiry_is_full(store, request->state.inquiry))
+        if (request->state.phase == PHASE_STAGE && query_is_full(store, request->state.query))
             return STEP_WAIT;
         for (uint32_t g = 0; g < geometry->group_count; g++, --*budget) {
             const struct group_geometry *group = &geometry->groups[g];
@@ -363,7 +363,7 @@ static bool begin(struct store *store, struct request *request)
 static void finish(struct store *store, struct request *request)
 {
     struct lease *lease = request->state.lease;
-    forget_inquiry(store, request);
+    forget_query(store, request);
     miss_note(store, request,
               request->count < request->state.hoped_for ? request->state.setback : MISS_CAUSES);
     if (request->count == 0) {
@@ -395,7 +395,7 @@ static void decide(struct store *store, struct request *request, bool out_of_tim
     request->state.hoped_for = MAX(request->state.hoped_for, request->count);
     if (out_of_time) {
         request->state.setback = MISS_DEADLINE;
-        inquiry_give_up(store, request, false);
+        query_give_up(store, request, false);
     }
     enter(request, fetches && request->count > 0 ? PHASE_STAGE : PHASE_USE);
 }
@@ -410,35 +410,35 @@ static bool is_worth_asking(const struct store *store, const struct request *req
 static void after_scan(struct store *store, struct request *request)
 {
     uint32_t *rounds = &request->state.rounds_with_peers;
-    struct inquiry **inquiry = &request->state.inquiry;
+    struct source_query **query = &request->state.query;
     *rounds -= *rounds > 0;
     if (*rounds > 0 && is_worth_asking(store, request) &&
-        (*inquiry || (*inquiry = inquiry_create(request)))) {
+        (*query || (*query = query_create(request)))) {
         /* Other hosts get half of the time, so that the local SSD still has the other half. */
-        request->state.patience_ends_ns =
+        request->state.remote_deadline_ns =
             store->now_ns + (request->deadline_ns - store->now_ns) / 2;
         enter(request, PHASE_DESCRIBE);
     } else {
-        forget_inquiry(store, request);
+        forget_query(store, request);
         decide(store, request, false);
     }
 }
 
 static void after_description(struct store *store, struct request *request)
 {
-    struct inquiry *inquiry = request->state.inquiry;
+    struct source_query *query = request->state.query;
     enter(request, PHASE_INQUIRE);
-    inquiry->deadline_ns = request_wake_ns(request);
-    inquiry->pending = store->config.remote->inquire(store->config.remote, inquiry);
+    query->deadline_ns = request_wake_ns(request);
+    query->pending = store->config.remote->inquire(store->config.remote, query);
 }
 
-static void after_inquiry(struct store *store, struct request *request)
+static void after_query(struct store *store, struct request *request)
 {
-    if (request->state.inquiry->pending) {
+    if (request->state.query->pending) {
         store->stats.late_inquiries++;
         request->state.hoped_for = request->key_count;
         request->state.setback = MISS_DEADLINE;
-        forget_inquiry(store, request);
+        forget_query(store, request);
     }
     decide(store, request, false);
 }
@@ -468,12 +468,12 @@ static void after_use(struct store *store, struct request *request)
 /* Blocks that peers are slow to send are read from this host's SSD, if it has them. */
 static void stop_waiting(struct store *store, struct request *request)
 {
-    request->state.patience_ends_ns = 0;
+    request->state.remote_deadline_ns = 0;
     if (request->state.phase == PHASE_INQUIRE) {
-        after_inquiry(store, request);
+        after_query(store, request);
     } else if (store->now_ns >= request->deadline_ns) {
         decide(store, request, true);
-    } else if (inquiry_give_up(store, request, true)) {
+    } else if (query_give_up(store, request, true)) {
         request->state.fetches = true;
         enter(request, PHASE_FALL_BACK);
     }
@@ -487,9 +487,9 @@ static enum step advance(struct store *store, struct request *request, int *budg
     } phases[] = {
         [PHASE_SCAN] = {scan_group, after_scan},
         [PHASE_RESCAN] = {rescan_group, after_scan},
-        [PHASE_FALL_BACK] = {rescan_group, after_inquiry},
+        [PHASE_FALL_BACK] = {rescan_group, after_query},
         [PHASE_DESCRIBE] = {describe_group, after_description},
-        [PHASE_INQUIRE] = {take_sources, after_inquiry},
+        [PHASE_INQUIRE] = {take_sources, after_query},
         [PHASE_STAGE] = {NULL, after_staging},
         [PHASE_AWAIT] = {await_group, after_reads},
         [PHASE_USE] = {NULL, after_use},
@@ -498,7 +498,7 @@ static enum step advance(struct store *store, struct request *request, int *budg
     enum step step = phases[phase].work ? each_group(store, request, budget, phases[phase].work)
                                         : walk_hit(store, request, budget);
     if (phase == PHASE_STAGE && step != STEP_AGAIN)
-        inquiry_send_parcels(store, request->state.inquiry);
+        query_send_batches(store, request->state.query);
     if (step == STEP_DONE)
         // NOLINTNEXTLINE(clang-analyzer-core.CallAndMessage): PHASE_BEGIN never comes here
         phases[phase].then(store, request);

@@ -16,42 +16,42 @@ uint64_t store_staging_bytes(const struct store *store)
                MAX_STAGED_BYTES);
 }
 
-static struct block_name name_at(const struct parcel *parcel, uint32_t i)
+static struct block_name name_at(const struct read_batch *batch, uint32_t i)
 {
-    return (struct block_name){&parcel->id, parcel->blocks[i].group, parcel->blocks[i].key};
+    return (struct block_name){&batch->id, batch->blocks[i].group, batch->blocks[i].key};
 }
 
 /* This host need have no engine of that namespace. If it has one, its own word on sizes counts. */
-static void correct_shapes(const struct space *space, struct loan *loan)
+static void correct_shapes(const struct space *space, struct remote_read *loan)
 {
     for (uint32_t g = 0; space && space->geometry && g < space->geometry->group_count; g++) {
         if (loan->segments[g]) {
             *loan->segments[g] = space->geometry->groups[g].segments;
-            loan->parcel.shapes[g].pages = space->geometry->groups[g].pages;
+            loan->batch.shapes[g].pages = space->geometry->groups[g].pages;
         }
     }
 }
 
-static bool find_on_ssd(const struct store *store, const struct loan *loan, uint32_t i,
+static bool find_on_ssd(const struct store *store, const struct remote_read *loan, uint32_t i,
                         struct tier_copy *copy)
 {
-    struct block_name name = name_at(&loan->parcel, i);
+    struct block_name name = name_at(&loan->batch, i);
     return loan->tiers & ON_SSD && tier_find_readable(store, &name, copy) &&
-           copy->pages == loan->parcel.shapes[name.group].pages;
+           copy->pages == loan->batch.shapes[name.group].pages;
 }
 
 /* Notes the leading blocks that are here, and pins none. Returns the bytes that need staging. */
-static uint64_t survey(const struct store *store, struct loan *loan, bool may_read)
+static uint64_t survey(const struct store *store, struct remote_read *loan, bool may_read)
 {
-    struct parcel *parcel = &loan->parcel;
-    const struct space *space = space_find(store, &parcel->id);
+    struct read_batch *batch = &loan->batch;
+    const struct space *space = space_find(store, &batch->id);
     uint64_t staged_pages = 0;
     struct tier_copy copy;
     correct_shapes(space, loan);
     loan->found = 0;
-    for (uint32_t i = 0; i < parcel->count; i++) {
-        struct parcel_block *wanted = &parcel->blocks[i];
-        uint32_t pages = parcel->shapes[wanted->group].pages;
+    for (uint32_t i = 0; i < batch->count; i++) {
+        struct batch_block *wanted = &batch->blocks[i];
+        uint32_t pages = batch->shapes[wanted->group].pages;
         uint32_t id = block_find_published(store, space, wanted->group, wanted->key);
         wanted->lacking =
             id ? block_pages(store, id) != pages : !find_on_ssd(store, loan, i, &copy);
@@ -71,10 +71,10 @@ static void unstage(struct store *store, uint32_t id)
     store->loans.due_ns = 0;
 }
 
-static uint32_t stage(struct store *store, const struct loan *loan, uint32_t i)
+static uint32_t stage(struct store *store, const struct remote_read *loan, uint32_t i)
 {
-    struct block_name name = name_at(&loan->parcel, i);
-    struct block_shape shape = loan->parcel.shapes[name.group];
+    struct block_name name = name_at(&loan->batch, i);
+    struct block_shape shape = loan->batch.shapes[name.group];
     struct tier_copy copy;
     int budget = 0;
     uint32_t id = find_on_ssd(store, loan, i, &copy)
@@ -106,7 +106,7 @@ static void use_for_peer(struct store *store, uint32_t id, uint32_t previous)
     block_touch(store, id, previous);
 }
 
-static void take_blocks(struct store *store, struct loan *loan)
+static void take_blocks(struct store *store, struct remote_read *loan)
 {
     uint32_t previous = 0;
     for (uint32_t i = 0; i < loan->found; i++) {
@@ -121,22 +121,22 @@ static void take_blocks(struct store *store, struct loan *loan)
     }
 }
 
-static bool has_state(const struct store *store, const struct loan *loan, uint32_t i,
+static bool has_state(const struct store *store, const struct remote_read *loan, uint32_t i,
                       enum staging staging)
 {
-    return loan->slots[i] && loan->parcel.blocks[i].tier == ON_SSD &&
+    return loan->slots[i] && loan->batch.blocks[i].tier == ON_SSD &&
            block_at(store, loan->slots[i])->staging == staging;
 }
 
-static void answer(struct store *store, struct loan *loan)
+static void answer(struct store *store, struct remote_read *loan)
 {
-    struct parcel *parcel = &loan->parcel;
-    for (; parcel->delivered < loan->found; parcel->delivered++) {
-        uint32_t i = parcel->delivered;
-        bool in_ram = parcel->blocks[i].tier == IN_RAM;
+    struct read_batch *batch = &loan->batch;
+    for (; batch->delivered < loan->found; batch->delivered++) {
+        uint32_t i = batch->delivered;
+        bool in_ram = batch->blocks[i].tier == IN_RAM;
         if ((!in_ram && !has_state(store, loan, i, STAGING_GOOD)) ||
             !block_add_to_transfer(store, loan->slots[i], (struct transfer_block){0},
-                                   &parcel->transfer))
+                                   &batch->transfer))
             break;
         ++*(in_ram ? &store->stats.lent_ram_blocks : &store->stats.lent_ssd_blocks);
     }
@@ -144,21 +144,21 @@ static void answer(struct store *store, struct loan *loan)
     store->config.remote->lent(store->config.remote, loan);
 }
 
-static void settle(struct store *store, struct loan *loan)
+static void settle(struct store *store, struct remote_read *loan)
 {
     for (uint32_t i = 0; i < loan->found; i++) {
-        if (loan->parcel.blocks[i].tier == IN_RAM)
+        if (loan->batch.blocks[i].tier == IN_RAM)
             block_unpin(store, loan->slots[i]);
         else if (loan->slots[i])
             unstage(store, loan->slots[i]);
     }
-    transfer_free(&loan->parcel.transfer);
+    transfer_free(&loan->batch.transfer);
     store->stats.loans--;
     store->config.remote->settled(store->config.remote, loan);
 }
 
 /* At its deadline a loan is answered with what is ready, but only the end of a read frees pages. */
-static void follow_reads(struct store *store, struct loan *loan)
+static void follow_reads(struct store *store, struct remote_read *loan)
 {
     while (loan->checked < loan->found && !has_state(store, loan, loan->checked, STAGING_READ))
         loan->checked++;
@@ -168,20 +168,20 @@ static void follow_reads(struct store *store, struct loan *loan)
     }
     if (loan->ended && !loan->reading)
         settle(store, loan);
-    else if (!loan->answered && (!loan->reading || store->now_ns >= loan->parcel.deadline_ns))
+    else if (!loan->answered && (!loan->reading || store->now_ns >= loan->batch.deadline_ns))
         answer(store, loan);
     else if (!loan->answered)
-        store->loans.due_ns = MIN(store->loans.due_ns, loan->parcel.deadline_ns);
+        store->loans.due_ns = MIN(store->loans.due_ns, loan->batch.deadline_ns);
 }
 
-/* A parcel larger than the whole part goes alone. */
+/* A batch larger than the whole part goes alone. */
 static bool may_stage(const struct store *store, uint64_t bytes)
 {
     uint64_t staged = store->stats.staged_bytes;
     return staged == 0 || staged + bytes <= store_staging_bytes(store);
 }
 
-static void start(struct store *store, struct loan *loan)
+static void start(struct store *store, struct remote_read *loan)
 {
     take_blocks(store, loan);
     loan->reading = true;
@@ -189,7 +189,7 @@ static void start(struct store *store, struct loan *loan)
     follow_reads(store, loan);
 }
 
-void store_lend(struct store *store, struct loan *loan)
+void store_begin_remote_read(struct store *store, struct remote_read *loan)
 {
     store->stats.loans++;
     uint64_t bytes = survey(store, loan, true);
@@ -197,20 +197,20 @@ void store_lend(struct store *store, struct loan *loan)
         start(store, loan);
     } else {
         TAILQ_INSERT_TAIL(&store->loans.waiting, loan, link);
-        store->loans.due_ns = MIN(store->loans.due_ns, loan->parcel.deadline_ns);
+        store->loans.due_ns = MIN(store->loans.due_ns, loan->batch.deadline_ns);
     }
 }
 
-void store_end_loan(struct store *store, struct loan *loan)
+void store_end_remote_read(struct store *store, struct remote_read *loan)
 {
     loan->ended = true;
     if (!loan->reading)
         settle(store, loan);
 }
 
-static void follow_waiting(struct store *store, struct loan *loan)
+static void follow_waiting(struct store *store, struct remote_read *loan)
 {
-    bool late = store->now_ns >= loan->parcel.deadline_ns;
+    bool late = store->now_ns >= loan->batch.deadline_ns;
     if (late || loan == TAILQ_FIRST(&store->loans.waiting)) {
         uint64_t bytes = survey(store, loan, !late);
         if (bytes == 0 || may_stage(store, bytes)) {
@@ -219,7 +219,7 @@ static void follow_waiting(struct store *store, struct loan *loan)
             return;
         }
     }
-    store->loans.due_ns = MIN(store->loans.due_ns, loan->parcel.deadline_ns);
+    store->loans.due_ns = MIN(store->loans.due_ns, loan->batch.deadline_ns);
 }
 
 int64_t loans_advance(struct store *store)
@@ -228,11 +228,11 @@ int64_t loans_advance(struct store *store)
     if (store->now_ns < loans->due_ns)
         return loans->due_ns;
     loans->due_ns = NEVER;
-    for (struct loan *loan = TAILQ_FIRST(&loans->reading), *next; loan; loan = next) {
+    for (struct remote_read *loan = TAILQ_FIRST(&loans->reading), *next; loan; loan = next) {
         next = TAILQ_NEXT(loan, link);
         follow_reads(store, loan);
     }
-    for (struct loan *loan = TAILQ_FIRST(&loans->waiting), *next; loan; loan = next) {
+    for (struct remote_read *loan = TAILQ_FIRST(&loans->waiting), *next; loan; loan = next) {
         next = TAILQ_NEXT(loan, link);
         follow_waiting(store, loan);
     }

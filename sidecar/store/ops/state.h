@@ -115,8 +115,8 @@ struct spill {
 };
 
 struct loans {
-    TAILQ_HEAD(, loan) waiting; /* for room to stage */
-    TAILQ_HEAD(, loan) reading;
+    TAILQ_HEAD(, remote_read) waiting; /* for room to stage */
+    TAILQ_HEAD(, remote_read) reading;
     int64_t due_ns;
 };
 
@@ -249,25 +249,25 @@ bool tier_order(struct store *store, uint32_t id, const struct block_name *name,
 /* The same for a block, which it pins. */
 bool tier_submit(struct store *store, uint32_t id, bool is_write, const struct tier_copy *copy);
 
-/* ---- inquiry.c: fetching from other hosts ---- */
+/* ---- query.c: fetching from other hosts ---- */
 
 /* With `held` and `sources` yet to be filled in. NULL if memory ran out. */
-struct inquiry *inquiry_create(const struct request *request);
+struct source_query *query_create(const struct request *request);
 
-/* Frees it, once it and its parcels are answered. This and the last three ignore NULL. */
-void inquiry_forget(struct store *store, struct inquiry *inquiry);
+/* Frees it, once it and its batches are answered. This and the last three ignore NULL. */
+void query_forget(struct store *store, struct source_query *query);
 
-/* Adds a reserved block to its source's parcel, which pins it. A parcel leaves when it is full. */
-bool inquiry_fetch(struct store *store, const struct request *request, uint32_t at, uint32_t id);
-void inquiry_send_parcels(struct store *store, struct inquiry *inquiry);
+/* Adds a reserved block to its source's batch, which pins it. A batch leaves when it is full. */
+bool query_fetch(struct store *store, const struct request *request, uint32_t at, uint32_t id);
+void query_send_batches(struct store *store, struct source_query *query);
 
 /* True while enough is under way that no more should be reserved. */
-bool inquiry_is_full(const struct store *store, const struct inquiry *inquiry);
+bool query_is_full(const struct store *store, const struct source_query *query);
 
 /* Drops the blocks that this lookup asked of peers and that have not come. True if any. */
-bool inquiry_give_up(struct store *store, const struct request *request, bool only_if_on_ssd);
+bool query_give_up(struct store *store, const struct request *request, bool only_if_on_ssd);
 
-/* ---- loan.c: lending to other hosts ---- */
+/* ---- loan.c: served to other hosts ---- */
 
 void loan_read_done(struct store *store, uint32_t id, bool succeeded);
 
