@@ -8,6 +8,7 @@
 
 #include <stdalign.h>
 #include <stdatomic.h>
+#include <stdbool.h>
 #include <stdint.h>
 
 #include "base/util.h"
@@ -43,16 +44,22 @@ enum opcode {
     OP_SAVE,
     OP_LOAD,
     OP_RELEASE,
+    OP_PROBE,
+    OP_PREFETCH,
+    OP_CANCEL, /* has the sidecar look at the claim word of the operation whose id is in `lease` */
+    OP_RETIRE, /* no engine will enter this client's namespace again */
+    OP_COUNT,
 };
 
-#define SUBMIT_BY_LAYER 1U
+#define SUBMIT_BY_LAYER 1U /* load */
+#define SUBMIT_RAM_ONLY 2U /* lookup: nothing is read from the SSD or from peers */
 
 /*
  * The arguments lie in the arena, in this order, each only where the opcode has it:
- *   blocks  save, load    per group, count / span indices of 32 bits
- *   sizes   save, lookup  one byte per key, only if key_bytes is 0
- *   parent  save          parent_bytes
- *   keys    save, lookup  end to end
+ *   blocks  save, load          per group, count / span indices of 32 bits
+ *   sizes   save, the searches  one byte per key, only if key_bytes is 0
+ *   parent  save                parent_bytes
+ *   keys    save, the searches  end to end
  */
 struct submission {
     uint64_t id; /* never reused; id % RING_SLOTS names the operation's slot */
@@ -97,12 +104,18 @@ enum hit_source {
 struct completion {
     uint64_t id;
     uint32_t outcome;
-    uint32_t count; /* leading keys hit, stored or loaded */
-    uint64_t lease; /* lookup: 0 if count is 0 */
-    uint32_t hit_blocks[HIT_SOURCES];
+    uint32_t count; /* leading keys hit, stored, loaded or, after a prefetch, in RAM */
+    union {
+        uint64_t lease;       /* lookup: 0 if count is 0 */
+        uint64_t expected_ns; /* probe: how long the reads should take */
+    };
+    union {
+        uint32_t hit_blocks[HIT_SOURCES]; /* lookup */
+        uint32_t hit_pages[HIT_SOURCES];  /* probe: in units of 4 KiB */
+    };
     uint64_t elapsed_ns; /* from taking the entry off its ring */
-    uint32_t found;      /* lookup: the hit if every read had succeeded in time */
-    uint32_t unused;
+    uint32_t found;      /* lookup, prefetch: the hit if every read had succeeded in time */
+    uint32_t ram_count;  /* probe: the hit from RAM alone */
 };
 
 /* One cache line, so that handing an entry over moves exactly one line between cores. */
@@ -152,9 +165,16 @@ _Static_assert((MAX_KEYS + 1) * (MAX_KEY_BYTES + UINT64_C(1)) + MAX_REQUEST_BLOC
                    ARENA_BYTES,
                "the largest request fits the arena");
 
+/* The operations that look for a prefix. They have keys, and move no byte of the engine's. */
+static inline bool opcode_searches(unsigned opcode)
+{
+    return opcode == OP_LOOKUP || opcode == OP_PROBE || opcode == OP_PREFETCH;
+}
+
 static inline const char *opcode_name(unsigned opcode)
 {
-    static const char *const names[] = {"invalid", "ping", "lookup", "save", "load", "release"};
+    static const char *const names[OP_COUNT] = {"invalid", "ping",  "lookup",   "save",   "load",
+                                                "release", "probe", "prefetch", "cancel", "retire"};
     return names[opcode < COUNT_OF(names) ? opcode : 0];
 }
 

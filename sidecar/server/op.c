@@ -78,7 +78,7 @@ static void finish(struct op *op, enum outcome outcome)
     struct client *client = op->client;
     if (outcome == OUTCOME_CANCELLED && client->closing)
         outcome = OUTCOME_CLOSING;
-    struct completion completion = {op->entry.id, outcome, op->request.count, op->request.lease};
+    struct completion completion = {op->entry.id, outcome, op->request.count, {op->request.lease}};
     memcpy(completion.hit_blocks, op->request.hit_blocks, sizeof completion.hit_blocks);
     completion.elapsed_ns = (uint64_t)(clock_now_ns() - op->began_ns);
     completion.found = op->request.found;
