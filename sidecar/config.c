@@ -9,7 +9,6 @@
 #include "base/thread.h"
 #include "base/units.h"
 #include "shmipc/endpoint.h"
-#include "sidecar/copy/host.h"
 #include "sidecar/store/store.h"
 
 #define MAX_DEFAULT_COPY_THREADS 8
@@ -56,7 +55,7 @@ void config_read(struct config *config, int argc, char **argv)
          "For commands that show or change everything; only kvringd's user may use it. "
          "Default: " ENDPOINT_SYSTEM_ADMIN
          " for the default socket, else the socket's path with " ENDPOINT_ADMIN_SUFFIX "."},
-        HTTP_OPTION(config->http),
+        HTTP_OPTION(config->admin.http),
         {"pool-size", OPTION_SIZE, &config->pool.bytes, "SIZE", pool_size.text,
          "RAM for blocks. Bookkeeping comes on top.", PAGE_BYTES, MAX_POOL_BYTES},
         {"pool-file", OPTION_TEXT, &config->pool.file, "PATH", NULL,
@@ -112,9 +111,9 @@ void config_read(struct config *config, int argc, char **argv)
         {"copy-threads", OPTION_COUNT, &config->copy_threads, "N", "0",
          "Threads that copy host memory. 0 takes half the processors, up to 8.", 0,
          MAX_COPY_THREADS},
-        {"copy-timeout", OPTION_DURATION, &config->copy_timeout_ns, "TIME", "30s",
+        {"copy-timeout", OPTION_DURATION, &config->admin.copy_timeout_ns, "TIME", "30s",
          "The health check fails while a client's copies have not moved for so long.", MILLISECOND},
-        {"stuck-timeout", OPTION_DURATION, &config->stuck_timeout_ns, "TIME", "1m",
+        {"stuck-timeout", OPTION_DURATION, &config->admin.stuck_timeout_ns, "TIME", "1m",
          "Exit, to be restarted, once the health check has failed for so long.", 10 * MILLISECOND},
         {"gpu-copy", OPTION_CHOICE, &config->gpu.method, GPU_COPY_NAMES, "auto",
          "How to copy GPU memory. auto times the methods on each layout, and takes the fastest."},
@@ -149,6 +148,7 @@ void config_read(struct config *config, int argc, char **argv)
         options_refuse(&program, "--listen needs --meta, through which peers find this host");
     if (cluster->advertise && !cluster->listen)
         options_refuse(&program, "--advertise needs --listen");
+    config->admin.eviction = config->eviction;
     config->socket_mode = read_mode(&program, socket_mode);
     if (config->copy_threads == 0)
         config->copy_threads = MIN(MAX(thread_cpu_count() / 2, 1), MAX_DEFAULT_COPY_THREADS);

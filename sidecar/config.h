@@ -4,27 +4,24 @@
 #include <sys/types.h>
 
 #include "base/log.h"
-#include "sidecar/copy/gpu.h"
-#include "sidecar/peer/cluster.h"
+#include "sidecar/admin/admin.h"
+#include "sidecar/copy/copy.h"
+#include "sidecar/peer/peer.h"
 #include "sidecar/pool/pool.h"
+#include "sidecar/server/server.h"
 #include "sidecar/ssd/ssd.h"
-#include "sidecar/tenants.h"
-
-#define DEFAULT_POOL_BYTES GIB
 
 struct config {
     struct tenants tenants;
     const char *admin_socket; /* NULL for the default */
-    const char *http;
     mode_t socket_mode;
     struct pool_config pool;
     struct ssd_config ssd;
     struct gpu_config gpu;
     struct cluster_config cluster;
+    struct admin_config admin;
     unsigned eviction;
     uint64_t copy_threads;
-    uint64_t copy_timeout_ns;
-    uint64_t stuck_timeout_ns;
     uint64_t poll_ns;
     uint64_t lease_timeout_ns;
     uint64_t shard_timeout_ns;

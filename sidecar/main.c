@@ -10,13 +10,23 @@
 #include "base/log.h"
 #include "base/service.h"
 #include "base/version.h"
-#include "sidecar/admin/actions.h"
-#include "sidecar/admin/health.h"
+#include "sidecar/admin/admin.h"
+#include "sidecar/config.h"
 #include "sidecar/doctor/doctor.h"
-#include "sidecar/sidecar.h"
 
 #define STOP_TIMEOUT_NS (10 * SECOND)
 #define FLUSH_TIMEOUT_NS (5 * SECOND)
+
+struct sidecar {
+    struct server server;
+    struct config config;
+    struct pool pool;
+    struct ssd ssd;
+    struct cluster *cluster; /* NULL on a host that is alone */
+    struct store *store;
+    struct host_copier host_copier;
+    struct admin admin;
+};
 
 /* The parts cannot be taken down under bytes that still move; the end of the process ends them. */
 __attribute__((noreturn)) static void abandon(const char *what)
@@ -28,39 +38,39 @@ __attribute__((noreturn)) static void abandon(const char *what)
 
 static void accept_until_signal(struct sidecar *sidecar, int signal_fd)
 {
-    struct listeners *listeners = &sidecar->listeners;
+    struct listeners *listeners = &sidecar->server.listeners;
     struct pollfd watches[COUNT_OF(listeners->all) + 1];
     for (uint32_t i = 0; i <= listeners->count; i++)
         watches[i] =
             (struct pollfd){i < listeners->count ? listeners->all[i].fd : signal_fd, POLLIN};
-    struct health_watch watch = health_start_watch(sidecar);
+    struct health_watch watch = health_start_watch(&sidecar->admin);
     while (!watches[listeners->count].revents) {
         int ready = poll(watches, listeners->count + 1, clock_poll_ms(watch.due_ns));
         for (uint32_t i = 0; ready > 0 && i < listeners->count; i++) {
             if (watches[i].revents)
-                connections_accept(sidecar, &listeners->all[i]);
+                connections_accept(&sidecar->server, &listeners->all[i]);
         }
         if (clock_now_ns() >= watch.due_ns)
-            health_keep_watch(sidecar, &watch);
+            health_keep_watch(&sidecar->admin, &watch);
     }
 }
 
 static int serve(struct sidecar *sidecar, int signal_fd, struct error *error)
 {
-    int code = listeners_open(&sidecar->listeners, sidecar->config.socket_mode, error);
+    int code = listeners_open(&sidecar->server.listeners, sidecar->config.socket_mode, error);
     if (code != 0)
         return code;
-    web_set_phase(&sidecar->web, PHASE_SERVING);
+    web_set_phase(&sidecar->admin.web, PHASE_SERVING);
     log_info("kvringd " KVRING_VERSION " serves %s; %u copy thread(s) use %s",
-             sidecar->listeners.all[DEFAULT_TENANT].address.sun_path,
+             sidecar->server.listeners.all[DEFAULT_TENANT].address.sun_path,
              sidecar->host_copier.thread_count, sidecar->host_copier.method.name);
     service_notify("READY=1");
     accept_until_signal(sidecar, signal_fd);
     log_info("stopping");
     service_notify("STOPPING=1");
-    web_set_phase(&sidecar->web, PHASE_STOPPING);
-    listeners_stop(&sidecar->listeners);
-    if (!connections_close_all(&sidecar->connections, clock_now_ns() + STOP_TIMEOUT_NS))
+    web_set_phase(&sidecar->admin.web, PHASE_STOPPING);
+    listeners_stop(&sidecar->server.listeners);
+    if (!connections_close_all(&sidecar->server.connections, clock_now_ns() + STOP_TIMEOUT_NS))
         abandon("a copy, an unmapping or a command");
     return 0;
 }
@@ -68,7 +78,7 @@ static int serve(struct sidecar *sidecar, int signal_fd, struct error *error)
 static int run_cluster(struct sidecar *sidecar, int signal_fd, struct error *error)
 {
     int code = cluster_start(sidecar->cluster, &sidecar->pool, sidecar->store,
-                             &sidecar->control.events, error);
+                             &sidecar->server.control.events, error);
     if (code == 0)
         code = serve(sidecar, signal_fd, error);
     if (!cluster_stop(sidecar->cluster, clock_now_ns() + STOP_TIMEOUT_NS))
@@ -76,10 +86,10 @@ static int run_cluster(struct sidecar *sidecar, int signal_fd, struct error *err
     return code;
 }
 
-static json_t *take_tier_away(struct sidecar *sidecar, void *unused)
+static json_t *take_tier_away(struct admin *admin, void *unused)
 {
     (void)unused;
-    store_forget_tier(sidecar->store);
+    store_forget_tier(admin->store);
     return json_null();
 }
 
@@ -88,9 +98,9 @@ static void stop_ssd(struct sidecar *sidecar)
 {
     struct error error;
     json_t *nothing;
-    if (action_flush(sidecar, clock_now_ns() + FLUSH_TIMEOUT_NS, &error) != 0)
+    if (action_flush(&sidecar->admin, clock_now_ns() + FLUSH_TIMEOUT_NS, &error) != 0)
         log_warning("stopping all the same: %s", error.text);
-    if (admin_task_run(sidecar, take_tier_away, NULL, &nothing, &error) != 0 ||
+    if (admin_task_run(&sidecar->admin, take_tier_away, NULL, &nothing, &error) != 0 ||
         !ssd_stop(&sidecar->ssd, clock_now_ns() + STOP_TIMEOUT_NS))
         abandon("disk I/O");
 }
@@ -98,20 +108,23 @@ static void stop_ssd(struct sidecar *sidecar)
 static int run_threads(struct sidecar *sidecar, int signal_fd, struct error *error)
 {
     const struct config *config = &sidecar->config;
-    int code = control_start(&sidecar->control, sidecar->store, (int64_t)config->poll_ns, error);
+    sidecar->admin.store = sidecar->store;
+    sidecar->admin.cluster = sidecar->cluster;
+    int code =
+        control_start(&sidecar->server.control, sidecar->store, (int64_t)config->poll_ns, error);
     if (code == 0) {
         code = host_copier_start(&sidecar->host_copier, sidecar->pool.pages,
                                  pool_bytes(&sidecar->pool), (unsigned)config->copy_threads, error);
-        if (code == 0 && !(sidecar->gpus = gpus_create(&config->gpu, &sidecar->pool)))
+        if (code == 0 && !(sidecar->server.gpus = gpus_create(&config->gpu, &sidecar->pool)))
             code = FAIL_MEMORY(error);
         if (code == 0) {
             code = run_cluster(sidecar, signal_fd, error);
-            gpus_stop(sidecar->gpus);
+            gpus_stop(sidecar->server.gpus);
         }
         host_copier_stop(&sidecar->host_copier);
         stop_ssd(sidecar);
     }
-    control_stop(&sidecar->control);
+    control_stop(&sidecar->server.control);
     return code;
 }
 
@@ -131,7 +144,7 @@ static int run_store(struct sidecar *sidecar, int signal_fd, struct error *error
     };
     randombytes_buf(&config.seed, sizeof config.seed);
     sidecar->ssd.store = sidecar->store = store_create(&config);
-    sidecar->ssd.store_events = &sidecar->control.events;
+    sidecar->ssd.store_events = &sidecar->server.control.events;
     if (!sidecar->store)
         return FAIL_MEMORY(error);
     struct store_stats stats = store_stats(sidecar->store);
@@ -139,7 +152,7 @@ static int run_store(struct sidecar *sidecar, int signal_fd, struct error *error
         log_info("%s: found %" PRIu64 " blocks and %" PRIu64
                  " damaged ones, %.2f s after the start",
                  sidecar->config.pool.file, stats.restored_blocks, stats.damaged_blocks,
-                 clock_seconds(clock_now_ns() - sidecar->started_ns));
+                 clock_seconds(clock_now_ns() - sidecar->admin.started_ns));
     int code = run_threads(sidecar, signal_fd, error);
     store_destroy(sidecar->store);
     return code;
@@ -161,27 +174,54 @@ static int run_tiers(struct sidecar *sidecar, int signal_fd, struct error *error
     return code;
 }
 
+static void connect_parts(struct sidecar *sidecar)
+{
+    struct server *server = &sidecar->server;
+    randombytes_buf(&server->boot_id, sizeof server->boot_id);
+    server->process_fd = fd_of_this_process();
+    server->tenants = &sidecar->config.tenants;
+    server->pool = &sidecar->pool;
+    server->host_copier = &sidecar->host_copier;
+    server->commands = (struct command_handler){admin_answer, &sidecar->admin};
+    connections_init(&server->connections);
+    sidecar->admin = (struct admin){.config = sidecar->config.admin,
+                                    .started_ns = clock_now_ns(),
+                                    .server = server,
+                                    .pool = &sidecar->pool,
+                                    .ssd = &sidecar->ssd};
+}
+
 static int run(struct sidecar *sidecar, struct error *error)
 {
     int signal_fd = service_prepare(error);
     if (signal_fd < 0)
         return signal_fd;
-    randombytes_buf(&sidecar->boot_id, sizeof sidecar->boot_id);
-    sidecar->started_ns = clock_now_ns();
-    sidecar->process_fd = fd_of_this_process();
-    connections_init(&sidecar->connections);
-
-    int code = listeners_claim(&sidecar->listeners, &sidecar->config, error);
+    connect_parts(sidecar);
+    int code = listeners_claim(&sidecar->server.listeners, &sidecar->config.tenants,
+                               sidecar->config.admin_socket, error);
     if (code == 0)
-        code = web_open(sidecar, error);
+        code = web_open(&sidecar->admin, error);
     if (code == 0)
-        code = cluster_open(&sidecar->cluster, &sidecar->config.cluster, sidecar->boot_id, error);
+        code = cluster_open(&sidecar->cluster, &sidecar->config.cluster, sidecar->server.boot_id,
+                            error);
     if (code == 0)
         code = run_tiers(sidecar, signal_fd, error);
     cluster_close(sidecar->cluster);
-    http_close(&sidecar->web.http);
-    listeners_close(&sidecar->listeners);
+    http_close(&sidecar->admin.web.http);
+    listeners_close(&sidecar->server.listeners);
     return code;
+}
+
+static int run_doctor(const struct config *config)
+{
+    return doctor_run(&(struct doctor_config){
+        .socket = config->tenants.sockets[DEFAULT_TENANT],
+        .admin_socket = config->admin_socket,
+        .pool = config->pool,
+        .ssd = config->ssd,
+        .nics = config->cluster.nics,
+        .log = config->log,
+    });
 }
 
 int main(int argc, char **argv)
@@ -189,7 +229,7 @@ int main(int argc, char **argv)
     static struct sidecar sidecar;
     config_read(&sidecar.config, argc, argv);
     if (sidecar.config.doctor)
-        return doctor_run(&sidecar.config);
+        return run_doctor(&sidecar.config);
     log_start_writer();
     struct error error;
     int code = run(&sidecar, &error);

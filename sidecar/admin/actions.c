@@ -10,19 +10,19 @@
 #define EVICTIONS_PER_TASK 4096
 #define MIN_ID_DIGITS 6
 
-static json_t *count_writes(struct sidecar *sidecar, void *count)
+static json_t *count_writes(struct admin *admin, void *count)
 {
     *(uint64_t *)count =
-        store_stats(sidecar->store).ssd_pending_writes - ssd_stuck_writes(&sidecar->ssd);
+        store_stats(admin->store).ssd_pending_writes - ssd_stuck_writes(admin->ssd);
     return json_null();
 }
 
-int action_flush(struct sidecar *sidecar, int64_t deadline_ns, struct error *error)
+int action_flush(struct admin *admin, int64_t deadline_ns, struct error *error)
 {
     uint64_t waiting = 0;
     json_t *nothing;
     for (int64_t pause_ns = 50 * MICROSECOND;; pause_ns = MIN(pause_ns * 5 / 4, 5 * MILLISECOND)) {
-        int code = admin_task_run(sidecar, count_writes, &waiting, &nothing, error);
+        int code = admin_task_run(admin, count_writes, &waiting, &nothing, error);
         if (code != 0 || waiting == 0)
             return code;
         if (clock_now_ns() >= deadline_ns)
@@ -37,24 +37,24 @@ struct emptying {
     bool more;
 };
 
-static json_t *evict_some(struct sidecar *sidecar, void *argument)
+static json_t *evict_some(struct admin *admin, void *argument)
 {
     struct emptying *emptying = argument;
-    uint32_t count = store_evict(sidecar->store, EVICTIONS_PER_TASK);
+    uint32_t count = store_evict(admin->store, EVICTIONS_PER_TASK);
     emptying->evicted += count;
     emptying->more = count == EVICTIONS_PER_TASK;
-    emptying->left = store_stats(sidecar->store).blocks;
+    emptying->left = store_stats(admin->store).blocks;
     return json_null();
 }
 
-int action_evict(struct sidecar *sidecar, int64_t deadline_ns, json_t **result, struct error *error)
+int action_evict(struct admin *admin, int64_t deadline_ns, json_t **result, struct error *error)
 {
     struct emptying emptying = {.more = true};
-    int code = action_flush(sidecar, deadline_ns, error);
+    int code = action_flush(admin, deadline_ns, error);
     if (code != 0)
         return FAIL(error, -code, "nothing was evicted: %s", error->text);
     while (code == 0 && emptying.more && clock_now_ns() < deadline_ns)
-        code = admin_task_run(sidecar, evict_some, &emptying, result, error);
+        code = admin_task_run(admin, evict_some, &emptying, result, error);
     *result = json_object();
     json_put_count(*result, "evicted_blocks", emptying.evicted);
     json_put_count(*result, "blocks_in_use", emptying.left);
@@ -87,28 +87,28 @@ static int resolve(const char *name, const json_t *namespaces, struct namespace_
     return sodium_hex2bin(id->bytes, sizeof *id, whole, 2 * sizeof *id, NULL, NULL, NULL);
 }
 
-static json_t *drop_now(struct sidecar *sidecar, void *id)
+static json_t *drop_now(struct admin *admin, void *id)
 {
     json_t *result = json_object();
     json_put_text(result, "namespace", namespace_id_text(id).text);
-    json_put_count(result, "ram_blocks", store_drop(sidecar->store, id));
-    ssd_drop_now(&sidecar->ssd);
+    json_put_count(result, "ram_blocks", store_drop(admin->store, id));
+    ssd_drop_now(admin->ssd);
     return result ? result : json_null();
 }
 
-int action_drop(struct sidecar *sidecar, const char *name, const json_t *namespaces,
-                json_t **result, struct error *error)
+int action_drop(struct admin *admin, const char *name, const json_t *namespaces, json_t **result,
+                struct error *error)
 {
     struct namespace_id id;
     struct error stuck;
     int code = resolve(name, namespaces, &id, error);
     if (code != 0)
         return code;
-    code = ssd_drop_begin(&sidecar->ssd, &id, error);
+    code = ssd_drop_begin(admin->ssd, &id, error);
     /* Its tombstones are stored, so it must be carried through. */
-    while (admin_task_run(sidecar, drop_now, &id, result, &stuck) != 0)
+    while (admin_task_run(admin, drop_now, &id, result, &stuck) != 0)
         continue;
-    json_put_count(*result, "ssd_blocks", ssd_drop_end(&sidecar->ssd));
+    json_put_count(*result, "ssd_blocks", ssd_drop_end(admin->ssd));
     log_info("namespace %s was dropped", namespace_id_text(&id).text);
     return code;
 }

@@ -1,10 +1,11 @@
-/* Answers ipcctl's commands, on the thread of the connection that brought them. */
+/*
+ * What an operator sees and does: ipcctl's commands, the health check and the HTTP pages. Other
+ * folders include this header and no other of admin/.
+ */
 #pragma once
 
-#include "sidecar/sidecar.h"
-
-int admin_answer(const struct connection *connection, const struct message *command,
-                 struct error *error);
-
-/* The answer to a command, as the admin socket gives it. The caller owns the result. */
-int admin_ask(struct sidecar *sidecar, const char *name, json_t **result, struct error *error);
+#include "sidecar/admin/actions.h"
+#include "sidecar/admin/commands.h"
+#include "sidecar/admin/health.h"
+#include "sidecar/admin/parts.h"
+#include "sidecar/admin/web.h"

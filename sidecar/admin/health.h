@@ -4,10 +4,10 @@
  */
 #pragma once
 
-#include "sidecar/sidecar.h"
+#include "sidecar/admin/parts.h"
 
 /* The error names no client that the viewer may not see. */
-int health_check(struct sidecar *sidecar, uint32_t viewer, struct error *error);
+int health_check(struct admin *admin, uint32_t viewer, struct error *error);
 
 /* The sidecar's watch over itself, since not every supervisor acts on a failed health check. */
 struct health_watch {
@@ -15,7 +15,7 @@ struct health_watch {
     int64_t exit_ns; /* NEVER while it is healthy */
 };
 
-struct health_watch health_start_watch(const struct sidecar *sidecar);
+struct health_watch health_start_watch(const struct admin *admin);
 
 /* When it is due. Feeds systemd's watchdog, or after --stuck-timeout ends the process. */
-void health_keep_watch(struct sidecar *sidecar, struct health_watch *watch);
+void health_keep_watch(struct admin *admin, struct health_watch *watch);

@@ -1,7 +1,7 @@
 #include "sidecar/admin/metrics.h"
 
 #include "base/json.h"
-#include "sidecar/admin/admin.h"
+#include "sidecar/admin/commands.h"
 #include "sidecar/store/blocks/label.h"
 
 #define LABELS(...) ((const char *const[]){__VA_ARGS__, NULL})
@@ -252,7 +252,7 @@ static void write_latencies(FILE *out, const struct journal *journal)
     }
 }
 
-int metrics_of_sidecar(struct sidecar *sidecar, FILE *out, struct error *error)
+int metrics_of_sidecar(struct admin *admin, FILE *out, struct error *error)
 {
     static const struct {
         const char *command;
@@ -265,13 +265,13 @@ int metrics_of_sidecar(struct sidecar *sidecar, FILE *out, struct error *error)
     json_t *answers[COUNT_OF(parts)] = {0};
     int code = 0;
     for (size_t i = 0; code == 0 && i < COUNT_OF(parts); i++)
-        code = admin_ask(sidecar, parts[i].command, &answers[i], error);
+        code = admin_ask(admin, parts[i].command, &answers[i], error);
     for (size_t i = 0; i < COUNT_OF(parts); i++) {
         if (code == 0)
             parts[i].write(out, answers[i]);
         json_decref(answers[i]);
     }
     if (code == 0)
-        write_latencies(out, &sidecar->control.journal);
+        write_latencies(out, &admin->server->control.journal);
     return code;
 }

@@ -7,7 +7,7 @@
 #include "base/json.h"
 #include "base/version.h"
 #include "sidecar/admin/why.h"
-#include "sidecar/server/advice.h"
+#include "sidecar/server/server.h"
 #include "sidecar/store/blocks/label.h"
 
 static void put_client_counters(json_t *object, const struct client_counters *counters)
@@ -17,18 +17,18 @@ static void put_client_counters(json_t *object, const struct client_counters *co
 #undef X
 }
 
-static json_t *describe_pool(const struct sidecar *sidecar)
+static json_t *describe_pool(const struct admin *admin)
 {
-    const struct pool *pool = &sidecar->pool;
+    const struct pool *pool = admin->pool;
     json_t *object = json_object();
     json_put_text(object, "file", pool->config.file);
     json_put_count(object, "ready_bytes", pool->ready_bytes);
     json_put_count(object, "huge_page_bytes", pool->huge_bytes);
     json_put_count(object, "locked_bytes", pool->locked_bytes);
     json_put_count(object, "numa_nodes", pool->zone_count);
-    json_put_text(object, "eviction", eviction_name(sidecar->config.eviction));
-    json_put_count(object, "copy_threads", sidecar->host_copier.thread_count);
-    json_put_text(object, "copy_method", sidecar->host_copier.method.name);
+    json_put_text(object, "eviction", eviction_name(admin->config.eviction));
+    json_put_count(object, "copy_threads", admin->server->host_copier->thread_count);
+    json_put_text(object, "copy_method", admin->server->host_copier->method.name);
     return object;
 }
 
@@ -68,70 +68,69 @@ static void put_activity(json_t *object, json_t *counters, struct activity activ
     put_client_counters(counters, &activity.counters);
 }
 
-static void put_tenant(json_t *object, json_t *counters, const struct sidecar *sidecar,
-                       uint32_t tenant)
+static void put_tenant(json_t *object, json_t *counters, const struct admin *admin, uint32_t tenant)
 {
-    const struct tenant_config *config = &sidecar->config.tenants.all[tenant];
-    struct tenant_view view = store_view_tenant(sidecar->store, tenant);
+    const struct tenant_config *config = &admin->server->tenants->all[tenant];
+    struct tenant_view view = store_view_tenant(admin->store, tenant);
     json_put_text(object, "tenant", config->name);
-    json_put_text(object, "socket", sidecar->listeners.all[tenant].address.sun_path);
+    json_put_text(object, "socket", admin->server->listeners.all[tenant].address.sun_path);
     json_object_set_new(object, "has_quota", json_boolean(config->quota_pages));
     json_put_count(object, "pool_bytes", view.room_bytes);
     json_put_count(object, "used_bytes", view.used_bytes);
     json_put_count(object, "blocks", view.blocks);
     json_put_count(object, "namespaces", view.namespaces);
     json_put_count(counters, "evicted_blocks", view.evicted_blocks);
-    put_activity(object, counters, add_up(&sidecar->control, tenant));
+    put_activity(object, counters, add_up(&admin->server->control, tenant));
 }
 
-json_t *report_tenants(struct sidecar *sidecar, void *question)
+json_t *report_tenants(struct admin *admin, void *question)
 {
     json_t *tenants = json_array();
-    for (uint32_t tenant = 0; tenant < sidecar->config.tenants.count; tenant++) {
+    for (uint32_t tenant = 0; tenant < admin->server->tenants->count; tenant++) {
         if (!tenant_may_see(((struct question *)question)->viewer, tenant))
             continue;
         json_t *object = json_object();
-        put_tenant(object, object, sidecar, tenant);
+        put_tenant(object, object, admin, tenant);
         json_object_set_new(object, "misses",
-                            why_list_causes(store_view_tenant(sidecar->store, tenant).misses));
+                            why_list_causes(store_view_tenant(admin->store, tenant).misses));
         json_array_append_new(tenants, object);
     }
     return tenants;
 }
 
-static void put_everything(json_t *status, json_t *counters, const struct sidecar *sidecar)
+static void put_everything(json_t *status, json_t *counters, const struct admin *admin)
 {
-    const struct listeners *listeners = &sidecar->listeners;
-    struct store_stats stats = store_stats(sidecar->store);
+    const struct listeners *listeners = &admin->server->listeners;
+    struct store_stats stats = store_stats(admin->store);
     json_put_text(status, "socket", listeners->all[DEFAULT_TENANT].address.sun_path);
     json_put_text(status, "admin_socket", listeners->all[listeners->count - 1].address.sun_path);
 #define X(name) json_put_count(counters, #name, stats.name);
     STORE_COUNTERS(X)
 #undef X
-    put_activity(status, counters, add_up(&sidecar->control, ADMIN));
-    json_put_count(counters, "protocol_violations", sidecar->control.violations);
+    put_activity(status, counters, add_up(&admin->server->control, ADMIN));
+    json_put_count(counters, "protocol_violations", admin->server->control.violations);
 #define X(name) json_put_count(status, #name, stats.name);
     STORE_GAUGES(X)
 #undef X
-    json_object_set_new(status, "pool", describe_pool(sidecar));
+    json_object_set_new(status, "pool", describe_pool(admin));
 }
 
-json_t *report_status(struct sidecar *sidecar, void *question)
+json_t *report_status(struct admin *admin, void *question)
 {
     uint32_t viewer = ((struct question *)question)->viewer;
     char boot_id[17];
-    snprintf(boot_id, sizeof boot_id, "%016" PRIx64, sidecar->boot_id);
+    snprintf(boot_id, sizeof boot_id, "%016" PRIx64, admin->server->boot_id);
     json_t *status = json_object();
     json_t *counters = json_object();
     json_put_text(status, "version", KVRING_VERSION);
     json_put_text(status, "boot_id", boot_id);
-    json_put_seconds(status, "uptime_seconds", clock_now_ns() - sidecar->started_ns);
+    json_put_seconds(status, "uptime_seconds", clock_now_ns() - admin->started_ns);
     if (viewer == ADMIN)
-        put_everything(status, counters, sidecar);
+        put_everything(status, counters, admin);
     else
-        put_tenant(status, counters, sidecar, viewer);
+        put_tenant(status, counters, admin, viewer);
     json_object_set_new(status, "counters", counters);
-    json_object_set_new(status, "warnings", advice_list(&sidecar->control, viewer));
+    json_object_set_new(status, "warnings", advice_list(&admin->server->control, viewer));
     return status;
 }
 
@@ -154,7 +153,7 @@ json_t *report_shards(uint64_t shards)
     return numbers;
 }
 
-static json_t *describe_client(const struct sidecar *sidecar, const struct client *client)
+static json_t *describe_client(const struct admin *admin, const struct client *client)
 {
     const struct attach_spec *spec = &client->spec;
     struct member_view member = store_view_member(client->member);
@@ -163,7 +162,7 @@ static json_t *describe_client(const struct sidecar *sidecar, const struct clien
     json_put_count(object, "client", client->id);
     json_put_count(object, "pid", (uint64_t)client->peer.pid);
     json_put_count(object, "uid", client->peer.uid);
-    json_put_text(object, "tenant", sidecar->config.tenants.all[client->tenant].name);
+    json_put_text(object, "tenant", admin->server->tenants->all[client->tenant].name);
     json_put_text(object, "instance", spec->instance);
     json_put_text(object, "model", member.instance.model);
     json_put_text(object, "role", spec->group_count ? "worker" : "scheduler");
@@ -183,13 +182,13 @@ static json_t *describe_client(const struct sidecar *sidecar, const struct clien
     return object;
 }
 
-json_t *report_clients(struct sidecar *sidecar, void *question)
+json_t *report_clients(struct admin *admin, void *question)
 {
     json_t *clients = json_array();
     const struct client *client;
-    TAILQ_FOREACH (client, &sidecar->control.clients, link) {
+    TAILQ_FOREACH (client, &admin->server->control.clients, link) {
         if (tenant_may_see(((struct question *)question)->viewer, client->tenant))
-            json_array_append_new(clients, describe_client(sidecar, client));
+            json_array_append_new(clients, describe_client(admin, client));
     }
     return clients;
 }
@@ -220,19 +219,18 @@ void report_put_model(json_t *object, const char *label)
     json_put_text(object, "model", label_find_model(label, model) ? model : NULL);
 }
 
-bool report_may_show(const struct sidecar *sidecar, uint32_t viewer,
-                     const struct namespace_view *view)
+bool report_may_show(const struct admin *admin, uint32_t viewer, const struct namespace_view *view)
 {
-    return viewer == ADMIN || strcmp(view->tenant, sidecar->config.tenants.all[viewer].name) == 0;
+    return viewer == ADMIN || strcmp(view->tenant, admin->server->tenants->all[viewer].name) == 0;
 }
 
-json_t *report_namespaces(struct sidecar *sidecar, void *question)
+json_t *report_namespaces(struct admin *admin, void *question)
 {
     json_t *namespaces = json_array();
     for (uint32_t position = 0; position < MAX_NAMESPACES; position++) {
         struct namespace_view view;
-        if (!store_view_namespace(sidecar->store, position, &view) ||
-            !report_may_show(sidecar, ((struct question *)question)->viewer, &view))
+        if (!store_view_namespace(admin->store, position, &view) ||
+            !report_may_show(admin, ((struct question *)question)->viewer, &view))
             continue;
         json_t *object = json_object();
         json_put_text(object, "namespace", namespace_id_text(view.id).text);

@@ -14,8 +14,7 @@ admin_task_function report_status, report_clients, report_namespaces, report_ten
 /* The numbers of the bits that are set. */
 json_t *report_shards(uint64_t shards);
 
-bool report_may_show(const struct sidecar *sidecar, uint32_t viewer,
-                     const struct namespace_view *view);
+bool report_may_show(const struct admin *admin, uint32_t viewer, const struct namespace_view *view);
 
 /* Sets the field `model` from a namespace's label. */
 void report_put_model(json_t *object, const char *label);

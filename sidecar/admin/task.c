@@ -10,7 +10,7 @@
 
 struct admin_task {
     struct event event;
-    struct sidecar *sidecar;
+    struct admin *admin;
     admin_task_function *function;
     void *argument;
     json_t *result;
@@ -36,7 +36,7 @@ static void deliver(struct event *event)
         free(task);
         return;
     }
-    task->result = task->function(task->sidecar, task->argument);
+    task->result = task->function(task->admin, task->argument);
     pthread_mutex_lock(&task->lock);
     task->state = DONE;
     pthread_cond_signal(&task->ended);
@@ -59,18 +59,18 @@ static bool wait_or_call_off(struct admin_task *task)
     return done;
 }
 
-int admin_task_run(struct sidecar *sidecar, admin_task_function *function, void *argument,
+int admin_task_run(struct admin *admin, admin_task_function *function, void *argument,
                    json_t **result, struct error *error)
 {
     struct admin_task *task = malloc(sizeof *task);
     if (!task)
         return FAIL_MEMORY(error);
-    *task = (struct admin_task){.sidecar = sidecar,
+    *task = (struct admin_task){.admin = admin,
                                 .function = function,
                                 .argument = argument,
                                 .lock = PTHREAD_MUTEX_INITIALIZER,
                                 .ended = PTHREAD_COND_INITIALIZER};
-    event_queue_post(&sidecar->control.events, &task->event, deliver);
+    event_queue_post(&admin->server->control.events, &task->event, deliver);
     if (!wait_or_call_off(task))
         return FAIL(error, ETIMEDOUT,
                     "the control thread has not answered for %.0f s; `ipcctl rings` still works",

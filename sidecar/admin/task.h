@@ -6,10 +6,10 @@
 
 #include <jansson.h>
 
-#include "sidecar/sidecar.h"
+#include "sidecar/admin/parts.h"
 
-typedef json_t *admin_task_function(struct sidecar *sidecar, void *argument);
+typedef json_t *admin_task_function(struct admin *admin, void *argument);
 
 /* The caller owns the result. */
-int admin_task_run(struct sidecar *sidecar, admin_task_function *function, void *argument,
+int admin_task_run(struct admin *admin, admin_task_function *function, void *argument,
                    json_t **result, struct error *error);

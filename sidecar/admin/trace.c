@@ -4,19 +4,19 @@
 
 #include "base/json.h"
 
-static json_t *read_journal(struct sidecar *sidecar, void *reading)
+static json_t *read_journal(struct admin *admin, void *reading)
 {
-    return journal_read(&sidecar->control.journal, reading) ? json_null() : NULL;
+    return journal_read(&admin->server->control.journal, reading) ? json_null() : NULL;
 }
 
-static json_t *describe(const struct sidecar *sidecar, const struct journal_entry *entry,
+static json_t *describe(const struct admin *admin, const struct journal_entry *entry,
                         int64_t calendar_offset_ns)
 {
     static const char *const sources[HIT_SOURCES] = {"ram", "ssd", "peer_ram", "peer_ssd"};
     json_t *object = json_object();
     json_put_seconds(object, "time", entry->ended_ns + calendar_offset_ns);
     json_put_count(object, "client", entry->client);
-    json_put_text(object, "tenant", sidecar->config.tenants.all[entry->tenant].name);
+    json_put_text(object, "tenant", admin->server->tenants->all[entry->tenant].name);
     json_put_text(object, "instance", entry->instance);
     json_put_count(object, "id", entry->completion.id);
     json_put_text(object, "op", opcode_name(entry->opcode));
@@ -33,7 +33,7 @@ static json_t *describe(const struct sidecar *sidecar, const struct journal_entr
     return object;
 }
 
-int trace_report(struct sidecar *sidecar, const struct question *question, json_t **result,
+int trace_report(struct admin *admin, const struct question *question, json_t **result,
                  struct error *error)
 {
     struct journal_reading *reading = malloc(sizeof *reading);
@@ -41,12 +41,12 @@ int trace_report(struct sidecar *sidecar, const struct question *question, json_
         return FAIL_MEMORY(error);
     reading->viewer = question->viewer;
     reading->after_ns = strtoll(question->argument, NULL, 10);
-    int code = admin_task_run(sidecar, read_journal, reading, result, error);
+    int code = admin_task_run(admin, read_journal, reading, result, error);
     if (code == 0) {
         int64_t offset_ns = clock_read_ns(CLOCK_REALTIME) - clock_now_ns();
         json_t *operations = json_array();
         for (uint32_t i = 0; i < reading->count; i++)
-            json_array_append_new(operations, describe(sidecar, &reading->entries[i], offset_ns));
+            json_array_append_new(operations, describe(admin, &reading->entries[i], offset_ns));
         *result = json_pack("{sIsbso}", "next", (json_int_t)reading->after_ns, "has_gap",
                             reading->has_gap, "operations", operations);
     }

@@ -17,8 +17,8 @@ struct web {
     enum sidecar_phase phase;
 };
 
-struct sidecar;
+struct admin;
 
 /* Both are for the main thread, which in the end closes `http`. */
-int web_open(struct sidecar *sidecar, struct error *error);
+int web_open(struct admin *admin, struct error *error);
 void web_set_phase(struct web *web, enum sidecar_phase phase);

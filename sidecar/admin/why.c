@@ -11,7 +11,7 @@
 #define COMPARING_NS (50 * MILLISECOND)
 
 struct explaining {
-    struct sidecar *sidecar;
+    struct admin *admin;
     const struct question *question;
     json_t *instances;
     int64_t compare_until_ns; /* by the thread's own clock */
@@ -47,12 +47,11 @@ static bool is_nearer(const json_t *left, const json_t *right)
 }
 
 /* NULL if it is not near. */
-static json_t *describe_neighbour(const struct sidecar *sidecar,
-                                  const struct instance_view *instance,
+static json_t *describe_neighbour(const struct admin *admin, const struct instance_view *instance,
                                   const struct namespace_view *other)
 {
-    uint32_t held = store_count_misses_held(sidecar->store, instance->misses, other->id);
-    json_t *differences = difference_list(sidecar->config.tenants.all[instance->tenant].name,
+    uint32_t held = store_count_misses_held(admin->store, instance->misses, other->id);
+    json_t *differences = difference_list(admin->server->tenants->all[instance->tenant].name,
                                           instance->geometry, other);
     if (held == 0 && json_array_size(differences) > NEAR_DIFFERENCES) {
         json_decref(differences);
@@ -75,15 +74,15 @@ static json_t *list_neighbours(const struct explaining *explaining,
     bool is_worth_it = misses_remembered(instance->misses) > 0;
     for (uint32_t position = 0; is_worth_it && position < MAX_NAMESPACES; position++) {
         struct namespace_view other;
-        if (!store_view_namespace(explaining->sidecar->store, position, &other) ||
-            !report_may_show(explaining->sidecar, explaining->question->viewer, &other) ||
+        if (!store_view_namespace(explaining->admin->store, position, &other) ||
+            !report_may_show(explaining->admin, explaining->question->viewer, &other) ||
             namespace_id_equal(other.id, instance->namespace_id))
             continue;
         if (clock_read_ns(CLOCK_THREAD_CPUTIME_ID) > explaining->compare_until_ns) {
             json_decref(nearest);
             return json_null();
         }
-        json_t *neighbour = describe_neighbour(explaining->sidecar, instance, &other);
+        json_t *neighbour = describe_neighbour(explaining->admin, instance, &other);
         size_t at = json_array_size(nearest);
         while (neighbour && at > 0 && is_nearer(neighbour, json_array_get(nearest, at - 1)))
             at--;
@@ -104,7 +103,7 @@ static void explain(void *context, const struct instance_view *instance)
     json_t *object = json_object();
     json_put_text(object, "instance", instance->name);
     json_put_text(object, "model", instance->model);
-    json_put_text(object, "tenant", explaining->sidecar->config.tenants.all[instance->tenant].name);
+    json_put_text(object, "tenant", explaining->admin->server->tenants->all[instance->tenant].name);
     json_put_text(object, "namespace", id ? namespace_id_text(id).text : NULL);
     json_put_count(object, "lookups", instance->lookups);
     json_put_count(object, "asked_keys", instance->asked_keys);
@@ -117,10 +116,10 @@ static void explain(void *context, const struct instance_view *instance)
     json_array_insert_new(explaining->instances, 0, object);
 }
 
-json_t *why_report(struct sidecar *sidecar, void *question)
+json_t *why_report(struct admin *admin, void *question)
 {
-    struct explaining explaining = {sidecar, question, json_array(),
+    struct explaining explaining = {admin, question, json_array(),
                                     clock_read_ns(CLOCK_THREAD_CPUTIME_ID) + COMPARING_NS};
-    store_visit_instances(sidecar->store, explain, &explaining);
+    store_visit_instances(admin->store, explain, &explaining);
     return explaining.instances;
 }

@@ -8,7 +8,7 @@
 #include "base/mapping.h"
 #include "base/thread.h"
 #include "sidecar/doctor/checks.h"
-#include "sidecar/peer/link.h"
+#include "sidecar/peer/peer.h"
 
 #define TIMEOUT_NS (10 * SECOND)
 
@@ -64,9 +64,9 @@ static void try_card(const char *name, const struct pool *pool, enum verdict if_
     nics_close(nics);
 }
 
-void check_cards(const struct config *config)
+void check_cards(const struct doctor_config *config)
 {
-    const struct option_list *names = &config->cluster.nics.names;
+    const struct option_list *names = &config->nics.names;
     bool are_named = names->count > 0 && strcasecmp(names->items[0], "auto") != 0;
     struct ibv_device **devices = are_named ? NULL : ibv_get_device_list(NULL);
     struct pool pool;

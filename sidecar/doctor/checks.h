@@ -1,7 +1,7 @@
 /* Each check runs in a process of its own, so it may hang, crash, and leave things open. */
 #pragma once
 
-#include "sidecar/config.h"
+#include "sidecar/doctor/doctor.h"
 
 enum verdict {
     VERDICT_OK,
@@ -14,6 +14,6 @@ enum verdict {
 __attribute__((format(printf, 4, 5))) void doctor_note(const char *subject, enum verdict verdict,
                                                        const char *fix, const char *format, ...);
 
-typedef void check(const struct config *config);
+typedef void check(const struct doctor_config *config);
 check check_memlock, check_memory_limit, check_huge_pages, check_io_uring, check_direct_io;
 check check_gpus, check_cards;

@@ -25,7 +25,7 @@ static int write_by_io_uring(struct io_uring *uring)
     return completion->res == PAGE_BYTES ? 0 : completion->res < 0 ? completion->res : -EIO;
 }
 
-void check_io_uring(const struct config *config)
+void check_io_uring(const struct doctor_config *config)
 {
     struct io_uring uring;
     int code = io_uring_queue_init(1, &uring, 0);
@@ -61,7 +61,7 @@ static void try_direct_io(const char *directory)
     close(fd);
 }
 
-void check_direct_io(const struct config *config)
+void check_direct_io(const struct doctor_config *config)
 {
     const struct option_list *directories = &config->ssd.directories;
     for (unsigned i = 0; i < directories->count; i++)

@@ -47,13 +47,12 @@ void doctor_note(const char *subject, enum verdict verdict, const char *fix, con
     findings->count = MIN(findings->count + 1, MAX_FINDINGS);
 }
 
-static json_t *ask(const struct config *config, const char *command)
+static json_t *ask(const struct doctor_config *config, const char *command)
 {
     struct error ignored;
     json_t *answer = NULL;
-    int fd = config->admin_socket
-                 ? endpoint_connect(config->admin_socket, &ignored)
-                 : command_connect(config->tenants.sockets[DEFAULT_TENANT], &ignored);
+    int fd = config->admin_socket ? endpoint_connect(config->admin_socket, &ignored)
+                                  : command_connect(config->socket, &ignored);
     if (fd >= 0) {
         command_ask_json(fd, command, "", &answer, ANSWER_NS, &ignored);
         close(fd);
@@ -85,7 +84,7 @@ static void note_running(const json_t *status, const json_t *rings)
 }
 
 /* Where the options are silent, those of a running sidecar are what is tried. */
-static void consult_running(struct config *config)
+static void consult_running(struct doctor_config *config)
 {
     static char pool_file[PATH_MAX], folders[OPTION_LIST_MAX][PATH_MAX];
     json_t *status = ask(config, "status");
@@ -112,7 +111,7 @@ static void consult_running(struct config *config)
     json_decref(rings);
 }
 
-static void run_apart(const char *subject, check *run, const struct config *config)
+static void run_apart(const char *subject, check *run, const struct doctor_config *config)
 {
     int status = 0;
     pid_t child = fork();
@@ -151,9 +150,9 @@ static void print(bool as_json)
     json_decref(rows);
 }
 
-int doctor_run(const struct config *given)
+int doctor_run(const struct doctor_config *given)
 {
-    struct config config = *given;
+    struct doctor_config config = *given;
     struct error error;
     findings =
         mmap(NULL, sizeof *findings, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);

@@ -1,7 +1,19 @@
 /* `kvringd --doctor`: tries each thing that the options need of the host, and prints the fixes. */
 #pragma once
 
-#include "sidecar/config.h"
+#include "base/log.h"
+#include "sidecar/peer/peer.h"
+#include "sidecar/pool/pool.h"
+#include "sidecar/ssd/ssd.h"
+
+/* The options that it checks. A socket that is NULL has its default path. */
+struct doctor_config {
+    const char *socket, *admin_socket;
+    struct pool_config pool;
+    struct ssd_config ssd;
+    struct nic_config nics;
+    struct log_config log;
+};
 
 /* For the main thread, before any other starts. Returns the exit status. */
-int doctor_run(const struct config *config);
+int doctor_run(const struct doctor_config *config);

@@ -8,10 +8,10 @@
 #include "base/text.h"
 #include "base/units.h"
 #include "sidecar/doctor/checks.h"
-#include "sidecar/pool/memory_limit.h"
+#include "sidecar/pool/pool.h"
 
 /* Locking on fault is charged in full against the limit, and takes no memory. */
-void check_memlock(const struct config *config)
+void check_memlock(const struct doctor_config *config)
 {
     struct units_text size = units_format_size(config->pool.bytes);
     void *room = mapping_reserve(config->pool.bytes);
@@ -27,7 +27,7 @@ void check_memlock(const struct config *config)
 }
 
 /* The one check that only reads: trying it would call the OOM killer. */
-void check_memory_limit(const struct config *config)
+void check_memory_limit(const struct doctor_config *config)
 {
     struct error error;
     if (memory_limit_check(config->pool.bytes, &error) == 0)
@@ -48,13 +48,13 @@ static bool is_on_hugetlbfs(const char *file)
 }
 
 /* A pool file also has a header and a table; this is enough for blocks of 64 KiB or more. */
-static uint64_t huge_pages_to_reserve(const struct config *config)
+static uint64_t huge_pages_to_reserve(const struct doctor_config *config)
 {
     uint64_t pages = divide_up(config->pool.bytes, HUGE_PAGE_BYTES);
     return config->pool.file ? pages + 2 + divide_up(pages, 1024) : pages;
 }
 
-void check_huge_pages(const struct config *config)
+void check_huge_pages(const struct doctor_config *config)
 {
     struct error error;
     uint64_t bytes = round_up(config->pool.bytes, HUGE_PAGE_BYTES);

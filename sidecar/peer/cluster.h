@@ -8,8 +8,8 @@
 #include <jansson.h>
 
 #include "meta/directory.h"
+#include "shmipc/event_queue.h"
 #include "sidecar/peer/link.h"
-#include "sidecar/server/event_queue.h"
 #include "sidecar/store/store.h"
 
 #define PEER_TIER_NAMES "ram|ssd|all" /* a choice's position is its set of tiers, less 1 */

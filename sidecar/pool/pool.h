@@ -10,8 +10,11 @@
 #include <pthread.h>
 
 #include "base/error.h"
+#include "sidecar/pool/memory_limit.h"
 #include "sidecar/store/blocks/pages.h"
 #include "sidecar/store/blocks/table.h"
+
+#define DEFAULT_POOL_BYTES GIB
 
 struct pool_config {
     const char *file; /* NULL for memory that ends with the process */

@@ -3,7 +3,7 @@
 #include "base/log.h"
 #include "base/units.h"
 #include "shmipc/footprint.h"
-#include "sidecar/sidecar.h"
+#include "sidecar/server/server.h"
 
 /* Other projects report that the DMA rate steps up at about this size. */
 #define SMALL_PIECE_BYTES (28 * KIB)
@@ -67,7 +67,7 @@ static void list_small_pieces(const struct control *control, uint32_t viewer, js
 
 static const struct tenant_config *config_of(const struct control *control, uint32_t tenant)
 {
-    return &CONTAINER_OF(control, struct sidecar, control)->config.tenants.all[tenant];
+    return &CONTAINER_OF(control, struct server, control)->tenants->all[tenant];
 }
 
 /* Tenants without a quota have their room in common. */

@@ -10,7 +10,7 @@
 #include "base/fd.h"
 #include "base/mapping.h"
 #include "base/text.h"
-#include "sidecar/sidecar.h"
+#include "sidecar/server/server.h"
 
 static int take_bell(struct client *client, struct error *error)
 {
@@ -45,28 +45,28 @@ static int create_channel(struct client *client, struct error *error)
 }
 
 /* Maps the memory, and finds who copies it and which part of the pool is nearest to it. */
-static int open_memory(struct client *client, struct sidecar *sidecar, struct error *error)
+static int open_memory(struct client *client, struct server *server, struct error *error)
 {
-    struct gpu_route route = {.queues = {&sidecar->host_copier.queue, &sidecar->host_copier.queue}};
+    struct gpu_route route = {.queues = {&server->host_copier->queue, &server->host_copier->queue}};
     int code = attach_is_on_gpu(&client->spec)
-                   ? gpu_open(sidecar->gpus, client->spec.gpu, &route, error)
+                   ? gpu_open(server->gpus, client->spec.gpu, &route, error)
                    : 0;
     if (code != 0 || (code = layout_open(&client->layout, &client->spec, route.gpu, &client->attach,
                                          error)) != 0)
         return code;
     if (!route.gpu)
-        route.numa_node = pool_node_of_address(&sidecar->pool, client->layout.regions[0].address);
-    client->zone = pool_zone_of_node(&sidecar->pool, route.numa_node);
+        route.numa_node = pool_node_of_address(server->pool, client->layout.regions[0].address);
+    client->zone = pool_zone_of_node(server->pool, route.numa_node);
     memcpy(client->queues, route.queues, sizeof client->queues);
     return 0;
 }
 
-static int set_up(struct client *client, struct sidecar *sidecar, struct error *error)
+static int set_up(struct client *client, struct server *server, struct error *error)
 {
     struct message *attach = &client->attach;
     int code = attach_decode(attach->payload, attach->bytes, &client->spec, error);
     if (code != 0 || (code = take_bell(client, error)) != 0 ||
-        (code = open_memory(client, sidecar, error)) != 0)
+        (code = open_memory(client, server, error)) != 0)
         return code;
     client->advice = advice_measure(&client->spec);
     client->process_fd = message_take_fd(attach, client->spec.process_fd);
@@ -93,7 +93,7 @@ int client_create(struct client **created, const struct connection *connection,
     sem_init(&client->answered, 0, 0);
     TAILQ_INIT(&client->runnable);
 
-    int code = set_up(client, connection->sidecar, error);
+    int code = set_up(client, connection->server, error);
     if (code != 0)
         client_destroy(client);
     else

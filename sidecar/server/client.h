@@ -8,10 +8,10 @@
 #include <sys/queue.h>
 #include <sys/socket.h>
 
+#include "shmipc/event_queue.h"
 #include "shmipc/ring.h"
-#include "sidecar/copy/queue.h"
+#include "sidecar/copy/copy.h"
 #include "sidecar/server/advice.h"
-#include "sidecar/server/event_queue.h"
 #include "sidecar/store/store.h"
 
 #define MAX_CLIENTS 1024 /* of a tenant */

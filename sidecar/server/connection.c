@@ -10,31 +10,30 @@
 #include "base/log.h"
 #include "base/thread.h"
 #include "base/units.h"
-#include "sidecar/admin/admin.h"
-#include "sidecar/sidecar.h"
+#include "sidecar/server/server.h"
 
 #define MAX_CONNECTIONS (MAX_CLIENTS + 64) /* of a socket; room for ipcctl and for handshakes */
 #define HANDSHAKE_NS (5 * SECOND)
 
 static void publish_client(struct connection *connection, struct client *client)
 {
-    struct connections *connections = &connection->sidecar->connections;
+    struct connections *connections = &connection->server->connections;
     pthread_mutex_lock(&connections->lock);
     connection->client = client;
     pthread_mutex_unlock(&connections->lock);
 }
 
-static int welcome(const struct sidecar *sidecar, const struct client *client, struct error *error)
+static int welcome(const struct server *server, const struct client *client, struct error *error)
 {
-    struct welcome body = {sidecar->boot_id, client->id};
+    struct welcome body = {server->boot_id, client->id};
     int fds[] = {
         [WELCOME_CHANNEL] = client->channel_fd,
         [WELCOME_DOORBELL] = client->doorbell_fd,
-        [WELCOME_PIDFD] = sidecar->process_fd,
+        [WELCOME_PIDFD] = server->process_fd,
     };
     struct message message = {MESSAGE_WELCOME, sizeof body,
-                              sidecar->process_fd < 0 ? WELCOME_PIDFD : COUNT_OF(fds),
-                              (char *)&body, fds};
+                              server->process_fd < 0 ? WELCOME_PIDFD : COUNT_OF(fds), (char *)&body,
+                              fds};
     return message_send(client->socket_fd, &message, clock_now_ns() + HANDSHAKE_NS, error);
 }
 
@@ -65,7 +64,7 @@ static void log_attach(const struct client *client)
 
 static int serve_client(struct connection *connection, struct message *attach, struct error *error)
 {
-    struct sidecar *sidecar = connection->sidecar;
+    struct server *server = connection->server;
     struct client *client;
     if (connection->listener->tenant == ADMIN)
         return FAIL(error, EINVAL, "%s is the admin socket; an engine attaches to a tenant's",
@@ -74,10 +73,10 @@ static int serve_client(struct connection *connection, struct message *attach, s
     if (code != 0)
         return code;
 
-    if (control_join(&sidecar->control, client) == 0) {
+    if (control_join(&server->control, client) == 0) {
         log_attach(client);
         publish_client(connection, client);
-        if (welcome(sidecar, client, error) == 0)
+        if (welcome(server, client, error) == 0)
             wait_for_end(client);
         control_leave(client);
         publish_client(connection, NULL);
@@ -91,6 +90,7 @@ static int serve_client(struct connection *connection, struct message *attach, s
 
 static int converse(struct connection *connection, struct error *error)
 {
+    const struct command_handler *commands = &connection->server->commands;
     struct message message;
     int code =
         message_receive(connection->socket_fd, &message, clock_now_ns() + HANDSHAKE_NS, error);
@@ -99,7 +99,7 @@ static int converse(struct connection *connection, struct error *error)
     if (message.type == MESSAGE_ATTACH)
         code = serve_client(connection, &message, error);
     else if (message.type == MESSAGE_COMMAND)
-        code = admin_answer(connection, &message, error);
+        code = commands->answer(commands->context, connection, &message, error);
     else
         code = FAIL(error, EPROTO, "a connection cannot begin with message type %u", message.type);
     message_free(&message);
@@ -108,7 +108,7 @@ static int converse(struct connection *connection, struct error *error)
 
 static void forget(struct connection *connection)
 {
-    struct connections *connections = &connection->sidecar->connections;
+    struct connections *connections = &connection->server->connections;
     pthread_mutex_lock(&connections->lock);
     TAILQ_REMOVE(&connections->all, connection, link);
     int socket_fd = connection->socket_fd;
@@ -129,7 +129,7 @@ static void *serve(void *argument)
     if (code != 0)
         log_write(LOG_WARNING, error.text, "connection %" PRIu64 " closed: %s", connection->id,
                   error.text);
-    else if (connection->sidecar->connections.stopping)
+    else if (connection->server->connections.stopping)
         code = FAIL(&error, ESHUTDOWN, "the sidecar is stopping");
     else
         code = FAIL(&error, ESHUTDOWN, "detached");
@@ -145,16 +145,16 @@ void connections_init(struct connections *connections)
     TAILQ_INIT(&connections->all);
 }
 
-static int start_connection(struct sidecar *sidecar, struct listener *listener, int socket_fd,
+static int start_connection(struct server *server, struct listener *listener, int socket_fd,
                             struct error *error)
 {
-    struct connections *connections = &sidecar->connections;
+    struct connections *connections = &server->connections;
     if (listener->connections == MAX_CONNECTIONS)
         return FAIL(error, EUSERS, "this socket already has %d connections", MAX_CONNECTIONS);
     struct connection *connection = malloc(sizeof *connection);
     if (!connection)
         return FAIL_MEMORY(error);
-    *connection = (struct connection){.sidecar = sidecar,
+    *connection = (struct connection){.server = server,
                                       .listener = listener,
                                       .id = ++connections->last_id,
                                       .socket_fd = socket_fd};
@@ -171,7 +171,7 @@ static int start_connection(struct sidecar *sidecar, struct listener *listener, 
     return 0;
 }
 
-void connections_accept(struct sidecar *sidecar, struct listener *listener)
+void connections_accept(struct server *server, struct listener *listener)
 {
     int socket_fd = accept4(listener->fd, NULL, NULL, SOCK_CLOEXEC);
     if (socket_fd < 0) {
@@ -182,9 +182,9 @@ void connections_accept(struct sidecar *sidecar, struct listener *listener)
         return;
     }
     struct error error;
-    pthread_mutex_lock(&sidecar->connections.lock);
-    int code = start_connection(sidecar, listener, socket_fd, &error);
-    pthread_mutex_unlock(&sidecar->connections.lock);
+    pthread_mutex_lock(&server->connections.lock);
+    int code = start_connection(server, listener, socket_fd, &error);
+    pthread_mutex_unlock(&server->connections.lock);
     if (code != 0) {
         log_warning("connection refused: %s", error.text);
         message_say_goodbye(socket_fd, code, error.text);

@@ -8,7 +8,7 @@
 #include "sidecar/server/listener.h"
 
 struct connection {
-    struct sidecar *sidecar;
+    struct server *server;
     struct listener *listener;
     uint64_t id;
     int socket_fd;
@@ -28,7 +28,7 @@ struct connections {
 
 /* These three are for the main thread. */
 void connections_init(struct connections *connections);
-void connections_accept(struct sidecar *sidecar, struct listener *listener);
+void connections_accept(struct server *server, struct listener *listener);
 
 /* False if some copy still had not ended by the deadline. */
 bool connections_close_all(struct connections *connections, int64_t deadline_ns);

@@ -7,7 +7,7 @@
 #include "base/fd.h"
 #include "base/thread.h"
 #include "sidecar/server/op.h"
-#include "sidecar/ssd/generations.h"
+#include "sidecar/ssd/ssd.h"
 
 #define POLLS_PER_CLOCK_READ 16
 

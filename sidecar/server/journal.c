@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
-#include "sidecar/tenants.h"
+#include "sidecar/server/tenants.h"
 
 #define FOLLOWED_NS (10 * SECOND) /* after each reading */
 

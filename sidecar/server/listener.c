@@ -84,15 +84,14 @@ static int add(struct listeners *listeners, uint32_t tenant, const char *path, s
                 : claim(listeners, listener, error);
 }
 
-int listeners_claim(struct listeners *listeners, const struct config *config, struct error *error)
+int listeners_claim(struct listeners *listeners, const struct tenants *tenants,
+                    const char *admin_socket, struct error *error)
 {
     int code = 0;
-    for (uint32_t i = 0; code == 0 && i < config->tenants.count; i++)
-        code = add(listeners, i, config->tenants.sockets[i], error);
+    for (uint32_t i = 0; code == 0 && i < tenants->count; i++)
+        code = add(listeners, i, tenants->sockets[i], error);
     struct endpoint_path admin = endpoint_admin_path(listeners->all->address.sun_path);
-    return code ? code
-                : add(listeners, ADMIN, config->admin_socket ? config->admin_socket : admin.text,
-                      error);
+    return code ? code : add(listeners, ADMIN, admin_socket ? admin_socket : admin.text, error);
 }
 
 static int open_one(struct listener *listener, mode_t mode, struct error *error)

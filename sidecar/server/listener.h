@@ -1,9 +1,10 @@
 /* The listening sockets, and the locks that keep a second sidecar off them. For the main thread. */
 #pragma once
 
+#include <sys/types.h>
 #include <sys/un.h>
 
-#include "sidecar/config.h"
+#include "sidecar/server/tenants.h"
 
 struct listener {
     struct sockaddr_un address;
@@ -20,8 +21,9 @@ struct listeners {
     uint32_t count;
 };
 
-/* After a failure too, call listeners_close(). */
-int listeners_claim(struct listeners *listeners, const struct config *config, struct error *error);
+/* `admin_socket` is NULL for the default. After a failure too, call listeners_close(). */
+int listeners_claim(struct listeners *listeners, const struct tenants *tenants,
+                    const char *admin_socket, struct error *error);
 
 /* The sockets appear only now, the default tenant's last: whoever sees it can use them all. */
 int listeners_open(struct listeners *listeners, mode_t mode, struct error *error);

@@ -8,7 +8,7 @@
 #include <sys/uio.h>
 
 #include "base/error.h"
-#include "sidecar/server/event_queue.h"
+#include "shmipc/event_queue.h"
 
 enum io_kind {
     IO_READ,

@@ -3,6 +3,7 @@
 
 #include "base/options.h"
 #include "sidecar/pool/pool.h"
+#include "sidecar/ssd/report.h"
 #include "sidecar/ssd/ring.h"
 #include "sidecar/store/store.h"
 

@@ -4,7 +4,7 @@
 #include "base/text.h"
 #include "base/units.h"
 #include "meta/directory.h"
-#include "sidecar/tenants.h"
+#include "sidecar/server/tenants.h"
 #include "tests/fuzz/fuzz.h"
 
 /* What is shown is rounded to four digits, and must be read back as nearly the same. */

@@ -141,7 +141,7 @@ static void try_gpu(struct trial *trial, int ordinal, int engine_fd)
                     "%s: %s", name, error.text);
 }
 
-void check_gpus(const struct config *config)
+void check_gpus(const struct doctor_config *config)
 {
     (void)config;
     struct trial trial;

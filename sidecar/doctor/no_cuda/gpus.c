@@ -2,7 +2,7 @@
 
 #include "sidecar/doctor/checks.h"
 
-void check_gpus(const struct config *config)
+void check_gpus(const struct doctor_config *config)
 {
     (void)config;
     bool has_gpu = access("/dev/nvidiactl", F_OK) == 0;

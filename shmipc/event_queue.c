@@ -1,4 +1,4 @@
-#include "sidecar/server/event_queue.h"
+#include "shmipc/event_queue.h"
 
 #include <sys/eventfd.h>
 

@@ -2,13 +2,14 @@
 #pragma once
 
 #include <jansson.h>
+#include <stdbool.h>
 
-#include "sidecar/ssd/ssd.h"
+struct ssd;
 
 json_t *ssd_report_rings(const struct ssd *ssd);
 
 /*
- * Adds each namespace's share of the rings to a list from report_namespaces(). `with_unlisted`
+ * Adds each namespace's share of the rings to a list of namespaces. `with_unlisted`
  * also appends the namespaces that only the rings know.
  */
 void ssd_report_namespaces(struct ssd *ssd, json_t *namespaces, bool with_unlisted);

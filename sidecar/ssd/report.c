@@ -1,6 +1,7 @@
-#include "sidecar/admin/ssd_report.h"
+#include "sidecar/ssd/report.h"
 
 #include "base/json.h"
+#include "sidecar/ssd/ssd.h"
 
 static void put_mode(json_t *object, const struct ssd_ring *ring)
 {

@@ -1,4 +1,4 @@
-#include "sidecar/tenants.h"
+#include "sidecar/server/tenants.h"
 
 #include <errno.h>
 

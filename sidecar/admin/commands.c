@@ -1,4 +1,4 @@
-#include "sidecar/admin/admin.h"
+#include "sidecar/admin/commands.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -10,14 +10,14 @@
 #include "sidecar/admin/actions.h"
 #include "sidecar/admin/health.h"
 #include "sidecar/admin/report.h"
-#include "sidecar/admin/ssd_report.h"
 #include "sidecar/admin/trace.h"
 #include "sidecar/admin/why.h"
+#include "sidecar/ssd/ssd.h"
 
 #define SEND_NS (5 * SECOND)
 
 struct call {
-    struct sidecar *sidecar;
+    struct admin *admin;
     struct question question;
     json_t *result;
     struct message answer; /* for its descriptors */
@@ -26,7 +26,7 @@ struct call {
 /* Takes no part of the control thread. ipcctl decodes the rings itself, from read-only copies. */
 static int list_channels(struct call *call, struct error *error)
 {
-    struct connections *connections = &call->sidecar->connections;
+    struct connections *connections = &call->admin->server->connections;
     struct message *answer = &call->answer;
     answer->fds = calloc(MESSAGE_MAX_FDS, sizeof *answer->fds);
     call->result = json_array();
@@ -53,23 +53,23 @@ static int list_channels(struct call *call, struct error *error)
 
 static int ask_control(struct call *call, admin_task_function *function, struct error *error)
 {
-    return admin_task_run(call->sidecar, function, &call->question, &call->result, error);
+    return admin_task_run(call->admin, function, &call->question, &call->result, error);
 }
 
 static int describe_status(struct call *call, struct error *error)
 {
-    struct sidecar *sidecar = call->sidecar;
+    struct admin *admin = call->admin;
     int code = ask_control(call, report_status, error);
     if (code != 0 || call->question.viewer != ADMIN)
         return code;
     json_t *problems = json_array();
-    if (health_check(sidecar, ADMIN, error) != 0)
+    if (health_check(admin, ADMIN, error) != 0)
         json_array_append_new(problems, json_string(error->text));
     json_object_set_new(
         call->result, "gpus",
-        gpus_report(sidecar->gpus, problems, json_object_get(call->result, "warnings")));
-    json_object_set_new(call->result, "cluster", cluster_report(sidecar->cluster, problems));
-    ssd_report_problems(&sidecar->ssd, problems);
+        gpus_report(admin->server->gpus, problems, json_object_get(call->result, "warnings")));
+    json_object_set_new(call->result, "cluster", cluster_report(admin->cluster, problems));
+    ssd_report_problems(admin->ssd, problems);
     json_object_set_new(call->result, "healthy", json_boolean(json_array_size(problems) == 0));
     json_object_set_new(call->result, "problems", problems);
     return 0;
@@ -78,7 +78,7 @@ static int describe_status(struct call *call, struct error *error)
 static int check_health(struct call *call, struct error *error)
 {
     call->result = json_pack("{sb}", "alive", true);
-    return health_check(call->sidecar, call->question.viewer, error);
+    return health_check(call->admin, call->question.viewer, error);
 }
 
 static int list_clients(struct call *call, struct error *error)
@@ -102,7 +102,7 @@ static int explain(struct call *call, struct error *error)
 
 static int follow(struct call *call, struct error *error)
 {
-    return trace_report(call->sidecar, &call->question, &call->result, error);
+    return trace_report(call->admin, &call->question, &call->result, error);
 }
 
 /* A ring does not know whose a namespace is, so one that is only there is shown to the admin. */
@@ -110,28 +110,28 @@ static int list_namespaces(struct call *call, struct error *error)
 {
     int code = ask_control(call, report_namespaces, error);
     if (code == 0)
-        ssd_report_namespaces(&call->sidecar->ssd, call->result, call->question.viewer == ADMIN);
+        ssd_report_namespaces(call->admin->ssd, call->result, call->question.viewer == ADMIN);
     return code;
 }
 
 static int list_rings(struct call *call, struct error *error)
 {
     (void)error;
-    call->result = ssd_report_rings(&call->sidecar->ssd);
+    call->result = ssd_report_rings(call->admin->ssd);
     return 0;
 }
 
 static int list_gpu_copies(struct call *call, struct error *error)
 {
     (void)error;
-    call->result = gpus_report_copies(call->sidecar->gpus);
+    call->result = gpus_report_copies(call->admin->server->gpus);
     return 0;
 }
 
 static int list_peers(struct call *call, struct error *error)
 {
     (void)error;
-    call->result = cluster_report_peers(call->sidecar->cluster);
+    call->result = cluster_report_peers(call->admin->cluster);
     return 0;
 }
 
@@ -140,15 +140,15 @@ static int flush(struct call *call, struct error *error)
 {
     int64_t deadline_ns = clock_now_ns() + COMMAND_WORK_NS;
     call->result = json_object();
-    int code = action_flush(call->sidecar, deadline_ns, error);
-    return code ? code : cluster_flush(call->sidecar->cluster, deadline_ns, error);
+    int code = action_flush(call->admin, deadline_ns, error);
+    return code ? code : cluster_flush(call->admin->cluster, deadline_ns, error);
 }
 
 static int evict(struct call *call, struct error *error)
 {
     int64_t deadline_ns = clock_now_ns() + COMMAND_WORK_NS;
-    int code = action_evict(call->sidecar, deadline_ns, &call->result, error);
-    return code ? code : cluster_flush(call->sidecar->cluster, deadline_ns, error);
+    int code = action_evict(call->admin, deadline_ns, &call->result, error);
+    return code ? code : cluster_flush(call->admin->cluster, deadline_ns, error);
 }
 
 static int drop(struct call *call, struct error *error)
@@ -157,10 +157,10 @@ static int drop(struct call *call, struct error *error)
     struct call listing = *call;
     int code = list_namespaces(&listing, error);
     if (code == 0)
-        code = action_drop(call->sidecar, call->question.argument, listing.result, &call->result,
-                           error);
+        code =
+            action_drop(call->admin, call->question.argument, listing.result, &call->result, error);
     json_decref(listing.result);
-    return code ? code : cluster_flush(call->sidecar->cluster, deadline_ns, error);
+    return code ? code : cluster_flush(call->admin->cluster, deadline_ns, error);
 }
 
 static int run(struct call *call, const char *name, struct error *error)
@@ -200,21 +200,21 @@ static int run(struct call *call, const char *name, struct error *error)
     return FAIL(error, EINVAL, "this sidecar has no command '%.64s'", name);
 }
 
-int admin_ask(struct sidecar *sidecar, const char *name, json_t **result, struct error *error)
+int admin_ask(struct admin *admin, const char *name, json_t **result, struct error *error)
 {
-    struct call call = {sidecar, {ADMIN, ""}};
+    struct call call = {admin, {ADMIN, ""}};
     int code = run(&call, name, error);
     message_free(&call.answer);
     *result = call.result;
     return code;
 }
 
-int admin_answer(const struct connection *connection, const struct message *command,
+int admin_answer(void *admin, const struct connection *connection, const struct message *command,
                  struct error *error)
 {
     struct reader reader = {.at = command->payload, .left = command->bytes};
     const char *name = read_text(&reader);
-    struct call call = {connection->sidecar,
+    struct call call = {admin,
                         {connection->listener->tenant, read_text(&reader)},
                         .answer = {.type = MESSAGE_ANSWER}};
     int code = run(&call, name, error);
