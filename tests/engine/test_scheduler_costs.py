@@ -39,7 +39,7 @@ def ssd(sidecars, folder):
 
 @pytest.mark.parametrize("busy", [False, True])
 @pytest.mark.parametrize("as_on_a_gpu", [False, True])
-def test_a_hit_in_ram_waits_only_until_vllm_can_hear_of_its_load(sidecar, rigs, as_on_a_gpu, busy):
+def test_a_hit_in_ram_waits_only_until_its_load_can_be_reported(sidecar, rigs, as_on_a_gpu, busy):
     rigs(sidecar, **LONG).ask(TEXT)
     options = GPU | {"as_on_a_gpu": as_on_a_gpu, "step_seconds": 0.1, "token_seconds": 0.001}
     rig = warmed(rigs(sidecar, **options))

@@ -260,7 +260,7 @@ def test_where_a_step_could_not_be_taken_back_loads_stay_in_the_background(
     assert [rig.ask(TEXT), rig.ask(TEXT), len(said), reason in said[0]] == [0, 5 * BLOCK, 1, True]
 
 
-def test_a_rank_whose_own_load_worked_saves_nothing_of_a_step_that_another_spoilt(
+def test_a_rank_whose_own_load_worked_saves_nothing_of_a_step_that_failed_on_another(
     sidecar, rigs, monkeypatch
 ):
     rigs(sidecar, tensor_parallel_size=2).ask(TEXT[: 2 * BLOCK + 1])
@@ -299,7 +299,7 @@ def test_one_engine_prefills_and_another_decodes_from_its_blocks(sidecar, rigs, 
     assert producer.ask(TEXT) == 0
 
 
-def test_a_promise_that_is_not_kept_costs_only_the_lookup_timeout(sidecar, rigs):
+def test_saves_that_never_come_cost_only_the_lookup_timeout(sidecar, rigs):
     rig = rigs(sidecar, settings={"lookup_timeout": 0.2}, token_seconds=0)
     assert rig.ask(TEXT, transfer_params={"kvring_saved_tokens": 5 * BLOCK}) == 0
     assert 0.2 <= rig.clock() < 0.25

@@ -28,7 +28,7 @@ PLACEHOLDER = 5
 
 
 def hit(rig, sampling=None, pooling=None):
-    """How many tokens the connector offers to load. The rig's model cannot run such a request."""
+    """How many tokens the connector would load. The rig's model cannot run such a request."""
     request = Request("name", TEXT, sampling, pooling, block_hasher=rig.hasher)
     rig.scheduler.add_request(request)
     match = rig.scheduler.connector.get_num_new_matched_tokens

@@ -16,7 +16,7 @@ HIT = 5 * BLOCK
 
 
 class Worker(WorkerBase):
-    """The calls of a GPU's worker that the connector must hear of."""
+    """The calls of a GPU's worker that the connector must notice."""
 
     def __init__(self):
         pass

@@ -284,14 +284,14 @@ class Rig:
         )
 
     def step(self):
-        """With asynchronous scheduling, a step's results are heard only after the next is made."""
+        """With asynchronous scheduling, a step's results come only after the next is made."""
         self.steps += 1
         output = self.scheduler.schedule()
         self.in_flight.append((output, self.execute(output)))
         while len(self.in_flight) >= self.config.max_concurrent_batches:
-            self.hear()
+            self.receive()
 
-    def hear(self):
+    def receive(self):
         output, results = self.in_flight.popleft()
         tokens = output.total_num_scheduled_tokens
         self.clock.seconds += self.step_seconds + tokens * self.token_seconds if tokens else 0.001
@@ -308,7 +308,7 @@ class Rig:
             assert time.monotonic() < deadline, "the engine hangs"
             self.step()
         while self.in_flight and not until:
-            self.hear()
+            self.receive()
 
     def ask(self, tokens, count=4, **options):
         """Checks the answer, and returns how many of the prompt's tokens were not computed."""

@@ -33,7 +33,7 @@ def worker() -> Any:
     return next((caller for caller in selves if isinstance(caller, WorkerBase)), None)
 
 
-def layouts_on_offer() -> tuple[list[str], list[Any]] | None:
+def supported_layouts() -> tuple[list[str], list[Any]] | None:
     """While vLLM chooses the KV layout: its candidates, best first, and the layers' specs."""
     for frame in _frames():
         names = frame.f_locals

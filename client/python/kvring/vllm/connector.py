@@ -17,7 +17,7 @@ import kvring
 from kvring.vllm import callers, checks, groups, hooks, layout, memory, register, stats
 from kvring.vllm.adapters import HeldAdapters
 from kvring.vllm.identity import identify_engine
-from kvring.vllm.messages import Orders, Report
+from kvring.vllm.messages import Commands, Report
 from kvring.vllm.scheduler import SchedulerSide, say_caching_is_off
 from kvring.vllm.settings import Settings
 from kvring.vllm.worker import WorkerSide
@@ -71,8 +71,8 @@ class KvringConnector(KVConnectorBase_V1, SupportsHMA):
     def get_required_kvcache_layout(cls, vllm_config: Any) -> str | None:
         return layout.wanted_layout(vllm_config)
 
-    def _instance_in(self, era: str) -> str:
-        return f"{self._instance}-{era[:8]}" if era else self._instance
+    def _instance_in(self, nonce: str) -> str:
+        return f"{self._instance}-{nonce[:8]}" if nonce else self._instance
 
     # ---- Statistics ----
 
@@ -116,8 +116,8 @@ class KvringConnector(KVConnectorBase_V1, SupportsHMA):
             )
             self._settings = dataclasses.replace(self._settings, layer_by_layer=False)
 
-    def _attach_scheduler(self, era: str) -> kvring.Cache:
-        return kvring.attach(socket=self._settings.socket, instance=self._instance_in(era))
+    def _attach_scheduler(self, nonce: str) -> kvring.Cache:
+        return kvring.attach(socket=self._settings.socket, instance=self._instance_in(nonce))
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
@@ -146,13 +146,13 @@ class KvringConnector(KVConnectorBase_V1, SupportsHMA):
         if self._scheduler:
             self._scheduler.allocated(request, blocks, num_external_tokens)
 
-    def build_connector_meta(self, scheduler_output: Any) -> Orders:
-        return self._scheduler.take_orders(scheduler_output) if self._scheduler else Orders()
+    def build_connector_meta(self, scheduler_output: Any) -> Commands:
+        return self._scheduler.take_commands(scheduler_output) if self._scheduler else Commands()
 
     def update_connector_output(self, connector_output: Any) -> None:
         if self._scheduler:
             report = connector_output.kv_connector_worker_meta
-            self._scheduler.hear(report, connector_output.finished_recving)
+            self._scheduler.receive(report, connector_output.finished_recving)
             if connector_output.invalid_block_ids and self._vllm_config.use_v2_model_runner:
                 self._scheduler.other_load_failed()
 
@@ -192,12 +192,12 @@ class KvringConnector(KVConnectorBase_V1, SupportsHMA):
         self._worker = WorkerSide(self._attach_worker, rank, replicas, adapters, self._recorder)
         hooks.listen(self._worker)
 
-    def _attach_worker(self, described: memory.Memory, era: str) -> kvring.Cache:
+    def _attach_worker(self, described: memory.Memory, nonce: str) -> kvring.Cache:
         return kvring.attach(
             described.groups,
-            self._identity.factors(described.backends) | ({"era": era} if era else {}),
+            self._identity.factors(described.backends) | ({"nonce": nonce} if nonce else {}),
             socket=self._settings.socket,
-            instance=self._instance_in(era),
+            instance=self._instance_in(nonce),
             shard=self._shard,
             shards=self._shards,
         )
@@ -211,7 +211,7 @@ class KvringConnector(KVConnectorBase_V1, SupportsHMA):
                 lambda: memory.describe(self._vllm_config, geometry, kv_caches, block_count)
             )
 
-    def bind_connector_metadata(self, connector_metadata: Orders) -> None:
+    def bind_connector_metadata(self, connector_metadata: Commands) -> None:
         super().bind_connector_metadata(connector_metadata)
         if self._worker:
             self._worker.begin_step(connector_metadata)
@@ -245,7 +245,7 @@ class KvringConnector(KVConnectorBase_V1, SupportsHMA):
         return KVConnectorTransferResults(finished_recving=ended, failed_recving=failed)
 
     def get_block_ids_with_load_errors(self) -> set[int]:
-        return self._worker.take_spoilt_blocks() if self._worker else set()
+        return self._worker.take_invalid_blocks() if self._worker else set()
 
     def build_connector_worker_meta(self) -> Report | None:
         return self._worker.take_report() if self._worker else None

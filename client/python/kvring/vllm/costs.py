@@ -120,7 +120,7 @@ class Costs:
         return self._load.predict((size, 1)) * min(blocks / size, 1)
 
     def load(self, blocks: int, is_busy: bool) -> float:
-        """From a load's order to the step that can use it."""
+        """From a load's command to the step that can use it."""
         return self._steps_at_once * self.step(is_busy) + self.copy(blocks)
 
     def read_ahead(self, blocks: int) -> float | None:

@@ -45,10 +45,10 @@ def _why_not(settings: Settings, config: Any, layers: Any) -> str | None:
 def wanted_layout(config: Any) -> str | None:
     """None leaves the choice to vLLM."""
     settings = Settings.read(config.kv_transfer_config.kv_connector_extra_config)
-    offer = callers.layouts_on_offer()
-    if settings.block_major is False or not current_platform.is_cuda() or offer is None:
+    candidates = callers.supported_layouts()
+    if settings.block_major is False or not current_platform.is_cuda() or candidates is None:
         return None
-    supported, layers = offer
+    supported, layers = candidates
     if not layers or supported[0].startswith("B"):
         return None
     wanted = _BLOCK_MAJOR.get(supported[0])

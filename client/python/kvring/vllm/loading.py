@@ -12,13 +12,13 @@ from kvring.vllm.costs import Costs
 from kvring.vllm.fairness import Reservations
 from kvring.vllm.groups import Geometry
 from kvring.vllm.lookups import Lookups
-from kvring.vllm.messages import LoadOrder, Report
+from kvring.vllm.messages import LoadCommand, Report
 from kvring.vllm.saving import block_ids
 from kvring.vllm.settings import Settings
 from kvring.vllm.stats import Recorder
 from kvring.vllm.tracked import Tracked
 
-PROMISE = "kvring_saved_tokens"  # in kv_transfer_params, from the engine that prefilled
+SAVED_TOKENS = "kvring_saved_tokens"  # in kv_transfer_params, from the engine that prefilled
 
 _IDLE_WAIT_SECONDS = 0.02  # a request that arrives meanwhile waits for as long
 _OVERDUE_SHARE = 0.25  # of the time that a load saves
@@ -32,7 +32,7 @@ class _Load:
     end: int
     is_due_at: float
     matters_until: float  # then it counts as stuck, and nothing waits for it but its own request
-    # Within a step, vLLM offers the blocks to other requests before they are filled. These are
+    # Within a step, vLLM shares the blocks with other requests before they are filled. These are
     # the load's own, and those that are computed from them.
     step_blocks: set[int] | None
     seconds: float = 0  # on the slowest rank so far
@@ -57,7 +57,7 @@ class Loader:
         places = getattr(batch, "max_num_active_seqs", None) or batch.max_num_seqs
         self._reservations = Reservations(places)
         self._loads: dict[str, _Load] = {}
-        self._orders: list[LoadOrder] = []
+        self._commands: list[LoadCommand] = []
 
     # ---- Before a request has blocks ----
 
@@ -89,7 +89,7 @@ class Loader:
             if clock.now() - tracked.first_asked_at < saving:
                 self.pass_over(request, saving / 2)
             return None
-        tracked.offered_keys = keys
+        tracked.matched_keys = keys
         if not keys and (slack := self._reservations.ahead_of(request).slack_seconds) < math.inf:
             prefill = self._costs.prefill(tracked.cached_tokens, request.num_tokens)
             if prefill and prefill > slack:
@@ -101,16 +101,16 @@ class Loader:
         if first >= end:
             tracked.search = None
             return 0
-        promised = (tracked.request.kv_transfer_params or {}).get(PROMISE)
-        promised = promised if isinstance(promised, int) else 0
+        saved = (tracked.request.kv_transfer_params or {}).get(SAVED_TOKENS)
+        saved = saved if isinstance(saved, int) else 0
         if tracked.search is None or not tracked.search.still_serves(first, end):
-            is_forced = self._settings.always_load or promised > 0
+            is_forced = self._settings.always_load or saved > 0
             tracked.search = lookups.begin(tracked.keys, first, end, is_forced)
         keys = lookups.keys_to_load(tracked.search, first)
         # The answer of an engine that prefills can overtake its saves.
         if (
             keys is not None
-            and first + keys < min(end, promised / self._geometry.key_tokens)
+            and first + keys < min(end, saved / self._geometry.key_tokens)
             and lookups.is_connected
             and clock.now() - tracked.first_asked_at < lookups.blind_timeout
         ):
@@ -149,7 +149,7 @@ class Loader:
 
     # ---- Once it has them ----
 
-    def order(self, tracked: Tracked, tables: Any, tokens: int, lookups: Lookups) -> None:
+    def issue(self, tracked: Tracked, tables: Any, tokens: int, lookups: Lookups) -> None:
         search, geometry, request = tracked.search, self._geometry, tracked.request
         assert search is not None
         assert search.hit is not None
@@ -162,8 +162,8 @@ class Loader:
             block_ids(tables[group.index][first // group.span : end // group.span])
             for group in geometry.groups
         ]
-        self._orders.append(
-            LoadOrder(
+        self._commands.append(
+            LoadCommand(
                 request_id=request.request_id,
                 token=search.hit.token,
                 first=first - search.first,
@@ -186,22 +186,22 @@ class Loader:
             blocks_left = self._blocks_for(request) - geometry.blocks_of(end)
             self._reservations.load_began(request, blocks_left, wait, until)
 
-    def take_orders(self, is_busy: bool) -> tuple[list[LoadOrder], float]:
+    def take_commands(self, is_busy: bool) -> tuple[list[LoadCommand], float]:
         """And how long the workers may wait for loads, so as to report them a step sooner."""
         self._reservations.end_step()
-        orders, self._orders = self._orders, []
+        commands, self._commands = self._commands, []
         if not self._loads:
-            return orders, 0
+            return commands, 0
         if not is_busy:
             now = clock.now()
             matters = any(now < load.matters_until for load in self._loads.values())
-            return orders, _IDLE_WAIT_SECONDS if matters else 0
+            return commands, _IDLE_WAIT_SECONDS if matters else 0
         # The batch waits too, so only for short copies. With asynchronous scheduling a worker is
         # a step ahead of its GPU, and a copy cannot start before the GPU has caught up.
-        blocks = sum(len(ids) - ids.count(None) for order in orders for ids in order.blocks)
+        blocks = sum(len(ids) - ids.count(None) for command in commands for ids in command.blocks)
         step = self._costs.step(is_busy=True)
         is_short = blocks and not self._is_pipeline and self._costs.copy(blocks) < step / 2
-        return orders, (self._steps_at_once - 0.5) * step if is_short else 0
+        return commands, (self._steps_at_once - 0.5) * step if is_short else 0
 
     def receive(self, report: Report | None, ended: set[str]) -> None:
         for request_id, seconds in report.load_seconds.items() if report else ():

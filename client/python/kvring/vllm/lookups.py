@@ -57,7 +57,7 @@ class Search:
     is_forced: bool  # its hit is loaded whatever that costs
     lookup: kvring.Lookup
     began_at: float
-    patience_ends_at: float
+    wait_ends_at: float
     snapshot: kvring.Lookup | None = None
     hit: kvring.Hit | None = None  # the latest answer, of the lookup or a snapshot
     decided_at: float | None = None
@@ -128,7 +128,7 @@ class Lookups:
         saving = self.saving(first, end)
         return math.inf if saving is None else saving - _MARGIN * self.load_seconds(first, end)
 
-    def _patience(self, first: int, end: int, saving: float) -> float:
+    def _wait_limit(self, first: int, end: int, saving: float) -> float:
         if (gain := self.gain(first, end)) <= 0:
             return 0
         risked = max(_RISKED_SHARE * saving, _RAM_ANSWER_SECONDS)
@@ -136,7 +136,7 @@ class Lookups:
         is_fast = read is not None and _READ_MARGIN * read < gain
         return max(risked, _READ_MARGIN * (read or 0)) if is_fast else risked
 
-    def _earned_patience(self, search: Search) -> float:
+    def _earned_wait_limit(self, search: Search) -> float:
         """The share of the gain so far that came from waiting."""
         if not search.read_blocks:
             return 0
@@ -151,15 +151,15 @@ class Lookups:
     def begin(self, keys: Keys, first: int, end: int, is_forced: bool) -> Search:
         saving = None if is_forced else self.saving(first, end)
         if saving is None:
-            timeout, patience = self.blind_timeout, math.inf
+            timeout, wait_limit = self.blind_timeout, math.inf
         else:
             timeout = min(max(saving, _MIN_TIMEOUT_SECONDS), self._cap or _MAX_TIMEOUT_SECONDS)
-            patience = self._patience(first, end, saving)
+            wait_limit = self._wait_limit(first, end, saving)
         lookup = self.cache.lookup(keys.table(first, end), timeout=timeout)
         now = clock.now()
-        search = Search(keys, first, end, is_forced, lookup, now, now + patience)
-        if patience:
-            self._wait(lookup, patience)
+        search = Search(keys, first, end, is_forced, lookup, now, now + wait_limit)
+        if wait_limit:
+            self._wait(lookup, wait_limit)
         else:
             self._give_up(search)
         return search
@@ -175,7 +175,7 @@ class Lookups:
 
     def _advance(self, search: Search) -> bool:
         if not self.is_busy:
-            self._wait(search.lookup, search.patience_ends_at - clock.now())
+            self._wait(search.lookup, search.wait_ends_at - clock.now())
         if search.lookup.done():
             search.hit, search.decided_at = self._collect(search), clock.now()
             return True
@@ -189,20 +189,20 @@ class Lookups:
         if search.snapshot.done():
             search.hit, search.snapshot = search.snapshot.wait(), None
             search.note_arrivals(search.hit)
-            search.patience_ends_at = search.began_at + self._earned_patience(search)
+            search.wait_ends_at = search.began_at + self._earned_wait_limit(search)
             if self._can_wait_a_step(search):
                 return False
             if search.hit.found > search.hit.count:
                 self._costs.read_was_late()
         else:
             silence = _SILENCE_SHARE * (self.saving(search.first, search.end) or 0)
-            if clock.now() < search.patience_ends_at + min(silence, _MAX_SILENCE_SECONDS):
+            if clock.now() < search.wait_ends_at + min(silence, _MAX_SILENCE_SECONDS):
                 return False
         self._give_up(search)
         return True
 
     def _can_wait_a_step(self, search: Search) -> bool:
-        return clock.now() + self._costs.step(self.is_busy) < search.patience_ends_at
+        return clock.now() + self._costs.step(self.is_busy) < search.wait_ends_at
 
     def _wait(self, lookup: kvring.Lookup, most: float) -> None:
         """Running requests wait too, so they lose no more than a tenth of a step to one lookup."""

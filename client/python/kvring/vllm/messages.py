@@ -25,7 +25,7 @@ def this_host() -> str:
 
 
 @dataclass
-class LoadOrder:
+class LoadCommand:
     request_id: str
     token: Token
     first: int
@@ -36,7 +36,7 @@ class LoadOrder:
 
 
 @dataclass
-class SaveOrder:
+class SaveCommand:
     number: int
     keys: list[bytes]
     parent: bytes | None
@@ -45,11 +45,11 @@ class SaveOrder:
 
 
 @dataclass
-class Orders(KVConnectorMetadata):
+class Commands(KVConnectorMetadata):
     step: int = 0
-    era: str = ""  # empty until a reset or new weights; from then on, part of the namespace
-    loads: list[LoadOrder] = field(default_factory=list)
-    saves: list[SaveOrder] = field(default_factory=list)
+    nonce: str = ""  # empty until a reset or new weights; from then on, part of the namespace
+    loads: list[LoadCommand] = field(default_factory=list)
+    saves: list[SaveCommand] = field(default_factory=list)
     adapters: list[Any] = field(default_factory=list)  # LoRARequests whose digests are wanted
     wait_seconds: float = 0  # for loads to end, so that this step can report them
     has_forward_pass: bool = False
@@ -62,7 +62,7 @@ class Report(KVConnectorWorkerMetadata):
     ended_saves: Counter[int] = field(default_factory=Counter)  # how many workers ended each
     load_seconds: dict[str, float] = field(default_factory=dict)
     failed_loads: set[str] = field(default_factory=set)
-    outdated_eras: set[str] = field(default_factory=set)  # the weights have changed since
+    outdated_nonces: set[str] = field(default_factory=set)  # of namespaces with old weights
     adapters: dict[tuple[int, int], str] = field(default_factory=dict)  # by number and rank
     hosts: set[str] = field(default_factory=set)
     problems: set[str] = field(default_factory=set)  # why a worker cannot cache
@@ -77,7 +77,7 @@ class Report(KVConnectorWorkerMetadata):
                 for key in self.load_seconds | other.load_seconds
             },
             self.failed_loads | other.failed_loads,
-            self.outdated_eras | other.outdated_eras,
+            self.outdated_nonces | other.outdated_nonces,
             self.adapters | other.adapters,
             self.hosts | other.hosts,
             self.problems | other.problems,

@@ -15,7 +15,7 @@ from typing import Any
 
 from kvring.vllm import clock
 from kvring.vllm.groups import Geometry
-from kvring.vllm.messages import SaveOrder
+from kvring.vllm.messages import SaveCommand
 from kvring.vllm.tracked import Tracked
 
 # After this, an engine that is out of blocks preempts a request rather than wait for a save.
@@ -36,10 +36,10 @@ class Saver:
         self._workers = workers
         self._numbers = itertools.count()
         self._held: dict[int, _Held] = {}
-        self._orders: list[SaveOrder] = []
+        self._commands: list[SaveCommand] = []
 
     def save_up_to(self, tracked: Tracked, tokens: int) -> None:
-        """`tokens` are computed when the order is carried out. A draft token has no hash yet."""
+        """`tokens` are computed when the command runs. A draft token has no hash yet."""
         if tokens < (tracked.stored + self._geometry.step) * self._geometry.key_tokens:
             return
         first, end = tracked.stored, tracked.keys.count_within(tokens)
@@ -51,41 +51,40 @@ class Saver:
             [] if group.is_state else tables[group.index][first // group.span : end // group.span]
             for group in self._geometry.groups
         ]
-        self._order(tracked, first, end, blocks)
+        self._issue(tracked, first, end, blocks)
 
     def save_states(
-        self, tracked: Tracked, offers: list[tuple[int, int, int]], tokens: int
+        self, tracked: Tracked, states: list[tuple[int, int, int]], tokens: int
     ) -> None:
-        """vLLM offers (group, block, the tokens that its state has seen)."""
+        """vLLM lists (group, block, the tokens that its state has seen)."""
         geometry = self._geometry
-        for boundary in sorted({seen for _, _, seen in offers}):
+        for boundary in sorted({seen for _, _, seen in states}):
             end = tracked.keys.count_within(boundary)
             if (
                 end * geometry.key_tokens != boundary
                 or not tracked.cached_tokens < boundary <= tokens
             ):
                 continue
-            # A block may have been freed and handed out again since it was offered.
+            # A block may have been freed and handed out again since it was listed.
             wanted = tracked.request.block_hashes[end * geometry.hashes_per_key - 1]
             pool = self._manager.block_pool.blocks
-            offered = {
+            intact = {
                 index: pool[block]
-                for index, block, seen in offers
+                for index, block, seen in states
                 if seen == boundary and (pool[block].block_hash or b"").startswith(wanted)
             }
             blocks = [
-                [offered[group.index]] if group.index in offered else []
-                for group in geometry.groups
+                [intact[group.index]] if group.index in intact else [] for group in geometry.groups
             ]
-            self._order(tracked, end - geometry.step, end, blocks)
+            self._issue(tracked, end - geometry.step, end, blocks)
 
-    def _order(self, tracked: Tracked, first: int, end: int, blocks: list[list[Any]]) -> None:
+    def _issue(self, tracked: Tracked, first: int, end: int, blocks: list[list[Any]]) -> None:
         """Each group's blocks are the last of its part of the keys."""
         held = [block for listed in blocks for block in listed if not block.is_null]
         if not held:
             return
         self._manager.block_pool.touch(held)
-        order = SaveOrder(
+        command = SaveCommand(
             number=next(self._numbers),
             keys=tracked.keys.between(first, end),
             parent=tracked.keys.between(first - 1, first)[0] if first else None,
@@ -95,18 +94,18 @@ class Saver:
             ],
             adapter=tracked.keys.adapter,
         )
-        self._held[order.number] = _Held(held, self._workers, clock.now())
-        self._orders.append(order)
+        self._held[command.number] = _Held(held, self._workers, clock.now())
+        self._commands.append(command)
 
-    def take_orders(self) -> list[SaveOrder]:
-        orders, self._orders = self._orders, []
-        return orders
+    def take_commands(self) -> list[SaveCommand]:
+        commands, self._commands = self._commands, []
+        return commands
 
-    def withdraw_orders(self) -> None:
-        for order in self.take_orders():
-            self._free(self._held.pop(order.number))
+    def withdraw_commands(self) -> None:
+        for command in self.take_commands():
+            self._free(self._held.pop(command.number))
 
-    def hear(self, ended: Counter[int]) -> None:
+    def receive(self, ended: Counter[int]) -> None:
         for number, workers in ended.items():
             self._held[number].workers_left -= workers
             if self._held[number].workers_left == 0:

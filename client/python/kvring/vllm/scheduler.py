@@ -1,4 +1,4 @@
-"""The scheduler's half: follows each request, and orders its loads and saves."""
+"""The scheduler's half: follows each request, and issues its loads and saves."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from kvring.vllm.costs import Costs, Step
 from kvring.vllm.coverage.requests import RequestRules
 from kvring.vllm.groups import SEVERAL_HOSTS, Geometry
 from kvring.vllm.keys import Keys, Naming, complete_hashes, describe_lora, hashes_media
-from kvring.vllm.loading import PROMISE, Loader
+from kvring.vllm.loading import SAVED_TOKENS, Loader
 from kvring.vllm.lookups import Lookups
-from kvring.vllm.messages import Orders, Report, this_host
+from kvring.vllm.messages import Commands, Report, this_host
 from kvring.vllm.saving import Saver
 from kvring.vllm.settings import Settings
 from kvring.vllm.stats import Recorder
@@ -60,19 +60,19 @@ class SchedulerSide:
         self._steps = 0
         self._vllm_has_stale_blocks = False
         self._lookups: Lookups | None = None
-        self._begin_era("")
+        self._enter_namespace("")
         hooks.around_prefix_cache_reset(manager, self._reset_prefix_cache)
         hooks.refuse_blocks(manager, lambda request: request is self._held_back)
 
     # ---- Namespaces ----
 
-    def _begin_era(self, era: str) -> None:
+    def _enter_namespace(self, nonce: str) -> None:
         """Requests that are under way have KV of the last one, so they are followed no further."""
         self.close()
-        self._era = era
+        self._nonce = nonce
         try:
             self._lookups = Lookups(
-                self._attach(era), self._settings, self._geometry, self._costs, self._recorder
+                self._attach(nonce), self._settings, self._geometry, self._costs, self._recorder
             )
         except kvring.Error as error:
             say_caching_is_off(error)
@@ -80,7 +80,7 @@ class SchedulerSide:
     def reset(self) -> None:
         if self._lookups:
             logger.info("kvring: this engine moves to a fresh namespace")
-            self._begin_era(secrets.token_hex(16))
+            self._enter_namespace(secrets.token_hex(16))
 
     def _reset_prefix_cache(self, reset: Callable[[], bool]) -> bool:
         """vLLM refuses a reset, and fails a sleep, while any block is held, as a save's are."""
@@ -94,7 +94,7 @@ class SchedulerSide:
     def close(self) -> None:
         """What the workers have been sent ends as usual."""
         self._tracked.clear()
-        self._saver.withdraw_orders()
+        self._saver.withdraw_commands()
         if self._lookups:
             self._lookups.cache.close()
         self._lookups = None
@@ -144,12 +144,12 @@ class SchedulerSide:
         if request.lora_request and (tracked.cached_tokens or request.mm_features):
             tracked.may_save &= not self._adapters.has_changed(request.lora_request)
         if external_tokens:
-            self._loader.order(tracked, blocks.blocks, external_tokens, self._lookups)
+            self._loader.issue(tracked, blocks.blocks, external_tokens, self._lookups)
         if search := tracked.search:
             # What the engine had itself may not be in the sidecar. A second save copies nothing.
             tracked.stored = search.stored_end if search.first == 0 else 0
             local_keys = tracked.cached_tokens // self._geometry.key_tokens
-            self._lookups.settle(search, local_keys + tracked.offered_keys)
+            self._lookups.settle(search, local_keys + tracked.matched_keys)
         tracked.admit(external_tokens, in_background=not self._settings.layer_by_layer)
         if not external_tokens or self._settings.layer_by_layer:
             self._running.add(request.request_id)
@@ -160,7 +160,7 @@ class SchedulerSide:
 
     # ---- Each step ----
 
-    def take_orders(self, output: Any) -> Orders:
+    def take_commands(self, output: Any) -> Commands:
         scheduled = output.num_scheduled_tokens
         step = Step(is_typical=not (output.scheduled_encoder_inputs or output.has_sync_kv_loads))
         for request_id, tokens in scheduled.items():
@@ -176,33 +176,35 @@ class SchedulerSide:
             tracked.schedule(self._steps_at_once if output.has_sync_kv_loads else 0)
             if tracked.can_be_saved:
                 self._saver.save_up_to(tracked, first + tokens)
-        for request_id, offers in output.kv_connector_block_state.boundary_state_offloads.items():
+        for request_id, states in output.kv_connector_block_state.boundary_state_offloads.items():
             tracked = self._tracked.get(request_id)
             if tracked and tracked.can_be_saved:
                 tokens = tracked.request.num_computed_tokens + scheduled.get(request_id, 0)
-                self._saver.save_states(tracked, offers, tokens)
+                self._saver.save_states(tracked, states, tokens)
         self._running.difference_update(set(output.preempted_req_ids or ()).difference(scheduled))
         self._held_back = None
         if self._lookups:
             self._lookups.end_step()
         self._steps += 1
         self._costs.step_began(self._steps, step)
-        loads, wait_seconds = self._loader.take_orders(is_busy=bool(scheduled or self._running))
-        saves, adapters = self._saver.take_orders(), self._adapters.take_questions(self._steps)
-        return Orders(self._steps, self._era, loads, saves, adapters, wait_seconds, bool(scheduled))
+        loads, wait_seconds = self._loader.take_commands(is_busy=bool(scheduled or self._running))
+        saves, adapters = self._saver.take_commands(), self._adapters.take_questions(self._steps)
+        return Commands(
+            self._steps, self._nonce, loads, saves, adapters, wait_seconds, bool(scheduled)
+        )
 
-    def hear(self, report: Report | None, loaded: set[str] | None) -> None:
+    def receive(self, report: Report | None, loaded: set[str] | None) -> None:
         if report:
-            self._hear_report(report)
+            self._receive_report(report)
         self._loader.receive(report, loaded or set())
         for request_id in loaded or ():
             if (tracked := self._tracked.get(request_id)) and tracked.phase is Phase.LOADING:
                 tracked.phase = Phase.ADMITTED
                 self._running.add(request_id)
 
-    def _hear_report(self, report: Report) -> None:
+    def _receive_report(self, report: Report) -> None:
         self._costs.step_ended(report.step, report.waited_seconds)
-        self._saver.hear(report.ended_saves)
+        self._saver.receive(report.ended_saves)
         for request_id in report.failed_loads:
             if tracked := self._tracked.get(request_id):
                 tracked.load_failed()
@@ -216,7 +218,7 @@ class SchedulerSide:
         if problems and self._lookups:
             say_caching_is_off("; ".join(sorted(problems)))
             self.close()
-        elif self._era in report.outdated_eras:
+        elif self._nonce in report.outdated_nonces:
             self._vllm_has_stale_blocks = True
             self.reset()
 
@@ -242,8 +244,8 @@ class SchedulerSide:
             "do_remote_decode"
         ):
             return None
-        promised = min(tracked.stored, tracked.keys.count_within(request.num_prompt_tokens - 1))
-        return {PROMISE: promised * self._geometry.key_tokens}
+        saved = min(tracked.stored, tracked.keys.count_within(request.num_prompt_tokens - 1))
+        return {SAVED_TOKENS: saved * self._geometry.key_tokens}
 
     def needs_more_steps(self) -> bool:
         """Only a step frees the blocks of a save, or the pins of a lookup that was given up."""

@@ -31,7 +31,7 @@ _METRICS = {
     "failed_lookups": (_NO_TIER, "Lookups that no sidecar answered."),
     "saved_bytes": (
         _NO_TIER,
-        "Bytes offered to the sidecar, which copies only those that it lacks.",
+        "Bytes sent to the sidecar, which copies only those that it lacks.",
     ),
     "failed_saves": (_NO_TIER, "Saves that failed, on each rank."),
     "save_seconds": (_NO_TIER, "From a save's start to the step that saw its end."),

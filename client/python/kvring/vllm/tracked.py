@@ -39,7 +39,7 @@ class Tracked:
     search: Search | None = None
     first_asked_at: float = 0.0
     cached_tokens: int = 0  # from the engine's own cache, and from our load
-    offered_keys: int = 0  # what we last said that we would load
+    matched_keys: int = 0  # what we last said that we would load
     unproven_steps: int = 0
     stored: int = 0  # leading keys that the sidecar has, or has been sent
     sources: kvring.Sources | None = None  # of its load

@@ -1,6 +1,6 @@
-"""A worker's half: carries out orders, and reports every one of them.
+"""A worker's half: runs commands, and reports every one of them.
 
-Without a cache it still answers each order, as failed, so that no block stays held.
+Without a cache it still answers each command, as failed, so that no block stays held.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import kvring
 from kvring.vllm import clock
 from kvring.vllm.adapters import Adapter, HeldAdapters
 from kvring.vllm.memory import Memory
-from kvring.vllm.messages import LoadOrder, Orders, Report, SaveOrder, this_host
+from kvring.vllm.messages import Commands, LoadCommand, Report, SaveCommand, this_host
 from kvring.vllm.stats import Recorder, tier_of
 
 logger = logging.getLogger("vllm.kvring")
@@ -26,7 +26,7 @@ _STEP_LOAD_START_SECONDS = 0.5
 
 @dataclass
 class _Load:
-    order: LoadOrder
+    command: LoadCommand
     started: float
     operation: kvring.Load | None = None
     problem: str = ""
@@ -34,7 +34,7 @@ class _Load:
 
 @dataclass
 class _Save:
-    order: SaveOrder
+    command: SaveCommand
     operation: kvring.Save
     started: float
 
@@ -53,16 +53,16 @@ class WorkerSide:
         self._replica, self._replicas = rank % replicas, replicas
         self._memory: Memory | None = None
         self._cache: kvring.Cache | None = None
-        self._era = ""
-        self._outdated_era: str | None = None
+        self._nonce = ""
+        self._outdated_nonce: str | None = None
         self._asleep = False
-        self._orders = Orders()
+        self._commands = Commands()
         self._load_stream: Any = None
         self._loads: dict[str, _Load] = {}
         self._saves: list[_Save] = []
-        self._due_saves: list[SaveOrder] = []
+        self._due_saves: list[SaveCommand] = []
         self._step_loads: list[_Load] = []
-        self._spoilt_blocks: set[int] = set()
+        self._invalid_blocks: set[int] = set()
         self._waiting_layers: set[str] = set()  # those that are seen to wait for their loads
         self._report = Report(hosts={this_host()})
 
@@ -72,9 +72,9 @@ class WorkerSide:
         self.close()
         try:
             self._memory = describe()
-            cache = self._cache = self._attach(self._memory, self._era)
+            cache = self._cache = self._attach(self._memory, self._nonce)
         except (kvring.Error, OSError) as error:
-            self._give_up(error)
+            self._turn_off(error)
             return
         status = cache.status()
         logger.info(
@@ -85,22 +85,22 @@ class WorkerSide:
             "attached" if status.connected else f"waiting for the sidecar: {status.problem}",
         )
 
-    def _give_up(self, error: Exception) -> None:
+    def _turn_off(self, error: Exception) -> None:
         """The scheduler says so, once for all ranks."""
         self._memory = None
         self._report.problems.add(str(error))
 
-    def _enter_era(self, era: str) -> None:
-        if era != self._era:
+    def _enter_namespace(self, nonce: str) -> None:
+        if nonce != self._nonce:
             self.close()
-            self._era = era
-        if era == self._outdated_era:
-            self._report.outdated_eras.add(era)
+            self._nonce = nonce
+        if nonce == self._outdated_nonce:
+            self._report.outdated_nonces.add(nonce)
         elif self._cache is None and self._memory and not self._asleep:
             try:
-                self._cache = self._attach(self._memory, era)
+                self._cache = self._attach(self._memory, nonce)
             except kvring.Error as error:
-                self._give_up(error)
+                self._turn_off(error)
 
     def close(self) -> None:
         """Returns once the sidecar has let go of the memory. No load under way counts any more."""
@@ -118,7 +118,7 @@ class WorkerSide:
         self._asleep = False
 
     def weights_change(self) -> None:
-        self._outdated_era = self._era
+        self._outdated_nonce = self._nonce
         self.close()
 
     def _cache_for(self, adapter: Adapter | None, digest_of: Callable[[Any], str]) -> kvring.Cache:
@@ -130,34 +130,34 @@ class WorkerSide:
 
     # ---- Loads ----
 
-    def begin_step(self, orders: Orders) -> None:
+    def begin_step(self, commands: Commands) -> None:
         self._end_saves(self._due_saves)  # of a step that was cut short
-        self._orders, self._due_saves = orders, orders.saves
-        self._report.step = orders.step
-        self._enter_era(orders.era)
-        if orders.loads and self._memory:
+        self._commands, self._due_saves = commands, commands.saves
+        self._report.step = commands.step
+        self._enter_namespace(commands.nonce)
+        if commands.loads and self._memory:
             self._load_stream = self._memory.stream_at_this_point()
 
     def start_loads(self) -> None:
         """vLLM calls this after it has launched the forward pass, to keep it off that path. On a
         GPU the copies still run beside the pass, since they wait only for what came before it."""
-        for order in self._orders.loads:
-            load = _Load(order, clock.now())
+        for command in self._commands.loads:
+            load = _Load(command, clock.now())
             try:
-                load.operation = self._cache_for(order.adapter, self._adapters.to_be_used).load(
-                    order.token,
-                    order.blocks,
-                    first=order.first,
-                    by_layer=order.in_this_step,
-                    timeout=_STEP_LOAD_START_SECONDS if order.in_this_step else None,
+                load.operation = self._cache_for(command.adapter, self._adapters.to_be_used).load(
+                    command.token,
+                    command.blocks,
+                    first=command.first,
+                    by_layer=command.in_this_step,
+                    timeout=_STEP_LOAD_START_SECONDS if command.in_this_step else None,
                     stream=self._load_stream,
                 )
             except kvring.Error as error:
                 load.problem = str(error)
-            if order.in_this_step:
+            if command.in_this_step:
                 self._step_loads.append(load)
             else:
-                self._loads[order.request_id] = load
+                self._loads[command.request_id] = load
         # Some layers, such as an MLA indexer, read their cache without asking first.
         if self._step_loads and self._memory and self._memory.layers.keys() - self._waiting_layers:
             self.finish_step_loads()
@@ -179,30 +179,30 @@ class WorkerSide:
                 except kvring.Error as error:
                     load.problem = str(error)
             if not self._end_load(load):
-                self._spoilt_blocks.update(b for b in load.order.blocks[0] if b is not None)
+                self._invalid_blocks.update(b for b in load.command.blocks[0] if b is not None)
         self._step_loads = []
 
     def _end_load(self, load: _Load) -> bool:
-        order, problem = load.order, load.problem or (load.operation and load.operation.error)
+        command, problem = load.command, load.problem or (load.operation and load.operation.error)
         if problem:
-            logger.warning("kvring: recomputing request %s: %s", order.request_id, problem)
-            self._report.failed_loads.add(order.request_id)
-            self._recorder.add("failed_loads", tier_of(order.sources), 1)
+            logger.warning("kvring: recomputing request %s: %s", command.request_id, problem)
+            self._report.failed_loads.add(command.request_id)
+            self._recorder.add("failed_loads", tier_of(command.sources), 1)
         elif self._memory and load.operation:
-            self._report.load_seconds[order.request_id] = load.operation.seconds
-            self._recorder.add("load_seconds", tier_of(order.sources), clock.now() - load.started)
+            self._report.load_seconds[command.request_id] = load.operation.seconds
+            self._recorder.add("load_seconds", tier_of(command.sources), clock.now() - load.started)
             self._recorder.add_by_tier(
-                "loaded_bytes", self._memory.bytes_of(order.blocks), order.sources
+                "loaded_bytes", self._memory.bytes_of(command.blocks), command.sources
             )
         return not problem
 
     def end_step(self) -> None:
         """What takes time and is not the model's, so the scheduler does not count it as such."""
         began = clock.now()
-        for request in self._orders.adapters:
+        for request in self._commands.adapters:
             self._adapters.describe(request)
-        for load in self._loads.values() if self._orders.wait_seconds else ():
-            left = began + self._orders.wait_seconds - clock.now()
+        for load in self._loads.values() if self._commands.wait_seconds else ():
+            left = began + self._commands.wait_seconds - clock.now()
             if load.operation and left > 0:
                 with contextlib.suppress(TimeoutError, kvring.Error):
                     load.operation.wait(left)
@@ -217,31 +217,31 @@ class WorkerSide:
         }
         return ended, {key for key in ended if not self._end_load(self._loads.pop(key))}
 
-    def take_spoilt_blocks(self) -> set[int]:
-        spoilt, self._spoilt_blocks = self._spoilt_blocks, set()
-        return spoilt
+    def take_invalid_blocks(self) -> set[int]:
+        invalid, self._invalid_blocks = self._invalid_blocks, set()
+        return invalid
 
     # ---- Saves ----
 
     def start_saves(self) -> None:
         """Ranks with equal bytes take turns."""
-        orders, self._due_saves = self._due_saves, []
-        for order in orders:
-            if order.number % self._replicas != self._replica:
-                self._end_saves([order])
+        commands, self._due_saves = self._due_saves, []
+        for command in commands:
+            if command.number % self._replicas != self._replica:
+                self._end_saves([command])
                 continue
             try:
-                cache = self._cache_for(order.adapter, self._adapters.last_used)
-                operation = cache.save(order.keys, order.blocks, order.parent)
-                self._saves.append(_Save(order, operation, clock.now()))
+                cache = self._cache_for(command.adapter, self._adapters.last_used)
+                operation = cache.save(command.keys, command.blocks, command.parent)
+                self._saves.append(_Save(command, operation, clock.now()))
             except kvring.Error as error:
                 logger.debug("kvring: a save was refused: %s", error)
                 self._recorder.add("failed_saves", "", 1)
-                self._end_saves([order])
+                self._end_saves([command])
 
-    def _end_saves(self, orders: list[SaveOrder]) -> None:
-        for order in orders:
-            self._report.ended_saves[order.number] = 1
+    def _end_saves(self, commands: list[SaveCommand]) -> None:
+        for command in commands:
+            self._report.ended_saves[command.number] = 1
 
     def collect_saves(self) -> None:
         saves, self._saves = self._saves, []
@@ -249,12 +249,12 @@ class WorkerSide:
             if not save.operation.done():
                 self._saves.append(save)
                 continue
-            self._end_saves([save.order])
+            self._end_saves([save.command])
             if save.operation.error:
                 self._recorder.add("failed_saves", "", 1)
             elif self._memory:
                 self._recorder.add("save_seconds", "", clock.now() - save.started)
-                self._recorder.add("saved_bytes", "", self._memory.bytes_of(save.order.blocks))
+                self._recorder.add("saved_bytes", "", self._memory.bytes_of(save.command.blocks))
 
     def take_report(self) -> Report:
         report, self._report = self._report, Report()
