@@ -16,6 +16,8 @@
 
 #define DEFAULT_ATTACH_NS (2 * SECOND)
 #define DEFAULT_GPU_ATTACH_NS (15 * SECOND) /* the sidecar may have to start the driver */
+#define RETIRE_NS SECOND
+#define RETIRE_PAUSE_NS (200 * MICROSECOND)
 
 static pthread_mutex_t clients_lock = PTHREAD_MUTEX_INITIALIZER;
 static LIST_HEAD(, kvr_client) clients;
@@ -75,6 +77,22 @@ int client_enter(kvr_client *client)
     return 0;
 }
 
+int client_start_thread(kvr_client *client, pthread_t *thread, const char *name,
+                        void *(*run)(void *), struct error *error)
+{
+    int code = thread_start(thread, name, run, client, error);
+    client->running_threads += code == 0;
+    return code;
+}
+
+void *client_thread_ends(kvr_client *client)
+{
+    client->running_threads--;
+    pthread_cond_broadcast(&client->changed);
+    pthread_mutex_unlock(&client->lock);
+    return NULL;
+}
+
 static kvr_client *create(const struct kvr_attach_options *options)
 {
     kvr_client *client = calloc(1, sizeof *client);
@@ -122,14 +140,15 @@ static int start(kvr_client *client, const struct kvr_attach_options *options, s
     client->process_fd = fd_of_this_process();
 
     code = offer_create(&client->offer, options, client->bell[1], client->process_fd, error);
+    pthread_mutex_lock(&client->lock);
     if (code == 0 && client->offer.device) {
-        code = thread_start(&client->fencer, "kvring-fencer", fencer_run, client, error);
+        code = client_start_thread(client, &client->fencer, "kvring-fencer", fencer_run, error);
         client->has_fencer = code == 0;
     }
     if (code == 0)
-        code = thread_start(&client->keeper, "kvring-keeper", keeper_run, client, error);
+        code = client_start_thread(client, &client->keeper, "kvring-keeper", keeper_run, error);
     client->has_keeper = code == 0;
-    return code;
+    return client_leave(client, code);
 }
 
 /* A sidecar that is absent, slow or of another version costs hits. A refusal is the caller's. */
@@ -173,20 +192,70 @@ static bool is_shaking_hands(const kvr_client *client)
     return client->socket_fd >= 0 && client->doorbell_fd < 0;
 }
 
-static void stop_threads(kvr_client *client)
+/* The next three run with the lock. Each is false if the caller's deadline came first. */
+
+/* A sidecar takes no more entries from a client that has hung up. */
+static bool deliver_retire(kvr_client *client, int64_t deadline_ns)
 {
-    pthread_mutex_lock(&client->lock);
-    client->closing = true;
-    /* A handshake that imports GPU memory is seen through, so that a goodbye follows it. */
-    int64_t deadline_ns = clock_now_ns() + GPU_DETACH_NS;
-    while (is_shaking_hands(client) && sidecar_maps_gpu(client) &&
-           thread_wait_until(&client->changed, &client->lock, deadline_ns))
+    for (ops_reap(client); client->ops.retiring && client_is_served(client); ops_reap(client)) {
+        int64_t now_ns = clock_now_ns();
+        if (now_ns >= client->shutdown_began_ns + RETIRE_NS)
+            break;
+        if (now_ns >= deadline_ns)
+            return false;
+        pthread_mutex_unlock(&client->lock);
+        clock_sleep(RETIRE_PAUSE_NS);
+        pthread_mutex_lock(&client->lock);
+    }
+    return true;
+}
+
+/* A handshake that imports GPU memory is seen through, so that a goodbye follows it. */
+static bool end_handshake(kvr_client *client, int64_t deadline_ns)
+{
+    int64_t give_up_ns = client->shutdown_began_ns + (sidecar_maps_gpu(client) ? GPU_DETACH_NS : 0);
+    while (is_shaking_hands(client) &&
+           thread_wait_until(&client->changed, &client->lock, MIN(give_up_ns, deadline_ns)))
         continue;
+    if (is_shaking_hands(client) && clock_now_ns() < give_up_ns)
+        return false;
     if (is_shaking_hands(client))
         shutdown(client->socket_fd, SHUT_RDWR);
+    return true;
+}
+
+static bool wind_down(kvr_client *client, int64_t deadline_ns)
+{
+    if (client->shutdown_began_ns == 0)
+        client->shutdown_began_ns = clock_now_ns();
+    if (!deliver_retire(client, deadline_ns))
+        return false;
+    client->closing = true;
     if (client->has_keeper)
         eventfd_write(client->keeper_kick_fd, 1);
     pthread_cond_broadcast(&client->changed);
+    if (!end_handshake(client, deadline_ns))
+        return false;
+    while (client->running_threads > 0 &&
+           thread_wait_until(&client->changed, &client->lock, deadline_ns))
+        continue;
+    return client->running_threads == 0;
+}
+
+int kvr_shutdown(kvr_client *client, int64_t timeout_ns)
+{
+    int code = client_enter(client);
+    if (code != 0)
+        return code;
+    if (!wind_down(client, clock_after(clock_now_ns(), timeout_ns)))
+        code = FAIL(api_error(), ETIMEDOUT, "the sidecar may still use the engine's memory");
+    return client_leave(client, code);
+}
+
+static void stop_threads(kvr_client *client)
+{
+    pthread_mutex_lock(&client->lock);
+    wind_down(client, NEVER);
     pthread_mutex_unlock(&client->lock);
     if (client->has_keeper)
         pthread_join(client->keeper, NULL);
@@ -212,7 +281,7 @@ void kvr_close(kvr_client *client)
             munmap(client->channel, sizeof *client->channel);
     }
     offer_free(&client->offer);
-    free(client->ops.releases);
+    free(client->ops.notices);
     free(client->socket_path);
     free(client);
 }
@@ -231,6 +300,8 @@ int kvr_get_status(kvr_client *client, struct kvr_status *status)
         .route = client->offer.route,
         .layer_count = client->offer.layer_count,
         .attaches = client->attaches,
+        .protocol_version = client->agreement.version,
+        .features = client->agreement.features,
     };
     text_copy(ours.instance, sizeof ours.instance, client->offer.instance);
     text_copy(ours.problem, sizeof ours.problem,

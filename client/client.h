@@ -34,7 +34,9 @@ struct kvr_client {
     _Atomic uint32_t endings; /* counts ended operations, for threads that poll without the lock */
 
     pthread_mutex_t lock;
-    pthread_cond_t changed; /* an attach was tried, or the stager or the fencer has work */
+    pthread_cond_t changed; /* an attach was tried, or one of the threads has work or has ended */
+    uint32_t running_threads;
+    int64_t shutdown_began_ns; /* 0 until then */
     bool closing;
     bool connected;
     bool stalled; /* the sidecar has left an entry unread for too long */
@@ -44,6 +46,7 @@ struct kvr_client {
     struct error problem;
     int socket_fd, doorbell_fd, sidecar_fd;
     uint64_t boot_id;
+    struct protocol_agreement agreement; /* zero without a sidecar */
     struct ring_end submissions, completions;
     struct poll_window poll_window;
     int64_t keeper_wakes_ns;
@@ -64,6 +67,18 @@ static inline bool client_is_served(const kvr_client *client)
 {
     return client->connected && !client->stalled && !client->closing;
 }
+
+static inline bool sidecar_knows(const kvr_client *client, enum opcode opcode)
+{
+    return (opcode_feature(opcode) & ~client->agreement.features) == 0;
+}
+
+/* With the lock: starts one of the client's threads, which ends with client_thread_ends(). */
+int client_start_thread(kvr_client *client, pthread_t *thread, const char *name,
+                        void *(*run)(void *), struct error *error);
+
+/* With the lock, which it lets go of. */
+void *client_thread_ends(kvr_client *client);
 
 #define GPU_DETACH_NS (10 * SECOND) /* the engine must not free memory that is still imported */
 
@@ -94,3 +109,6 @@ void *stager_run(void *argument);
 struct op *wait_for_op(kvr_client *client, kvr_op id, uint32_t layers, int64_t deadline_ns);
 
 #define UNTIL_ENDED UINT32_MAX
+
+/* With the lock: makes kvr_fd() readable, whatever the flag in the channel says. */
+void ring_bell(kvr_client *client);

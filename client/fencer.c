@@ -77,6 +77,5 @@ void *fencer_run(void *argument)
         bool passed = pass_on(client, fences, count);
         pause_ns = passed ? 0 : MIN(pause_ns + FIRST_PAUSE_NS, LONGEST_PAUSE_NS);
     }
-    pthread_mutex_unlock(&client->lock);
-    return NULL;
+    return client_thread_ends(client);
 }

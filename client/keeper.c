@@ -9,7 +9,6 @@
 
 #include "base/clock.h"
 #include "base/fd.h"
-#include "base/thread.h"
 #include "client/client.h"
 #include "shmipc/claim.h"
 #include "shmipc/endpoint.h"
@@ -64,6 +63,17 @@ static int map_channel(kvr_client *client, int fd, struct error *error)
     return 0;
 }
 
+static int agree(kvr_client *client, struct error *error)
+{
+    struct channel_label *label = &client->channel->label;
+    struct protocol_support ours = protocol_support_with(ALL_FEATURES);
+    struct protocol_support theirs = label->sidecar_supports;
+    if (theirs.max_version == 0)
+        theirs = support_of_version(label->version);
+    label->client_supports = ours;
+    return negotiate("client", ours, theirs, &client->agreement, error);
+}
+
 static int accept_welcome(kvr_client *client, struct message *message, struct error *error)
 {
     struct welcome welcome;
@@ -76,6 +86,10 @@ static int accept_welcome(kvr_client *client, struct message *message, struct er
     int code = map_channel(client, fd, error);
     if (code != 0)
         return code;
+    if ((code = agree(client, error)) != 0) {
+        map_channel(client, -1, &(struct error){""});
+        return code;
+    }
     memcpy(&welcome, message->payload, sizeof welcome);
     client->boot_id = welcome.boot_id;
     client->doorbell_fd = message_take_fd(message, WELCOME_DOORBELL);
@@ -131,7 +145,7 @@ static int attach_by_some_route(kvr_client *client, struct error *error)
         *error = (struct error){""};
     }
     if (!client->has_stager)
-        code = thread_start(&client->stager, "kvring-stager", stager_run, client, error);
+        code = client_start_thread(client, &client->stager, "kvring-stager", stager_run, error);
     client->has_stager = code == 0;
     return code ? code : attach(client, error);
 }
@@ -157,6 +171,16 @@ static void cancel_all(kvr_client *client, const char *reason)
         op_cancel(client, op, -ENOTCONN, reason);
 }
 
+/*
+ * The sidecar rings in two steps: it clears the channel's flag, and then it sends. One that freezes
+ * or dies after a completion, before the second step, leaves an event loop asleep.
+ */
+static void ring_for_uncollected(kvr_client *client)
+{
+    if (!TAILQ_EMPTY(&client->ops.ended))
+        ring_bell(client);
+}
+
 /* Returns when the connection has news, or when a closing client has waited for it enough. */
 static void watch(kvr_client *client)
 {
@@ -166,6 +190,7 @@ static void watch(kvr_client *client)
         int64_t now_ns = clock_now_ns();
         ops_reap(client);
         wake_ns = ops_expire(client, now_ns);
+        ring_for_uncollected(client);
         if ((client->closing || !client->connected) && give_up_ns == NEVER) {
             cancel_all(client, "the client is closing");
             shutdown(client->socket_fd, SHUT_WR);
@@ -177,7 +202,7 @@ static void watch(kvr_client *client)
         if (!TAILQ_EMPTY(&client->ops.active) || issued != client->ops.issued ||
             give_up_ns != NEVER)
             wake_ns = MIN(wake_ns, now_ns + TICK_NS);
-        if (client->ops.release_count > 0 && !client->stalled)
+        if (client->ops.notice_count > 0 && !client->stalled)
             wake_ns = MIN(wake_ns, now_ns + MILLISECOND);
         issued = client->ops.issued;
     }
@@ -218,14 +243,18 @@ static void detach(kvr_client *client)
 {
     ops_reap(client);
     client->connected = client->stalled = false;
+    client->agreement = (struct protocol_agreement){0};
     cancel_all(client, "the sidecar went away");
+    ring_for_uncollected(client);
     if (!hear_goodbye(client))
         outlive_started_loads(client);
     for (struct op *op = client->ops.slots; op < client->ops.slots + RING_SLOTS; op++) {
         if (op->place == PLACE_SENT)
             op_return(client, op, -ENOTCONN, 0, "the sidecar went away");
     }
-    client->ops.release_count = 0;
+    ring_for_uncollected(client);
+    client->ops.notice_count = 0;
+    client->ops.retiring = false;
     struct error ignored; /* the old channel serves as well */
     map_channel(client, -1, &ignored);
     fd_close(&client->socket_fd);
@@ -255,6 +284,5 @@ void *keeper_run(void *argument)
              !client->closing && clock_now_ns() < until_ns;)
             sleep_until(client, until_ns, -1);
     }
-    pthread_mutex_unlock(&client->lock);
-    return NULL;
+    return client_thread_ends(client);
 }

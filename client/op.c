@@ -8,18 +8,28 @@
 #include "client/client.h"
 #include "shmipc/claim.h"
 
-#define MAX_RELEASES_SENT 20
-#define MAX_RELEASES_WAITING 65536 /* a sidecar grants no more; beyond that they expire */
+#define MAX_NOTICES_SENT 20
+/* More than the leases that a sidecar grants, with a cancel for every slot. */
+#define MAX_NOTICES_WAITING 131072
 #define ANSWER_GRACE_NS (250 * MILLISECOND)
 /* How long an entry may lie unread before the sidecar counts as stalled. */
 #define STALL_NS SECOND
 #define OVERDUE_STALL_NS (200 * MILLISECOND)
 
-_Static_assert(KVR_MAX_OPERATIONS + MAX_RELEASES_SENT < RING_SLOTS, "the stager finds a slot");
+_Static_assert(KVR_MAX_OPERATIONS + MAX_NOTICES_SENT < RING_SLOTS, "the stager finds a slot");
 _Static_assert(KVR_MAX_KEYS == MAX_KEYS && KVR_NO_BLOCK == NO_BLOCK &&
                    KVR_MIN_KEY_BYTES == MIN_KEY_BYTES && KVR_MAX_KEY_BYTES == MAX_KEY_BYTES,
                "the header states the protocol's limits");
 _Static_assert((int)KVR_SOURCES == (int)HIT_SOURCES, "hit_blocks is copied as it lies");
+_Static_assert(KVR_FEATURE_PROBE == FEATURE_PROBE && KVR_FEATURE_PREFETCH == FEATURE_PREFETCH &&
+                   KVR_FEATURE_RAM_ONLY == FEATURE_RAM_ONLY &&
+                   KVR_FEATURE_CANCEL == FEATURE_CANCEL && KVR_FEATURE_RETIRE == FEATURE_RETIRE,
+               "so are the features");
+
+static bool is_notice(enum opcode opcode)
+{
+    return opcode == OP_RELEASE || opcode == OP_CANCEL || opcode == OP_RETIRE;
+}
 
 void ops_init(struct op_table *ops)
 {
@@ -78,7 +88,7 @@ struct op *op_begin(kvr_client *client, const struct submission *entry, enum op_
     op->ended = false;
     op->counted = owner == OWNER_CALLER;
     ops->counted += op->counted;
-    ops->releases_sent += entry->opcode == OP_RELEASE;
+    ops->notices_sent += is_notice(entry->opcode);
     op->boot_id = client->boot_id;
     op->entry.id = ++ops->issued * RING_SLOTS + (uint64_t)(op - ops->slots);
     op->entry.submitted_ns = clock_now_ns();
@@ -108,7 +118,12 @@ static void send_entry(kvr_client *client, struct op *op)
 {
     op->place = PLACE_SENT;
     op->ring_position = client->submissions.position;
-    if (op->entry.opcode != OP_PING && op->entry.opcode != OP_RELEASE)
+    /* The nearest that an older sidecar has: it answers a lookup with no time left from RAM. */
+    if (op->entry.flags & SUBMIT_RAM_ONLY && !(client->agreement.features & FEATURE_RAM_ONLY)) {
+        op->entry.flags &= (uint8_t)~SUBMIT_RAM_ONLY;
+        op->entry.timeout_ns = 1;
+    }
+    if (moves_bytes(op->entry.opcode) || opcode_searches(op->entry.opcode))
         claim_open(client->channel, op->entry.id);
     ring_push(&client->submissions, &op->entry, sizeof op->entry);
     doorbell_wake_sidecar(&client->channel->sidecar_sleeps, client->doorbell_fd);
@@ -158,46 +173,61 @@ struct op *op_find(kvr_client *client, kvr_op id, enum op_owner owner)
     return op->place != PLACE_FREE && op->entry.id == id && op->owner == owner ? op : NULL;
 }
 
-/* ---- Releases ---- */
+/* ---- Notices ---- */
 
-static void send_releases(kvr_client *client)
+static void send_notices(kvr_client *client)
 {
     struct op_table *ops = &client->ops;
-    while (ops->release_count > 0 && ops->releases_sent < MAX_RELEASES_SENT && client->connected &&
+    while (ops->notice_count > 0 && ops->notices_sent < MAX_NOTICES_SENT && client->connected &&
            !client->closing && !TAILQ_EMPTY(&ops->free)) {
-        struct submission entry = {.opcode = OP_RELEASE,
-                                   .lease = ops->releases[--ops->release_count]};
+        struct notice notice = ops->notices[--ops->notice_count];
+        struct submission entry = {.opcode = (uint8_t)notice.opcode, .lease = notice.subject};
         send_entry(client, op_begin(client, &entry, OWNER_NOBODY));
     }
 }
 
-void ops_release_lease(kvr_client *client, struct kvr_lease lease)
+/* False if it is dropped. That does no harm: leases expire, and searches have their timeouts. */
+static bool post_notice(kvr_client *client, struct notice notice)
 {
     struct op_table *ops = &client->ops;
+    if (!client->connected || client->closing || !sidecar_knows(client, notice.opcode))
+        return false;
+    if (ops->notice_count == ops->notice_capacity) {
+        uint32_t capacity = MAX(2 * ops->notice_capacity, 64);
+        struct notice *grown = capacity > MAX_NOTICES_WAITING
+                                   ? NULL
+                                   : reallocarray(ops->notices, capacity, sizeof *grown);
+        if (!grown)
+            return false;
+        ops->notices = grown;
+        ops->notice_capacity = capacity;
+    }
+    ops->notices[ops->notice_count++] = notice;
+    send_notices(client);
+    if (ops->notice_count > 0)
+        keeper_wake_by(client, clock_now_ns() + MILLISECOND);
+    return true;
+}
+
+void ops_release_lease(kvr_client *client, struct kvr_lease lease)
+{
     if (!lease.number || lease.boot_id != client->boot_id || !client->connected)
         return;
     struct op *op;
-    TAILQ_FOREACH (op, &ops->active, by_state) {
+    TAILQ_FOREACH (op, &client->ops.active, by_state) {
         if (op->place != PLACE_SENT && op->entry.opcode == OP_LOAD &&
             op->entry.lease == lease.number) {
             op->release_after = true;
             return;
         }
     }
-    if (ops->release_count == ops->release_capacity) {
-        uint32_t capacity = MAX(2 * ops->release_capacity, 64);
-        uint64_t *grown = capacity > MAX_RELEASES_WAITING
-                              ? NULL
-                              : reallocarray(ops->releases, capacity, sizeof *grown);
-        if (!grown)
-            return;
-        ops->releases = grown;
-        ops->release_capacity = capacity;
-    }
-    ops->releases[ops->release_count++] = lease.number;
-    send_releases(client);
-    if (ops->release_count > 0)
-        keeper_wake_by(client, clock_now_ns() + MILLISECOND);
+    post_notice(client, (struct notice){OP_RELEASE, lease.number});
+}
+
+void ops_retire(kvr_client *client)
+{
+    if (!client->ops.retiring)
+        client->ops.retiring = post_notice(client, (struct notice){OP_RETIRE});
 }
 
 /* ---- Ending ---- */
@@ -235,7 +265,8 @@ static void take_back(kvr_client *client, struct op *op)
     op->staged_arguments = NULL;
     op->in_arena = false;
     op->place = PLACE_BACK;
-    ops->releases_sent -= op->entry.opcode == OP_RELEASE;
+    ops->notices_sent -= is_notice(op->entry.opcode);
+    ops->retiring &= op->entry.opcode != OP_RETIRE;
     release_if_deferred(client, op);
     free_if_unused(ops, op);
 }
@@ -266,6 +297,9 @@ bool op_cancel(kvr_client *client, struct op *op, int status, const char *reason
          moves_bytes(op->entry.opcode)))
         return false;
     op_end_early(client, op, status, 0, reason);
+    /* A search that waits for reads does not look at its claim word until it is told to. */
+    if (opcode_searches(op->entry.opcode))
+        post_notice(client, (struct notice){OP_CANCEL, op->entry.id});
     return true;
 }
 
@@ -313,8 +347,12 @@ static bool take_completion(kvr_client *client, const struct completion *complet
         op->result.lease = lease;
         memcpy(op->result.hit_blocks, completion->hit_blocks, sizeof op->result.hit_blocks);
         op->result.elapsed_ns = (int64_t)completion->elapsed_ns;
-        if (op->entry.opcode == OP_LOOKUP)
+        if (op->entry.opcode == OP_PROBE) {
+            op->result.ram_count = MIN(completion->ram_count, completion->count);
+            op->result.expected_ns = (int64_t)MIN(completion->expected_ns, (uint64_t)INT64_MAX);
+        } else if (opcode_searches(op->entry.opcode)) {
             op->result.found = MAX(MIN(completion->found, op->entry.count), completion->count);
+        }
     }
     end(client, op, status_of(completion->outcome), completion->count,
         completion->outcome == OUTCOME_DONE ? "" : outcome_name(completion->outcome));
@@ -337,7 +375,7 @@ void ops_reap(kvr_client *client)
             shutdown(client->socket_fd, SHUT_WR);
         }
     }
-    send_releases(client);
+    send_notices(client);
 }
 
 static struct op *first_overdue(kvr_client *client, int64_t now_ns, int64_t *next_ns)

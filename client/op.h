@@ -47,6 +47,12 @@ struct op {
 
 TAILQ_HEAD(op_list, op);
 
+/* An entry that the library sends for nobody to collect: a release, a cancel or a retire. */
+struct notice {
+    enum opcode opcode;
+    uint64_t subject; /* the lease, or the operation to cancel */
+};
+
 struct op_table {
     struct op slots[RING_SLOTS];
     struct op_list free, active; /* by_state; an active one is neither free nor back */
@@ -54,9 +60,10 @@ struct op_table {
     struct op_list ended;        /* by_end: for kvr_poll() */
     uint64_t issued;
     uint32_t counted;
-    uint32_t releases_sent;
-    uint64_t *releases; /* leases that wait for a slot */
-    uint32_t release_count, release_capacity;
+    uint32_t notices_sent;
+    struct notice *notices; /* those that wait for a slot */
+    uint32_t notice_count, notice_capacity;
+    bool retiring; /* a retire has not been answered yet */
 };
 
 static inline bool moves_bytes(enum opcode opcode)
@@ -106,6 +113,8 @@ void op_forget(kvr_client *client, struct op *op);
 void ops_reap(kvr_client *client);
 
 void ops_release_lease(kvr_client *client, struct kvr_lease lease);
+
+void ops_retire(kvr_client *client);
 
 /* Ends what is overdue. Returns the next deadline. */
 int64_t ops_expire(kvr_client *client, int64_t now_ns);

@@ -4,9 +4,11 @@
 #include <inttypes.h>
 
 #include "base/clock.h"
+#include "base/version.h"
 #include "client/client.h"
 
-#define DEFAULT_LOOKUP_NS (500 * MILLISECOND)
+#define DEFAULT_LOOKUP_NS (500 * MILLISECOND) /* and of a probe */
+#define DEFAULT_PREFETCH_NS (10 * SECOND)
 #define DEFAULT_COPY_NS (5 * SECOND)
 
 /* ---- Checking ---- */
@@ -57,13 +59,27 @@ static int check_blocks(const struct attach_spec *engine, const struct kvr_reque
     return 0;
 }
 
+static int check_flags(enum opcode opcode, const struct kvr_request *request, struct error *error)
+{
+    uint32_t unknown = request->flags & ~(KVR_FENCED | KVR_BY_LAYER | KVR_RAM_ONLY);
+    if (unknown)
+        return FAIL(error, EINVAL,
+                    "flag %#x is unknown to libkvring " KVRING_VERSION "; upgrade it", unknown);
+    if (request->flags & KVR_BY_LAYER && opcode != OP_LOAD)
+        return FAIL(error, EINVAL, "KVR_BY_LAYER is for a load, not a %s", opcode_name(opcode));
+    if (request->flags & KVR_RAM_ONLY && opcode != OP_LOOKUP)
+        return FAIL(error, EINVAL, "KVR_RAM_ONLY is for a lookup, not a %s", opcode_name(opcode));
+    if (request->reserved)
+        return FAIL(error, EINVAL, "the field `reserved` is %u; zero the request first",
+                    request->reserved);
+    return 0;
+}
+
 static int check(const struct offer *offer, enum opcode opcode, const struct kvr_request *request,
                  struct error *error)
 {
-    uint32_t known_flags = opcode == OP_LOAD ? KVR_FENCED | KVR_BY_LAYER : KVR_FENCED;
-    if (request->flags & ~known_flags || request->reserved)
-        return FAIL(error, EINVAL, "flags %#x do not apply to a %s", request->flags,
-                    opcode_name(opcode));
+    if (check_flags(opcode, request, error))
+        return -EINVAL;
     if ((uint64_t)request->key_count + request->first_key > MAX_KEYS)
         return FAIL(error, E2BIG, "%" PRIu64 " keys are more than the limit of %u a request",
                     (uint64_t)request->key_count + request->first_key, MAX_KEYS);
@@ -74,7 +90,7 @@ static int check(const struct offer *offer, enum opcode opcode, const struct kvr
         (opcode == OP_SAVE && request->parent &&
          check_key_size("the parent", request->parent_bytes, error)))
         return -EINVAL;
-    return opcode == OP_LOOKUP ? 0 : check_blocks(&offer->engine, request, error);
+    return opcode_searches(opcode) ? 0 : check_blocks(&offer->engine, request, error);
 }
 
 /* ---- Writing ---- */
@@ -106,10 +122,13 @@ static struct parts parts_of(const kvr_client *client, const struct submission *
 static struct submission entry_of(const kvr_client *client, enum opcode opcode,
                                   const struct kvr_request *request)
 {
-    int64_t default_ns = moves_bytes(opcode) ? DEFAULT_COPY_NS : DEFAULT_LOOKUP_NS;
+    int64_t default_ns = moves_bytes(opcode)     ? DEFAULT_COPY_NS
+                         : opcode == OP_PREFETCH ? DEFAULT_PREFETCH_NS
+                                                 : DEFAULT_LOOKUP_NS;
     struct submission entry = {
         .opcode = (uint8_t)opcode,
-        .flags = request->flags & KVR_BY_LAYER ? SUBMIT_BY_LAYER : 0,
+        .flags = (request->flags & KVR_BY_LAYER ? SUBMIT_BY_LAYER : 0) |
+                 (request->flags & KVR_RAM_ONLY ? SUBMIT_RAM_ONLY : 0),
         .count = request->key_count,
         .timeout_ns = request->timeout_ns ? request->timeout_ns : default_ns,
     };
@@ -190,6 +209,12 @@ struct op *request_submit(kvr_client *client, enum opcode opcode, const struct k
                   client->stalled ? "the sidecar does not answer" : "no sidecar is attached");
         return op;
     }
+    if (!sidecar_knows(client, opcode)) {
+        op_return(client, op, -EOPNOTSUPP, 0,
+                  opcode == OP_PROBE ? "the sidecar cannot probe; upgrade kvringd"
+                                     : "the sidecar cannot prefetch; upgrade kvringd");
+        return op;
+    }
     /* A lease number means something only to the sidecar that gave it. */
     if (opcode == OP_LOAD && request->lease.boot_id != client->boot_id) {
         op_return(client, op, -ESTALE, 0, "the lease is not from the running sidecar");
@@ -233,6 +258,16 @@ static int read_and_submit(kvr_client *client, enum opcode opcode, const struct 
     return code ? code : submit(client, opcode, &request, id);
 }
 
+int kvr_probe(kvr_client *client, const struct kvr_request *request, kvr_op *op)
+{
+    return read_and_submit(client, OP_PROBE, request, op);
+}
+
+int kvr_prefetch(kvr_client *client, const struct kvr_request *request, kvr_op *op)
+{
+    return read_and_submit(client, OP_PREFETCH, request, op);
+}
+
 int kvr_lookup(kvr_client *client, const struct kvr_request *request, kvr_op *op)
 {
     return read_and_submit(client, OP_LOOKUP, request, op);
@@ -261,5 +296,15 @@ int kvr_release(kvr_client *client, struct kvr_lease lease)
         return code;
     ops_reap(client);
     ops_release_lease(client, lease);
+    return client_leave(client, 0);
+}
+
+int kvr_retire(kvr_client *client)
+{
+    int code = client_enter(client);
+    if (code != 0)
+        return code;
+    ops_reap(client);
+    ops_retire(client);
     return client_leave(client, 0);
 }

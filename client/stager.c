@@ -262,6 +262,5 @@ void *stager_run(void *argument)
         pthread_mutex_lock(&client->lock);
         op_return(client, op, result.status, result.count, result.reason);
     }
-    pthread_mutex_unlock(&client->lock);
-    return NULL;
+    return client_thread_ends(client);
 }

@@ -176,6 +176,21 @@ int kvr_fd(kvr_client *client)
     return client_leave(client, client->bell[0]);
 }
 
+void ring_bell(kvr_client *client)
+{
+    if (client->wants_bell)
+        send(client->bell[1], "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+}
+
+int kvr_wake(kvr_client *client)
+{
+    int code = client_enter(client);
+    if (code != 0)
+        return code;
+    ring_bell(client);
+    return client_leave(client, 0);
+}
+
 int kvr_signal(kvr_client *client, kvr_op id)
 {
     struct op *op;

@@ -76,8 +76,8 @@ int message_send(int socket_fd, const struct message *message, int64_t deadline_
         divide_up(message->fd_count, FDS_PER_SEND) > message->bytes)
         return FAIL(error, E2BIG, "a message of %u bytes and %u descriptors is too large",
                     message->bytes, message->fd_count);
-    struct message_header header = {PROTOCOL_MAGIC, PROTOCOL_VERSION, message->type, message->bytes,
-                                    message->fd_count};
+    struct message_header header = {PROTOCOL_MAGIC, MIN_PROTOCOL_VERSION, message->type,
+                                    message->bytes, message->fd_count};
     int code = send_all(socket_fd, (char *)&header, sizeof header, NULL, 0, deadline_ns, error);
     return code ? code
                 : send_all(socket_fd, message->payload, message->bytes, message->fds,
@@ -130,11 +130,11 @@ static int check_header(const struct message_header *header, struct error *error
 {
     if (header->magic != PROTOCOL_MAGIC)
         return FAIL(error, EPROTO, "the other side does not speak the kvring protocol");
-    if (header->version != PROTOCOL_VERSION && header->type != MESSAGE_GOODBYE)
-        return FAIL(error, EPROTONOSUPPORT,
-                    "client protocol version %u met version %u; use a libkvring and a kvringd of "
-                    "the same release",
-                    header->version, PROTOCOL_VERSION);
+    struct protocol_agreement agreement;
+    if (header->type != MESSAGE_GOODBYE &&
+        negotiate("client", protocol_support_with(0), support_of_version(header->version),
+                  &agreement, error) != 0)
+        return -EPROTONOSUPPORT;
     if (header->bytes > MESSAGE_MAX_BYTES || header->fd_count > MESSAGE_MAX_FDS)
         return FAIL(error, EPROTO, "a message of %u bytes and %u descriptors is too large",
                     header->bytes, header->fd_count);

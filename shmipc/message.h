@@ -25,7 +25,7 @@ enum message_type {
 
 struct message_header {
     uint32_t magic;
-    uint32_t version;
+    uint32_t version; /* that the payload is written in */
     uint32_t type;
     uint32_t bytes;
     uint32_t fd_count;
@@ -54,8 +54,8 @@ int message_send(int socket_fd, const struct message *message, int64_t deadline_
                  struct error *error);
 
 /*
- * -ECONNRESET if the other side hung up, -EPROTONOSUPPORT for another version, -EPROTO for garbage.
- * After success the caller owns the message and calls message_free().
+ * -ECONNRESET if the other side hung up, -EPROTONOSUPPORT for an unknown version, -EPROTO for
+ * garbage. After success the caller owns the message and calls message_free().
  */
 int message_receive(int socket_fd, struct message *message, int64_t deadline_ns,
                     struct error *error);

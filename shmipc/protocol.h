@@ -1,20 +1,38 @@
 /*
  * The client protocol: everything that a client and the sidecar share in memory, and the limits
- * that both enforce. Fields are in the host's byte order. Any change here, in attach.h or in the
- * payloads of message.h needs a new PROTOCOL_VERSION, except a field at the end of a completion:
- * an older sidecar leaves it 0, and an older client does not read it.
+ * that both enforce. Fields are in the host's byte order.
+ *
+ * The two sides may be of different releases. A client attaches in the oldest version that it
+ * speaks, and the two then state what they support in the channel's label. So, here, in attach.h
+ * and in the payloads of message.h:
+ *   - A new opcode, flag or outcome needs a feature, and is used only if both sides have that.
+ *   - A field at the end of a completion needs nothing. An older sidecar leaves it 0, and an older
+ *     client does not read it.
+ *   - Any other change needs a new version.
  */
 #pragma once
 
 #include <stdalign.h>
 #include <stdatomic.h>
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 
+#include "base/negotiation.h"
 #include "base/util.h"
 
 #define PROTOCOL_MAGIC 0x676e726bU /* "krng" */
-#define PROTOCOL_VERSION 1
+#define MIN_PROTOCOL_VERSION 1
+#define MAX_PROTOCOL_VERSION 1
+
+/* Release 0.1 has none. */
+#define FEATURE_PROBE 1U
+#define FEATURE_PREFETCH 2U
+#define FEATURE_RAM_ONLY 4U
+#define FEATURE_CANCEL 8U
+#define FEATURE_RETIRE 16U
+#define ALL_FEATURES                                                                               \
+    (FEATURE_PROBE | FEATURE_PREFETCH | FEATURE_RAM_ONLY | FEATURE_CANCEL | FEATURE_RETIRE)
 
 #define MIN_KEY_BYTES 8
 #define MAX_KEY_BYTES 64
@@ -142,9 +160,12 @@ struct slot_words {
 
 struct channel_label {
     uint32_t magic;
-    uint32_t version;
+    uint32_t version; /* the sidecar's oldest */
     uint64_t client;
     char instance[MAX_NAME_BYTES + 1];
+    /* These lie in padding of release 0.1, which neither writes nor reads them. */
+    struct protocol_support sidecar_supports; /* written before the welcome */
+    struct protocol_support client_supports;  /* written before the first submission */
 };
 
 #define CHANNEL_MEMFD_NAME "kvring-channel"
@@ -161,9 +182,33 @@ struct channel {
 };
 
 _Static_assert(sizeof(struct ring_cell) == CACHE_LINE_BYTES, "an entry is one cache line");
+_Static_assert(offsetof(struct channel, sidecar_sleeps) == 320, "the label keeps its size");
 _Static_assert((MAX_KEYS + 1) * (MAX_KEY_BYTES + UINT64_C(1)) + MAX_REQUEST_BLOCKS * UINT64_C(4) <=
                    ARENA_BYTES,
                "the largest request fits the arena");
+
+static inline struct protocol_support protocol_support_with(uint32_t features)
+{
+    return (struct protocol_support){MIN_PROTOCOL_VERSION, MAX_PROTOCOL_VERSION, features};
+}
+
+/* What the other side must have before it is sent this opcode. */
+static inline uint32_t opcode_feature(unsigned opcode)
+{
+    static const uint32_t features[OP_COUNT] = {
+        [OP_PROBE] = FEATURE_PROBE,
+        [OP_PREFETCH] = FEATURE_PREFETCH,
+        [OP_CANCEL] = FEATURE_CANCEL,
+        [OP_RETIRE] = FEATURE_RETIRE,
+    };
+    return opcode < OP_COUNT ? features[opcode] : 0;
+}
+
+/* The flags that a submission of this opcode may have. */
+static inline unsigned opcode_flags(unsigned opcode)
+{
+    return opcode == OP_LOAD ? SUBMIT_BY_LAYER : opcode == OP_LOOKUP ? SUBMIT_RAM_ONLY : 0;
+}
 
 /* The operations that look for a prefix. They have keys, and move no byte of the engine's. */
 static inline bool opcode_searches(unsigned opcode)

@@ -1,10 +1,11 @@
 /*
  * libkvring: the client of the kvring sidecar.
  *
- * Attach an engine's KV memory once, then look up, load and save blocks by key. Each of those is
- * submitted, and later collected exactly once by kvr_wait() or kvr_poll(), or given up by
- * kvr_forget(). A missing, dead or frozen sidecar only makes operations end with a count of 0; the
- * library attaches again by itself.
+ * Attach an engine's KV memory once, then probe, prefetch, look up, load and save blocks by key.
+ * Each of those is submitted, and later collected exactly once by kvr_wait() or kvr_poll(), or
+ * given up by kvr_forget(). A missing, dead or frozen sidecar only makes operations end with a
+ * count of 0; the library attaches again by itself. The sidecar may be of an older or a newer
+ * release.
  *
  * Calls return 0 or a negative errno value, and kvr_last_error() says more. None prints, exits or
  * raises a signal. Any thread may use a client, but nothing may overlap kvr_close(). A client does
@@ -28,6 +29,7 @@ extern "C" {
 #define KVR_MAX_KEYS 131072     /* in one request */
 #define KVR_MAX_OPERATIONS 1000 /* of one client, submitted and not yet collected */
 #define KVR_NO_BLOCK UINT32_MAX /* in a block list: leave this position out */
+#define KVR_PAGE_BYTES 4096     /* the unit of a probe's hit_pages */
 #define KVR_FOREVER (-1)
 
 typedef struct kvr_client kvr_client;
@@ -91,7 +93,7 @@ struct kvr_attach_options {
     const char *instance; /* names one start of one engine; default: random */
     /* Everything that decides the bytes under a key. Only equal factors and groups share blocks. */
     const struct kvr_factor *factors;
-    const struct kvr_group *groups; /* none for a scheduler, which only looks up */
+    const struct kvr_group *groups; /* none for a scheduler, which copies nothing */
     uint32_t factor_count;
     uint32_t group_count;
     uint32_t shard;
@@ -112,6 +114,21 @@ int kvr_attach(const struct kvr_attach_options *options, kvr_client **client);
  */
 void kvr_close(kvr_client *client);
 
+/*
+ * The waiting part of kvr_close(), with a timeout. After 0, kvr_close() returns at once. After
+ * -ETIMEDOUT, call it again: a frozen sidecar may hold a started copy for any length of time. The
+ * process may exit meanwhile, but it must not free or reuse the blocks of that copy.
+ */
+int kvr_shutdown(kvr_client *client, int64_t timeout_ns);
+
+/*
+ * Says that no engine will enter this client's namespace again, for example because its weights
+ * were replaced. Once no instance uses the namespace, its blocks are evicted before all others.
+ * Attaching to it again undoes that. Returns at once; a kvr_close() that follows waits up to a
+ * second for the sidecar to take note. Without KVR_FEATURE_RETIRE it does nothing.
+ */
+int kvr_retire(kvr_client *client);
+
 enum kvr_route {
     KVR_ROUTE_NONE,     /* a scheduler */
     KVR_ROUTE_SHARED,   /* the sidecar copies straight to and from the engine's memory */
@@ -120,6 +137,13 @@ enum kvr_route {
     KVR_ROUTE_CUDA_VMM, /* likewise, for memory from cuMemCreate() */
 };
 
+/* What the attached sidecar can do. One of release 0.1 has none of these. */
+#define KVR_FEATURE_PROBE 1U
+#define KVR_FEATURE_PREFETCH 2U
+#define KVR_FEATURE_RAM_ONLY 4U
+#define KVR_FEATURE_CANCEL 8U /* a cancelled lookup or prefetch starts no more reads */
+#define KVR_FEATURE_RETIRE 16U
+
 struct kvr_status {
     size_t size;
     uint32_t connected; /* 0 also while the sidecar does not answer */
@@ -127,8 +151,10 @@ struct kvr_status {
     uint32_t layer_count;
     uint32_t attaches; /* successful ones, so far */
     char instance[256];
-    char problem[512];        /* why it is not connected */
-    char staged_because[256]; /* why the route is KVR_ROUTE_STAGED */
+    char problem[512];         /* why it is not connected */
+    char staged_because[256];  /* why the route is KVR_ROUTE_STAGED */
+    uint32_t protocol_version; /* as agreed with the sidecar; 0 without one */
+    uint32_t features;         /* KVR_FEATURE_*; 0 without a sidecar */
 };
 
 int kvr_get_status(kvr_client *client, struct kvr_status *status);
@@ -145,10 +171,15 @@ struct kvr_lease {
 #define KVR_FENCED 1U
 /* Load each layer of all blocks before the next layer, and report each as it ends. */
 #define KVR_BY_LAYER 2U
+/*
+ * Look up in RAM alone, and read nothing from the SSD or from peers. A sidecar without
+ * KVR_FEATURE_RAM_ONLY gives the same hit, but may read the SSD's part for a later lookup.
+ */
+#define KVR_RAM_ONLY 4U
 
 struct kvr_request {
     size_t size;
-    /* Lookup and save: `key_count` keys end to end, each of `key_bytes` or else key_sizes[i]. */
+    /* All but load: `key_count` keys end to end, each of `key_bytes` or else key_sizes[i]. */
     const void *keys;
     const uint8_t *key_sizes;
     uint32_t key_bytes;
@@ -162,7 +193,8 @@ struct kvr_request {
     uint32_t first_key;
     struct kvr_lease lease;
     /*
-     * Lookup: how long the SSD and peers may take; default 0.5 s. The client gives up 0.25 s later.
+     * Lookup and prefetch: how long the SSD and peers may take; default 0.5 s and 10 s.
+     * Probe: how long the directory may take; default 0.5 s. The client gives up 0.25 s later.
      * Save and load: how long the copy may take to start; default 5 s. A started copy runs on.
      */
     int64_t timeout_ns;
@@ -189,27 +221,45 @@ struct kvr_result {
     uint64_t tag;
     /*
      * 0, or -ENOTCONN (no sidecar), -ETIMEDOUT, -ECANCELED, -ESTALE (the lease is gone), -EINVAL,
-     * -E2BIG, -ENOMEM or -EIO. After a failed load, the blocks from `count` on may hold anything.
+     * -E2BIG, -ENOMEM, -EIO or -EOPNOTSUPP (the sidecar lacks the feature). After a failed load,
+     * the blocks from `count` on may hold anything.
      */
     int32_t status;
     uint32_t count; /* leading keys that were hit, are now stored for this shard, or were loaded */
     struct kvr_lease lease;
-    const char *reason;               /* static text; empty after success */
-    uint32_t hit_blocks[KVR_SOURCES]; /* lookup: the blocks of all groups, by where they were */
+    const char *reason; /* static text; empty after success */
+    __extension__ union {
+        uint32_t hit_blocks[KVR_SOURCES]; /* lookup: the blocks of all groups, by where they were */
+        uint32_t hit_pages[KVR_SOURCES];  /* probe: the size of the hit, by where it is */
+    };
     /*
      * How long the work took, whenever the result is collected: without the wait for a fence, and
      * for a staged copy with the library's part. 0 from a sidecar of release 0.1.
      */
     int64_t elapsed_ns;
-    /* Lookup: `count`, or more if reads were still under way at the timeout, or failed. */
+    /* Lookup and prefetch: `count`, or more if reads were late or failed. */
     uint32_t found;
-    uint32_t reserved[5];
+    uint32_t ram_count;  /* probe: the hit from RAM alone */
+    int64_t expected_ns; /* probe: how long the reads of the rest should take */
+    uint32_t reserved[2];
 };
 
 /*
- * All four give -EAGAIN while too many operations, or too many keys, are in flight; or -ENOTCONN
+ * All six give -EAGAIN while too many operations, or too many keys, are in flight; or -ENOTCONN
  * if those wait for a sidecar that does not answer.
  */
+
+/*
+ * Tells what a lookup would give, and what that would cost. It reads nothing, pins nothing, and
+ * does not count as a use of the blocks.
+ */
+int kvr_probe(kvr_client *client, const struct kvr_request *request, kvr_op *op);
+
+/*
+ * Reads the prefix into the sidecar's RAM, after every lookup's reads. Its `count` is how far the
+ * prefix is in RAM at its end. It leaves no pin, and does not count as a use of the blocks.
+ */
+int kvr_prefetch(kvr_client *client, const struct kvr_request *request, kvr_op *op);
 
 /* Finds and pins the longest prefix that can be loaded. Release the lease when it has served. */
 int kvr_lookup(kvr_client *client, const struct kvr_request *request, kvr_op *op);
@@ -228,7 +278,8 @@ int kvr_signal(kvr_client *client, kvr_op op);
 
 /*
  * Ends the operation with -ECANCELED, and no byte of it ever moves. -EBUSY if its copy has started,
- * -EALREADY if it has ended. It must still be collected.
+ * -EALREADY if it has ended. It must still be collected. A lookup or prefetch starts no more reads,
+ * and what has arrived stays in the cache.
  */
 int kvr_cancel(kvr_client *client, kvr_op op);
 
@@ -248,6 +299,9 @@ int kvr_poll(kvr_client *client, struct kvr_result *result);
  * becomes readable when there may be more to collect.
  */
 int kvr_fd(kvr_client *client);
+
+/* Makes kvr_fd() readable, for a binding that has ended an operation of its own. */
+int kvr_wake(kvr_client *client);
 
 /*
  * Waits until a load has written its first `layers` layers, and returns how many it has written:

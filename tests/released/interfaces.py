@@ -51,7 +51,7 @@ def header():
     for name in re.findall(r"\bKVR_\w+", text):
         may_rise = name.startswith("KVR_MAX_") or name == "KVR_SOURCES"
         numbers[name] = ">=" if may_rise else "<=" if name.startswith("KVR_MIN_") else "=="
-    for struct, body in re.findall(r"^(struct \w+) \{(.*?)\};", text, re.M | re.S):
+    for struct, body in re.findall(r"^(struct \w+) \{(.*?)^\};", text, re.M | re.S):
         numbers[f"sizeof({struct})"] = ">=" if "size_t size;" in body else "=="
         for kind, field, array in re.findall(r"(\w[\w *]*?)\b(\w+)(\[\w+\])?;", body):
             if field == "reserved":

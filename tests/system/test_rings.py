@@ -66,7 +66,7 @@ def test_a_client_cannot_have_more_in_flight_than_its_channel_holds(sidecar, fau
 
 
 BAD_OFFERS = {
-    "version 2 met version 1": lambda c: c.offer(version=2),
+    "version 2 of the client protocol met version 1": lambda c: c.offer(version=2),
     "not speak the kvring protocol": lambda c: c.socket.sendall(b"GET / HTTP/1.1\r\nHost: a\r\n"),
     "too large": lambda c: c.socket.sendall(raw.HEADER.pack(raw.MAGIC, 1, raw.ATTACH, 2**31, 0)),
     "its own counts": lambda c: c.offer(raw.description()[:-1]),

@@ -11,18 +11,32 @@ from kvring._errors import Error, UsageError
 from kvring._layout import Group
 from kvring._memory import alloc
 from kvring._native import lib as _lib
-from kvring._operation import Hit, Load, Lookup, Operation, Save, Sources, Token
+from kvring._operation import (
+    Estimate,
+    Hit,
+    Load,
+    Lookup,
+    Operation,
+    Prefetch,
+    Probe,
+    Save,
+    Sources,
+    Token,
+)
 
 __version__: str = _lib.kvr_version().decode()
 
 __all__ = [
     "Cache",
     "Error",
+    "Estimate",
     "Group",
     "Hit",
     "Load",
     "Lookup",
     "Operation",
+    "Prefetch",
+    "Probe",
     "Save",
     "Sources",
     "Status",

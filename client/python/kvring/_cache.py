@@ -16,7 +16,7 @@ from kvring._arguments import Key, Keys
 from kvring._errors import Error, UsageError
 from kvring._handle import CLOSED, Handle
 from kvring._native import lib
-from kvring._operation import Collector, Hit, Load, Lookup, Operation, Save, Token
+from kvring._operation import Collector, Hit, Load, Lookup, Operation, Prefetch, Probe, Save, Token
 
 _ROOM_SECONDS = 1.0  # how long a submit waits for room among the operations in flight
 
@@ -30,14 +30,18 @@ class Status:
     staged_because: str
     layers: int
     attaches: int
+    protocol_version: int = 0  # as agreed with the sidecar
+    # What the sidecar can do, of "probe", "prefetch", "ram_only", "cancel" and "retire".
+    features: frozenset[str] = frozenset()
 
 
 class Cache:
     """An attached client; `attach` makes one. Any thread may use it.
 
-    In each call `timeout` is in seconds. For a lookup it is the time that slower tiers may take
-    (default 0.5), and for a copy the time that it may take to start (default 5). A GPU copy waits
-    for what `stream` has been given so far: a torch stream or a handle, by default torch's current.
+    In each call `timeout` is in seconds. It is the time that the SSD and peers may take for a
+    lookup (default 0.5) or a prefetch (10), that the directory may take for a probe (0.5), and that
+    a copy may take to start (5). A GPU copy waits for what `stream` has been given so far: a torch
+    stream or a handle, by default torch's current.
     """
 
     def __init__(self, handle: Handle, groups: Sequence[_layout.Group]) -> None:
@@ -47,10 +51,28 @@ class Cache:
         self._current_stream = _layout.current_stream_of(groups)
         self._layers = self.status().layers
 
-    def lookup(self, keys: Keys, *, timeout: float | None = None) -> Lookup:
-        """Finds and pins the longest prefix of `keys` that can be loaded."""
-        request = _new_request(timeout)
-        _arguments.put_keys(request, keys)
+    def probe(self, keys: Keys, *, timeout: float | None = None) -> Probe:
+        """Tells what a lookup would give and cost. It reads and pins nothing, and is not a use."""
+        operation = Probe(self._collector)
+        self._submit(lib.kvr_probe, _search_request(keys, timeout), operation)
+        return operation
+
+    def prefetch(self, keys: Keys, *, timeout: float | None = None) -> Prefetch:
+        """Reads the prefix into the sidecar's RAM at low priority, and leaves it unpinned.
+
+        It goes on if the operation is dropped.
+        """
+        operation = Prefetch(self._collector)
+        self._submit(lib.kvr_prefetch, _search_request(keys, timeout), operation)
+        return operation
+
+    def lookup(self, keys: Keys, *, timeout: float | None = None, ram_only: bool = False) -> Lookup:
+        """Finds and pins the longest prefix of `keys` that can be loaded.
+
+        With `ram_only`, nothing is read from the SSD or from peers.
+        """
+        request = _search_request(keys, timeout)
+        request.flags = _native.RAM_ONLY if ram_only else 0
         operation = Lookup(self._collector)
         self._submit(lib.kvr_lookup, request, operation)
         return operation
@@ -118,19 +140,23 @@ class Cache:
             self._collector.file(operation)
         return operation
 
+    def retire(self) -> None:
+        """Says that no engine will enter this namespace again, as when its weights are replaced.
+
+        Once no instance uses it, its blocks are evicted first. Attaching to it again undoes that.
+        """
+        self._check(self._handle.call(lib.kvr_retire))
+
     def poll(self) -> list[Operation[Any]]:
         """The operations that have ended since the last call and were not waited for."""
-        with self._collector.lock:
-            self._collector.collect_ended()
-            unreported = self._collector.unreported
-            ended = [operation for operation in list(unreported.values()) if operation._ended]
-            for operation in ended:
-                unreported.pop(operation._id, None)
-            return ended
+        return self._collector.report()
 
     def fileno(self) -> int:
         """For an event loop: `poll()`, then sleep on this until there may be more."""
-        return self._check(self._handle.call(lib.kvr_fd))
+        descriptor = self._check(self._handle.call(lib.kvr_fd))
+        if self._collector.ended():
+            self._collector.wake()
+        return descriptor
 
     def status(self) -> Status:
         status = _native.Status(ctypes.sizeof(_native.Status))
@@ -143,10 +169,18 @@ class Cache:
             staged_because=status.staged_because.decode(errors="replace"),
             layers=status.layer_count,
             attaches=status.attaches,
+            protocol_version=status.protocol_version,
+            features=frozenset(
+                name for bit, name in enumerate(_native.FEATURES) if status.features >> bit & 1
+            ),
         )
 
     def close(self) -> None:
-        """Cancels what has not started, waits for what has, and releases every hit."""
+        """Cancels what has not started, waits for what has, and releases every hit.
+
+        Ctrl-C ends the wait for a copy that a frozen sidecar holds. The attached tensors are then
+        never freed, and the blocks of that copy must not be used again.
+        """
         self._collector.collect_ended()
         self._handle.close()
 
@@ -193,6 +227,12 @@ class Cache:
 
 def _new_request(timeout: float | None) -> _native.Request:
     return _native.Request(ctypes.sizeof(_native.Request), timeout_ns=_native.nanoseconds(timeout))
+
+
+def _search_request(keys: Keys, timeout: float | None) -> _native.Request:
+    request = _new_request(timeout)
+    _arguments.put_keys(request, keys)
+    return request
 
 
 def _factor(name: Any, value: Any) -> _native.Factor:

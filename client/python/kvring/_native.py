@@ -32,6 +32,9 @@ NAME_FACTOR = "kvring.name"
 FOREVER = -1
 FENCED = 1
 BY_LAYER = 2
+RAM_ONLY = 4
+PAGE_BYTES = 4096
+FEATURES = ("probe", "prefetch", "ram_only", "cancel", "retire")  # from the lowest bit up
 ROUTES = ("none", "shared", "staged", "cuda-ipc", "cuda-vmm")
 
 
@@ -87,6 +90,8 @@ class Status(Structure):
         ("instance", c_char * 256),
         ("problem", c_char * 512),
         ("staged_because", c_char * 256),
+        ("protocol_version", c_uint32),
+        ("features", c_uint32),
     )
 
 
@@ -122,10 +127,12 @@ class Result(Structure):
         ("count", c_uint32),
         ("lease", Lease),
         ("reason", c_char_p),
-        ("hit_blocks", c_uint32 * 4),
+        ("hit_blocks", c_uint32 * 4),  # or hit_pages
         ("elapsed_ns", c_int64),
         ("found", c_uint32),
-        ("reserved", c_uint32 * 5),
+        ("ram_count", c_uint32),
+        ("expected_ns", c_int64),
+        ("reserved", c_uint32 * 2),
     )
 
 
@@ -138,6 +145,10 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "kvr_attach": (c_int, POINTER(AttachOptions), POINTER(c_void_p)),
     "kvr_close": (None, c_void_p),
     "kvr_get_status": (c_int, c_void_p, POINTER(Status)),
+    "kvr_shutdown": (c_int, c_void_p, c_int64),
+    "kvr_retire": (c_int, c_void_p),
+    "kvr_probe": _SUBMIT,
+    "kvr_prefetch": _SUBMIT,
     "kvr_lookup": _SUBMIT,
     "kvr_save": _SUBMIT,
     "kvr_load": _SUBMIT,
@@ -149,6 +160,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "kvr_wait_layers": (c_int, c_void_p, c_uint64, c_uint32, c_int64),
     "kvr_poll": (c_int, c_void_p, POINTER(Result)),
     "kvr_fd": (c_int, c_void_p),
+    "kvr_wake": (c_int, c_void_p),
 }
 
 

@@ -1,32 +1,19 @@
-"""Operations in flight, and the hit that a lookup gives."""
+"""Operations in flight, and what they give."""
 
 from __future__ import annotations
 
 import errno
-import math
 import threading
-import time
 import weakref
-from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from kvring import _native
 from kvring._errors import Error
-from kvring._handle import CLOSED, Handle
+from kvring._handle import CLOSED, Handle, slices
 from kvring._native import lib
 
 T = TypeVar("T")
-
-# A signal handler runs only between calls into C, so no call waits for longer than this.
-_SLICE_SECONDS = 0.1
-
-
-def _slices(timeout: float | None) -> Iterator[int]:
-    """Timeouts in nanoseconds that add up to `timeout`; at least one."""
-    deadline = math.inf if timeout is None else time.monotonic() + timeout
-    while (left := deadline - time.monotonic()) > _SLICE_SECONDS:
-        yield int(_SLICE_SECONDS * 1e9)
-    yield int(max(left, 0) * 1e9)
 
 
 class Token(NamedTuple):
@@ -38,12 +25,23 @@ class Token(NamedTuple):
 
 
 class Sources(NamedTuple):
-    """The blocks of a hit, over all groups, by where the lookup found them."""
+    """A hit by where it was found: its blocks after a lookup, and its bytes after a probe."""
 
     ram: int = 0
     ssd: int = 0
     peer_ram: int = 0
     peer_ssd: int = 0
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """What a lookup would give now, and what it would cost. Nothing holds the blocks."""
+
+    known: bool = False  # not without an answer, or from a sidecar that cannot probe
+    count: int = 0  # leading keys that all sources together hold
+    ram_count: int = 0  # those that need no read
+    bytes: Sources = Sources()  # noqa: RUF009 (a tuple)
+    seconds: float = 0.0  # how long the reads should take
 
 
 class Hit:
@@ -105,17 +103,46 @@ class Collector:
 
     def file(self, operation: Operation[Any], identifier: int | None = None) -> None:
         """One that ended without reaching the library gets an id below zero."""
-        operation._id = identifier or -id(operation)
-        self.unreported[operation._id] = operation
+        with self.lock:
+            operation._id = identifier or -id(operation)
+            self.unreported[operation._id] = operation
+            if operation._ended:
+                self.wake()
+
+    def wake(self) -> None:
+        """The library wakes the event loop only for results that it still holds itself."""
+        self.handle.call(lib.kvr_wake)
+
+    def ended(self) -> list[Operation[Any]]:
+        with self.lock:
+            return [operation for operation in list(self.unreported.values()) if operation._ended]
+
+    def report(self) -> list[Operation[Any]]:
+        """Each ended operation once."""
+        if self.handle.closed:
+            for operation in list(self.unreported.values()):
+                operation.done()
+        with self.lock:
+            self._empty_library()
+            ended = self.ended()
+            for operation in ended:
+                self.unreported.pop(operation._id, None)
+            return ended
 
     def collect_ended(self) -> None:
+        """Makes room in the library, and leaves the results for the event loop's next poll."""
         with self.lock:
-            result = _native.Result()
-            while self.handle.call(lib.kvr_poll, result) == 1:
-                if operation := self.unreported.get(result.op):
-                    operation._end(result)
-                else:
-                    self.handle.call(lib.kvr_release, result.lease)
+            self._empty_library()
+            if self.ended():
+                self.wake()
+
+    def _empty_library(self) -> None:
+        result = _native.Result()
+        while self.handle.call(lib.kvr_poll, result) == 1:
+            if operation := self.unreported.get(result.op):
+                operation._end(result)
+            else:
+                self.handle.call(lib.kvr_release, result.lease)
 
 
 class Operation(Generic[T]):
@@ -137,13 +164,13 @@ class Operation(Generic[T]):
 
     def wait(self, timeout: float | None = None) -> T:
         """The result. After `timeout` seconds it raises TimeoutError, and the operation goes on."""
-        if not self._ended and not any(self._collect(ns) for ns in _slices(timeout)):
+        if not self._ended and not any(self._collect(ns) for ns in slices(timeout)):
             raise TimeoutError(f"the operation has not ended after {timeout} s")
         self._collector.unreported.pop(self._id, None)
         return self._value()
 
     def cancel(self) -> bool:
-        """True if no byte of it will ever move; False if it has started or ended."""
+        """True if that ended it. False if it had ended, or if its copy has started."""
         return self._collector.handle.call(lib.kvr_cancel, self._id) == 0
 
     def signal(self) -> None:
@@ -171,8 +198,8 @@ class Operation(Generic[T]):
             result = self._result
             handle = self._collector.handle
             code = 0 if result.op else handle.call(lib.kvr_wait, self._id, timeout_ns, result)
-            if code == CLOSED:
-                handle.close()  # until that returns, a started copy may still be running
+            if code == CLOSED and not handle.try_to_close(timeout_ns):
+                return False  # a started copy may still be running
             if code == 0:
                 self._end(result)
             elif code != -errno.ETIMEDOUT:
@@ -186,6 +213,41 @@ class Operation(Generic[T]):
     def __del__(self) -> None:
         if self._id > 0 and not self._ended:
             self._collector.handle.call(lib.kvr_forget, self._id)
+
+
+class Probe(Operation[Estimate]):
+    """`wait()` gives an Estimate, which is not `known` if the probe failed."""
+
+    def _end(self, result: _native.Result) -> None:
+        self._estimate = Estimate()
+        if result.status == 0:
+            self._estimate = Estimate(
+                known=True,
+                count=result.count,
+                ram_count=result.ram_count,
+                bytes=Sources(*(pages * _native.PAGE_BYTES for pages in result.hit_blocks)),
+                seconds=result.expected_ns / 1e9,
+            )
+        super()._end(result)
+
+    def _value(self) -> Estimate:
+        return self._estimate
+
+
+class Prefetch(Operation[int]):
+    """`wait()` gives the number of leading keys that were in RAM when it ended.
+
+    `found` is then more than that if reads were still under way at the timeout, or failed.
+    """
+
+    found = 0
+
+    def _end(self, result: _native.Result) -> None:
+        self.found = result.found
+        super()._end(result)
+
+    def _value(self) -> int:
+        return self._count
 
 
 class Lookup(Operation[Hit]):
@@ -228,7 +290,7 @@ class Load(Operation[int]):
     def wait_layers(self, count: int, timeout: float | None = None) -> None:
         """Returns once the first `count` layers may be used. Raises as `wait()` does."""
         count = min(_native.whole_number("count", count), self._layers)
-        for ns in _slices(timeout):
+        for ns in slices(timeout):
             if self._look_at_layers(count, ns) >= count:
                 return
             if self._ended:
