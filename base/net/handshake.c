@@ -2,19 +2,29 @@
 
 #include <errno.h>
 #include <sodium.h>
+#include <string.h>
 
 #include "base/net/address.h"
+#include "base/util.h"
 
 #define MAGIC 0x6372766bU /* "kvrc" */
 #define MAX_HELLO_BYTES 1024
 
-/* The first two fields keep their places in every version. */
+#define SUPPORT_MARK "versions"
+
+/*
+ * Every version begins with these fields. Release 0.1 refuses a longer hello, and takes the last
+ * four fields for one random challenge. So it accepts this one, and its proof covers all of it.
+ */
 struct hello {
     uint32_t magic;
-    uint32_t version;
+    uint32_t min_version;
     uint32_t service;
     uint32_t has_secret;
-    uint8_t challenge[32];
+    char mark[8]; /* SUPPORT_MARK, or else the next two fields are random too */
+    uint32_t max_version;
+    uint32_t features;
+    uint8_t challenge[16];
 };
 
 enum side {
@@ -28,19 +38,24 @@ struct transcript {
     struct hello hellos[2];
 };
 
+_Static_assert(sizeof(struct transcript) == 100, "both sides sign the same bytes");
+
 static const char *service_name(uint32_t service)
 {
     return service == SERVICE_PEER ? "a sidecar" : "kvring-meta";
 }
 
+static struct protocol_support support_of(const struct hello *hello)
+{
+    if (memcmp(hello->mark, SUPPORT_MARK, sizeof hello->mark) != 0)
+        return support_of_version(hello->min_version);
+    return (struct protocol_support){hello->min_version,
+                                     MAX(hello->min_version, hello->max_version), hello->features};
+}
+
 static int check_hello(const struct hello *ours, const struct hello *theirs, enum side side,
                        struct error *error)
 {
-    if (theirs->version != ours->version)
-        return FAIL(error, EPROTONOSUPPORT,
-                    "it speaks version %u of the cluster protocol and this program version %u; run "
-                    "the same release of kvring on both",
-                    theirs->version, ours->version);
     if (theirs->service != ours->service)
         return FAIL(error, EPROTO, "%s was expected at the address of %s",
                     service_name((side == DIALLER ? ours : theirs)->service),
@@ -65,13 +80,18 @@ static int trade_hellos(struct wire *wire, struct transcript *transcript, enum s
     if (code != 0 && code != -EPROTO)
         return code;
     theirs->magic = read_u32(&body);
-    theirs->version = read_u32(&body);
+    theirs->min_version = read_u32(&body);
     if (theirs->magic != MAGIC)
         return FAIL(error, EPROTO, "it does not speak kvring's cluster protocol");
     theirs->service = read_u32(&body);
     theirs->has_secret = read_u32(&body);
+    read_bytes(&body, theirs->mark, sizeof theirs->mark);
+    theirs->max_version = read_u32(&body);
+    theirs->features = read_u32(&body);
     read_bytes(&body, theirs->challenge, sizeof theirs->challenge);
-    code = check_hello(ours, theirs, side, error);
+    code = negotiate("cluster", support_of(ours), support_of(theirs), &wire->agreement, error);
+    if (code == 0)
+        code = check_hello(ours, theirs, side, error);
     return code ? code : wire_check_end(&body, "a hello", error);
 }
 
@@ -105,8 +125,15 @@ static int shake(struct wire *wire, enum side side, enum service service,
                  const struct secret *secret, int64_t deadline_ns, struct error *error)
 {
     struct transcript transcript = {0};
-    transcript.hellos[side] =
-        (struct hello){MAGIC, CLUSTER_PROTOCOL_VERSION, service, secret->present};
+    transcript.hellos[side] = (struct hello){
+        .magic = MAGIC,
+        .min_version = MIN_CLUSTER_VERSION,
+        .service = service,
+        .has_secret = secret->present,
+        .max_version = MAX_CLUSTER_VERSION,
+        .features = CLUSTER_FEATURES,
+    };
+    memcpy(transcript.hellos[side].mark, SUPPORT_MARK, sizeof transcript.hellos[side].mark);
     int code = trade_hellos(wire, &transcript, side, deadline_ns, error);
     if (code != 0)
         return code;

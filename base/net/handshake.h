@@ -1,7 +1,8 @@
 /*
- * What comes first on every connection of a cluster. Each side says hello with its version and a
- * fresh challenge; the dialler then proves the secret, and only then the listener. Nothing after
- * that is encrypted or signed. Any thread; both calls block until their deadline at most.
+ * What comes first on every connection of a cluster. Each side says hello with the versions and
+ * features that it supports, and a fresh challenge. The dialler then proves the secret, and only
+ * then the listener. Nothing after that is encrypted or signed. Any thread; both calls block until
+ * their deadline at most, and leave what the two sides have in common in the wire's `agreement`.
  */
 #pragma once
 

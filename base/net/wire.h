@@ -12,9 +12,15 @@
 
 #include "base/bytes.h"
 #include "base/error.h"
+#include "base/negotiation.h"
 
-/* Of everything that sidecars and kvring-meta say to each other. */
-#define CLUSTER_PROTOCOL_VERSION 1
+/*
+ * Of everything that sidecars and kvring-meta say to each other. A new frame or flag needs a
+ * feature, and is sent only if the wire's agreement has it. There is no feature yet.
+ */
+#define MIN_CLUSTER_VERSION 1
+#define MAX_CLUSTER_VERSION 1
+#define CLUSTER_FEATURES 0
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "frames are written as they lie");
 
@@ -31,6 +37,7 @@ struct wire {
     size_t sent_bytes, open_frame;
     char *in;
     size_t in_start, in_end, in_capacity;
+    struct protocol_agreement agreement; /* from the handshake on */
 };
 
 /* Its body is valid until the next call that receives. */

@@ -140,6 +140,8 @@ static int answer_question(struct caller *caller, struct reader *body, struct wr
         header.tiers > ANY_TIER)
         return FAIL(error, EPROTO, "it asked with %u keys, %u excluded owners and tiers %u",
                     header.run.count, header.excluded_count, header.tiers);
+    if (header.with_gaps > 1)
+        return FAIL(error, EPROTO, "it asked with the unknown flag %#x", header.with_gaps & ~1U);
     read_bytes(body, keys, header.run.count * sizeof *keys);
     read_bytes(body, held, header.run.count);
     for (uint32_t i = 0; i < header.excluded_count; i++)

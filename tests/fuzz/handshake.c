@@ -34,6 +34,8 @@ static bool greet_host(int fd)
     struct error error;
     int code = handshake_accept(&wire, SERVICE_PEER, &secret, 0, &error);
     MUST(code != 0 && text_is_printable(error.text));
+    MUST(wire.agreement.version <= MAX_CLUSTER_VERSION &&
+         (wire.agreement.features & ~(uint32_t)CLUSTER_FEATURES) == 0);
     wire_flush(&wire, 0, &(struct error){""});
     wire_close(&wire, NULL);
     return strstr(error.text, "the secrets differ");

@@ -90,9 +90,14 @@ class RawWire:
         except Closed as closed:
             return closed.args[0]
 
-    def shake(self, service, secret=None, version=VERSION):
-        """`secret` is a secret file's text. The other side's proof is left in `proved`."""
-        ours = MAGIC + struct.pack("<III", version, service, secret is not None) + os.urandom(32)
+    def shake(self, service, secret=None, version=VERSION, newest=None, features=0):
+        """`secret` is a secret file's text. The other side's proof is left in `proved`.
+
+        Without `newest`, the hello names one version as release 0.1 does.
+        """
+        support = b"versions" + struct.pack("<II", newest, features) if newest else os.urandom(16)
+        ours = MAGIC + struct.pack("<III", version, service, secret is not None)
+        ours += support + os.urandom(16)
         self.send(HELLO, ours)
         theirs = self.expect(HELLO)
         hellos = ours + theirs if self.side == DIALLER else theirs + ours

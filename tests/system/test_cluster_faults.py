@@ -45,7 +45,7 @@ def u32(value):
         (frames.BYTES, 100_000, b"other", "checksum"),
         (frames.CONFIRM, BOOT_ID, b"other", "answers nothing"),
         (frames.CONFIRM, PIN_NUMBER, b"other", "answers nothing"),
-        (frames.HELLO, 4, u32(7), "version 7 of the cluster protocol and this program version 1"),
+        (frames.HELLO, 4, u32(7), "version 7 of the cluster protocol met version 1"),
     ],
 )
 def test_a_crafted_reply_is_a_miss_with_its_reason(cluster, relay, kind, offset, value, reason):

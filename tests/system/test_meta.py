@@ -110,7 +110,8 @@ def test_a_secret_file_means_the_same_however_it_was_saved(folder, saved):
         ((DIRECTORY, "another secret, as long"), "the secrets differ"),
         ((DIRECTORY, None), "has a secret; give both the same --secret-file"),
         ((PEER, SECRET), "a sidecar was expected at the address of kvring-meta"),
-        ((DIRECTORY, SECRET, 2), "version 2 of the cluster protocol and this program version 1"),
+        ((DIRECTORY, SECRET, 2), "version 2 of the cluster protocol met version 1"),
+        ((DIRECTORY, SECRET, 2, 5), "versions 2 to 5 of the cluster protocol met version 1"),
     ],
 )
 def test_a_failed_handshake_gives_one_clear_message(meta, owner, handshake, complaint):
@@ -118,6 +119,12 @@ def test_a_failed_handshake_gives_one_clear_message(meta, owner, handshake, comp
         wire.shake(*handshake)
     eventually(lambda: complaint in meta.log)
     assert meta.log.count("warning") == 1
+
+
+def test_a_newer_sidecar_that_still_speaks_this_version_is_served(meta):
+    with RawWire.dial(meta.address).shake(DIRECTORY, SECRET, 1, 5, features=0xFF) as wire:
+        assert wire.proved
+        assert keys_covered(wire, NAMESPACE, KEYS) == 0
 
 
 def test_the_client_says_what_is_wrong_with_its_secret(meta, folder):
@@ -155,6 +162,7 @@ BAD_FRAMES = [
     (frame(PLAN, question_body(NAMESPACE, KEYS * 41)), "4100 keys"),
     (frame(PLAN, question_body(NAMESPACE, KEYS)[:-1]), "too short"),
     (frame(PLAN, run_header(NAMESPACE, 0) + struct.pack("<BBH", 3, 0, 33)), "33 excluded"),
+    (frame(PLAN, run_header(NAMESPACE, 0) + struct.pack("<BBH", 3, 5, 0)), "unknown flag 0x4"),
 ]
 
 
