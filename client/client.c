@@ -30,7 +30,7 @@ static void close_fds(kvr_client *client)
     fd_close(&client->bell[0]);
     fd_close(&client->bell[1]);
     fd_close(&client->process_fd);
-    fd_close(&client->keeper_kick_fd);
+    fd_close(&client->connection_kick_fd);
 }
 
 /* Each client's lock too, so that the child sees its descriptors as they really are. */
@@ -78,9 +78,9 @@ int client_enter(kvr_client *client)
 }
 
 int client_start_thread(kvr_client *client, pthread_t *thread, const char *name,
-                        void *(*run)(void *), struct error *error)
+                        void *(*body)(void *), struct error *error)
 {
-    int code = thread_start(thread, name, run, client, error);
+    int code = thread_start(thread, name, body, client, error);
     client->running_threads += code == 0;
     return code;
 }
@@ -99,7 +99,7 @@ static kvr_client *create(const struct kvr_attach_options *options)
     if (!client)
         return NULL;
     client->socket_fd = client->doorbell_fd = client->sidecar_fd = -1;
-    client->bell[0] = client->bell[1] = client->process_fd = client->keeper_kick_fd = -1;
+    client->bell[0] = client->bell[1] = client->process_fd = client->connection_kick_fd = -1;
     int64_t poll_ns = options->poll_ns ? MIN(MAX(options->poll_ns, 0), SECOND) : DEFAULT_POLL_NS;
     client->poll_window = (struct poll_window){poll_ns, poll_ns};
     pthread_mutex_init(&client->lock, NULL);
@@ -132,29 +132,32 @@ static int start(kvr_client *client, const struct kvr_attach_options *options, s
     if (code != 0)
         return code;
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, client->bell) != 0 ||
-        (client->keeper_kick_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) < 0 ||
+        (client->connection_kick_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) < 0 ||
         !(client->channel = mapping_reserve(sizeof *client->channel)))
         return FAIL_ERRNO(error, "cannot set up a client");
     client->submissions.ring = &client->channel->submissions;
     client->completions.ring = &client->channel->completions;
     client->process_fd = fd_of_this_process();
 
-    code = offer_create(&client->offer, options, client->bell[1], client->process_fd, error);
+    code =
+        attach_request_create(&client->attach, options, client->bell[1], client->process_fd, error);
     pthread_mutex_lock(&client->lock);
-    if (code == 0 && client->offer.device) {
-        code = client_start_thread(client, &client->fencer, "kvring-fencer", fencer_run, error);
-        client->has_fencer = code == 0;
+    if (code == 0 && client->attach.device) {
+        code = client_start_thread(client, &client->fence_poller, "kvring-fences",
+                                   fence_poller_main, error);
+        client->has_fence_poller = code == 0;
     }
     if (code == 0)
-        code = client_start_thread(client, &client->keeper, "kvring-keeper", keeper_run, error);
-    client->has_keeper = code == 0;
+        code = client_start_thread(client, &client->connection_thread, "kvring-connect",
+                                   connection_thread_main, error);
+    client->has_connection_thread = code == 0;
     return client_leave(client, code);
 }
 
 /* A sidecar that is absent, slow or of another version costs hits. A refusal is the caller's. */
 static int await_first_answer(kvr_client *client, int64_t timeout_ns, struct error *error)
 {
-    int64_t default_ns = client->has_fencer ? DEFAULT_GPU_ATTACH_NS : DEFAULT_ATTACH_NS;
+    int64_t default_ns = client->has_fence_poller ? DEFAULT_GPU_ATTACH_NS : DEFAULT_ATTACH_NS;
     int64_t deadline_ns = clock_after(clock_now_ns(), timeout_ns ? timeout_ns : default_ns);
     pthread_mutex_lock(&client->lock);
     while (client->attempts == 0 && thread_wait_until(&client->changed, &client->lock, deadline_ns))
@@ -231,8 +234,8 @@ static bool wind_down(kvr_client *client, int64_t deadline_ns)
     if (!deliver_retire(client, deadline_ns))
         return false;
     client->closing = true;
-    if (client->has_keeper)
-        eventfd_write(client->keeper_kick_fd, 1);
+    if (client->has_connection_thread)
+        eventfd_write(client->connection_kick_fd, 1);
     pthread_cond_broadcast(&client->changed);
     if (!end_handshake(client, deadline_ns))
         return false;
@@ -257,12 +260,12 @@ static void stop_threads(kvr_client *client)
     pthread_mutex_lock(&client->lock);
     wind_down(client, NEVER);
     pthread_mutex_unlock(&client->lock);
-    if (client->has_keeper)
-        pthread_join(client->keeper, NULL);
-    if (client->has_stager)
-        pthread_join(client->stager, NULL);
-    if (client->has_fencer)
-        pthread_join(client->fencer, NULL);
+    if (client->has_connection_thread)
+        pthread_join(client->connection_thread, NULL);
+    if (client->has_staging_thread)
+        pthread_join(client->staging_thread, NULL);
+    if (client->has_fence_poller)
+        pthread_join(client->fence_poller, NULL);
 }
 
 void kvr_close(kvr_client *client)
@@ -270,7 +273,7 @@ void kvr_close(kvr_client *client)
     if (!client)
         return;
     if (client->forked) {
-        client->offer.device = NULL; /* the driver does not survive a fork either */
+        client->attach.device = NULL; /* the driver does not survive a fork either */
     } else {
         stop_threads(client);
         pthread_mutex_lock(&clients_lock);
@@ -280,7 +283,7 @@ void kvr_close(kvr_client *client)
         if (client->channel)
             munmap(client->channel, sizeof *client->channel);
     }
-    offer_free(&client->offer);
+    attach_request_free(&client->attach);
     free(client->ops.notices);
     free(client->socket_path);
     free(client);
@@ -297,16 +300,16 @@ int kvr_get_status(kvr_client *client, struct kvr_status *status)
     struct kvr_status ours = {
         .size = status->size,
         .connected = client->connected && !client->stalled,
-        .route = client->offer.route,
-        .layer_count = client->offer.layer_count,
+        .route = client->attach.route,
+        .layer_count = client->attach.layer_count,
         .attaches = client->attaches,
         .protocol_version = client->agreement.version,
         .features = client->agreement.features,
     };
-    text_copy(ours.instance, sizeof ours.instance, client->offer.instance);
+    text_copy(ours.instance, sizeof ours.instance, client->attach.instance);
     text_copy(ours.problem, sizeof ours.problem,
               client->stalled ? "the sidecar does not answer" : client->problem.text);
-    text_copy(ours.staged_because, sizeof ours.staged_because, client->offer.staged_because.text);
+    text_copy(ours.staged_because, sizeof ours.staged_because, client->attach.staged_because.text);
     memcpy(status, &ours, MIN(ours.size, sizeof ours));
     return client_leave(client, 0);
 }

@@ -2,9 +2,10 @@
  * The inside of a kvr_client. Its lock guards everything here that is not marked otherwise,
  * including the client's end of both rings.
  *
- * Besides the caller's threads there is the keeper, which connects, watches for the sidecar's end
- * and enforces deadlines, on the staged route the stager, which copies, and with GPU memory the
- * fencer, which watches fences.
+ * A client has up to three threads besides the caller's:
+ *   - The connection thread attaches, watches for the sidecar's end, and enforces deadlines.
+ *   - On the staged route, the staging thread copies. The connection thread starts it.
+ *   - With GPU memory, the fence poller sends an operation on once its stream has reached it.
  */
 #pragma once
 
@@ -12,20 +13,20 @@
 
 #include "base/clock.h"
 #include "client/api.h"
-#include "client/offer.h"
+#include "client/attach_request.h"
 #include "client/op.h"
 #include "shmipc/doorbell.h"
 #include "shmipc/ring.h"
 
 struct kvr_client {
     /* Constant after kvr_attach(). */
-    struct offer offer;
+    struct attach_request attach;
     char *socket_path; /* NULL for the default */
     int bell[2];       /* kvr_fd(), and the end that the sidecar and the library ring */
     int process_fd;
-    int keeper_kick_fd;
-    pthread_t keeper, stager, fencer;
-    bool has_keeper, has_stager, has_fencer; /* the keeper starts the stager */
+    int connection_kick_fd;
+    pthread_t connection_thread, staging_thread, fence_poller;
+    bool has_connection_thread, has_staging_thread, has_fence_poller;
     LIST_ENTRY(kvr_client) link;
     bool forked; /* set in a child, which has no other thread */
 
@@ -49,7 +50,7 @@ struct kvr_client {
     struct protocol_agreement agreement; /* zero without a sidecar */
     struct ring_end submissions, completions;
     struct poll_window poll_window;
-    int64_t keeper_wakes_ns;
+    int64_t connection_wakes_ns;
 
     struct op_table ops;
 };
@@ -75,7 +76,7 @@ static inline bool sidecar_knows(const kvr_client *client, enum opcode opcode)
 
 /* With the lock: starts one of the client's threads, which ends with client_thread_ends(). */
 int client_start_thread(kvr_client *client, pthread_t *thread, const char *name,
-                        void *(*run)(void *), struct error *error);
+                        void *(*body)(void *), struct error *error);
 
 /* With the lock, which it lets go of. */
 void *client_thread_ends(kvr_client *client);
@@ -84,21 +85,21 @@ void *client_thread_ends(kvr_client *client);
 
 static inline bool sidecar_maps_gpu(const kvr_client *client)
 {
-    return client->offer.device && !client->offer.staging;
+    return client->attach.device && !client->attach.staging;
 }
 
-/* ---- keeper.c ---- */
+/* ---- connection.c ---- */
 
-void *keeper_run(void *argument);
+void *connection_thread_main(void *argument);
 
-/* With the lock: has the keeper look at the operations again by then. */
-void keeper_wake_by(kvr_client *client, int64_t deadline_ns);
+/* With the lock: has the connection thread look at the operations again by then. */
+void connection_wake_by(kvr_client *client, int64_t deadline_ns);
 
-/* ---- stager.c and fencer.c ---- */
+/* ---- staging.c and fence_poller.c ---- */
 
-void *fencer_run(void *argument);
+void *fence_poller_main(void *argument);
 
-void *stager_run(void *argument);
+void *staging_thread_main(void *argument);
 
 /* ---- wait.c ---- */
 
@@ -111,4 +112,4 @@ struct op *wait_for_op(kvr_client *client, kvr_op id, uint32_t layers, int64_t d
 #define UNTIL_ENDED UINT32_MAX
 
 /* With the lock: makes kvr_fd() readable, whatever the flag in the channel says. */
-void ring_bell(kvr_client *client);
+void wake_event_loop(kvr_client *client);

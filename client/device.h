@@ -37,13 +37,14 @@ struct device_staging {
 };
 
 /*
- * Once, before the stager starts: pins the buffer and chooses the copy method. If the copies cannot
- * be batched, `slower` says why.
+ * Once, before the staging thread starts: pins the buffer and chooses the copy method. If the
+ * copies cannot be batched, `slower` says why.
  */
 int device_prepare_staging(struct device *device, const struct attach_spec *engine,
                            struct device_staging buffer, struct error *slower, struct error *error);
 
-/* The rest is for the stager. Runs are gathered from the beginning, and copied by the end. */
+/* The rest is for the staging thread. Runs are gathered from the beginning, and copied by the end.
+ */
 bool device_carry_begin(struct device *device, bool to_device);
 
 /* `run` is one of the engine's, as device_prepare_staging() saw them. */

@@ -16,7 +16,8 @@
 #define STALL_NS SECOND
 #define OVERDUE_STALL_NS (200 * MILLISECOND)
 
-_Static_assert(KVR_MAX_OPERATIONS + MAX_NOTICES_SENT < RING_SLOTS, "the stager finds a slot");
+_Static_assert(KVR_MAX_OPERATIONS + MAX_NOTICES_SENT < RING_SLOTS,
+               "the staging thread finds a slot");
 _Static_assert(KVR_MAX_KEYS == MAX_KEYS && KVR_NO_BLOCK == NO_BLOCK &&
                    KVR_MIN_KEY_BYTES == MIN_KEY_BYTES && KVR_MAX_KEY_BYTES == MAX_KEY_BYTES,
                "the header states the protocol's limits");
@@ -66,7 +67,7 @@ static bool take_arena(struct op_table *ops, struct op *op)
 
 static bool take_argument_space(kvr_client *client, struct op *op)
 {
-    if (client->offer.staging && op->owner == OWNER_CALLER && moves_bytes(op->entry.opcode))
+    if (client->attach.staging && op->owner == OWNER_CALLER && moves_bytes(op->entry.opcode))
         return (op->staged_arguments = malloc(op->entry.args_bytes + 1)) != NULL;
     return op->entry.args_bytes == 0 || take_arena(&client->ops, op);
 }
@@ -96,7 +97,7 @@ struct op *op_begin(kvr_client *client, const struct submission *entry, enum op_
     op->deadline_ns = clock_after(clock_after(op->entry.submitted_ns, entry->timeout_ns),
                                   moves_bytes(entry->opcode) ? 0 : ANSWER_GRACE_NS);
     if (client->connected)
-        keeper_wake_by(client, op->deadline_ns);
+        connection_wake_by(client, op->deadline_ns);
     return op;
 }
 
@@ -149,13 +150,13 @@ void op_pass_fence(kvr_client *client, struct op *op)
 
 void op_start(kvr_client *client, struct op *op)
 {
-    /* The stager's own operations touch only its buffer. */
-    if (!client->offer.device || op->owner == OWNER_STAGER || !moves_bytes(op->entry.opcode)) {
+    /* The staging thread's own operations touch only its buffer. */
+    if (!client->attach.device || op->owner == OWNER_STAGING || !moves_bytes(op->entry.opcode)) {
         if (client->connected)
             launch(client, op);
         return;
     }
-    int code = device_record_fence(client->offer.device, (uint32_t)(op->entry.id % RING_SLOTS),
+    int code = device_record_fence(client->attach.device, (uint32_t)(op->entry.id % RING_SLOTS),
                                    op->stream, api_error());
     if (code != 0) {
         op_return(client, op, code, 0,
@@ -205,7 +206,7 @@ static bool post_notice(kvr_client *client, struct notice notice)
     ops->notices[ops->notice_count++] = notice;
     send_notices(client);
     if (ops->notice_count > 0)
-        keeper_wake_by(client, clock_now_ns() + MILLISECOND);
+        connection_wake_by(client, clock_now_ns() + MILLISECOND);
     return true;
 }
 
@@ -370,7 +371,7 @@ void ops_reap(kvr_client *client)
         if (state == RING_EMPTY)
             break;
         if (state == RING_BROKEN || !take_completion(client, &completion)) {
-            /* The keeper sees the sidecar's goodbye, and ends what is in flight. */
+            /* The connection thread sees the sidecar's goodbye, and ends what is in flight. */
             client->connected = false;
             shutdown(client->socket_fd, SHUT_WR);
         }

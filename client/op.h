@@ -16,8 +16,8 @@ enum op_place {
     PLACE_FREE,
     PLACE_FENCED,     /* waits for kvr_signal() */
     PLACE_BEHIND_GPU, /* waits for its stream to reach its fence */
-    PLACE_QUEUED,     /* waits for the stager */
-    PLACE_STAGING,    /* the stager works on it */
+    PLACE_QUEUED,     /* waits for the staging thread */
+    PLACE_STAGING,    /* the staging thread works on it */
     PLACE_SENT,       /* the sidecar owes a completion */
     PLACE_BACK,       /* nobody works on it; it has ended */
 };
@@ -25,7 +25,7 @@ enum op_place {
 enum op_owner {
     OWNER_NOBODY,
     OWNER_CALLER,
-    OWNER_STAGER,
+    OWNER_STAGING,
 };
 
 struct op {
@@ -89,7 +89,7 @@ unsigned char *op_arguments(const kvr_client *client, const struct op *op);
 /* On the caller's thread: records its GPU fence if it needs one, or else passes it on. */
 void op_start(kvr_client *client, struct op *op);
 
-/* The GPU has reached its fence: sends it to the sidecar, or to the stager. */
+/* The GPU has reached its fence: sends it to the sidecar, or to the staging thread. */
 void op_pass_fence(kvr_client *client, struct op *op);
 
 /* NULL if the id names nothing that `owner` may still collect. */

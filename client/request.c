@@ -75,22 +75,22 @@ static int check_flags(enum opcode opcode, const struct kvr_request *request, st
     return 0;
 }
 
-static int check(const struct offer *offer, enum opcode opcode, const struct kvr_request *request,
-                 struct error *error)
+static int check(const struct attach_request *attach, enum opcode opcode,
+                 const struct kvr_request *request, struct error *error)
 {
     if (check_flags(opcode, request, error))
         return -EINVAL;
     if ((uint64_t)request->key_count + request->first_key > MAX_KEYS)
         return FAIL(error, E2BIG, "%" PRIu64 " keys are more than the limit of %u a request",
                     (uint64_t)request->key_count + request->first_key, MAX_KEYS);
-    if (opcode == OP_LOAD && (request->first_key % offer->key_step != 0))
+    if (opcode == OP_LOAD && (request->first_key % attach->key_step != 0))
         return FAIL(error, EINVAL, "a load cannot begin at key %u, which is not a multiple of %u",
-                    request->first_key, offer->key_step);
+                    request->first_key, attach->key_step);
     if ((opcode != OP_LOAD && check_keys(request, error)) ||
         (opcode == OP_SAVE && request->parent &&
          check_key_size("the parent", request->parent_bytes, error)))
         return -EINVAL;
-    return opcode_searches(opcode) ? 0 : check_blocks(&offer->engine, request, error);
+    return opcode_searches(opcode) ? 0 : check_blocks(&attach->engine, request, error);
 }
 
 /* ---- Writing ---- */
@@ -111,7 +111,7 @@ struct parts {
 static struct parts parts_of(const kvr_client *client, const struct submission *entry)
 {
     uint64_t block_count =
-        moves_bytes(entry->opcode) ? attach_block_count(&client->offer.engine, entry->count) : 0;
+        moves_bytes(entry->opcode) ? attach_block_count(&client->attach.engine, entry->count) : 0;
     return (struct parts){
         .blocks = block_count * sizeof(uint32_t),
         .sizes = entry->opcode != OP_LOAD && entry->key_bytes == 0 ? entry->count : 0,
@@ -174,7 +174,7 @@ static void write_arguments(const kvr_client *client, const struct op *op,
     at = put(at, request->parent, parts.parent);
     put(at, request->keys, op->entry.args_bytes - (size_t)(at - start));
     if (op->entry.opcode == OP_LOAD)
-        leave_out_before_windows(&client->offer.engine, request->key_count, (uint32_t *)start);
+        leave_out_before_windows(&client->attach.engine, request->key_count, (uint32_t *)start);
 }
 
 struct kvr_request request_of(const kvr_client *client, const struct op *op)
@@ -238,7 +238,7 @@ static int submit(kvr_client *client, enum opcode opcode, const struct kvr_reque
     int code = client_enter(client);
     if (code != 0)
         return code;
-    if (opcode != OP_PING && (code = check(&client->offer, opcode, request, api_error())) != 0)
+    if (opcode != OP_PING && (code = check(&client->attach, opcode, request, api_error())) != 0)
         return client_leave(client, code);
     const struct op *op = request_submit(client, opcode, request, OWNER_CALLER);
     if (!op && client->stalled)

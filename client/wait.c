@@ -14,7 +14,7 @@
 static uint32_t layers_done(const kvr_client *client, const struct op *op)
 {
     if (op->ended)
-        return op->result.status == 0 ? client->offer.layer_count : 0;
+        return op->result.status == 0 ? client->attach.layer_count : 0;
     if (op->place != PLACE_SENT || op->entry.opcode != OP_LOAD)
         return 0;
     /* Pairs with the copy worker's release, which follows the last byte of those layers. */
@@ -133,14 +133,14 @@ int kvr_wait_layers(kvr_client *client, kvr_op id, uint32_t layers, int64_t time
         return code;
     if (op->ended && op->result.status != 0)
         return client_leave(client, FAIL(api_error(), -op->result.status, "%s", op->result.reason));
-    return client_leave(client, (int)MIN(layers_done(client, op), client->offer.layer_count));
+    return client_leave(client, (int)MIN(layers_done(client, op), client->attach.layer_count));
 }
 
 /* Silences the bell, and asks for it to be rung at the next ending. */
 static void arm_bell(kvr_client *client)
 {
-    char rings[64];
-    while (recv(client->bell[0], rings, sizeof rings, MSG_DONTWAIT) == sizeof rings)
+    char bytes[64];
+    while (recv(client->bell[0], bytes, sizeof bytes, MSG_DONTWAIT) == sizeof bytes)
         continue;
     doorbell_client_sleeps(client->channel, DOORBELL_SOCKET);
     ops_reap(client);
@@ -176,7 +176,7 @@ int kvr_fd(kvr_client *client)
     return client_leave(client, client->bell[0]);
 }
 
-void ring_bell(kvr_client *client)
+void wake_event_loop(kvr_client *client)
 {
     if (client->wants_bell)
         send(client->bell[1], "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
@@ -187,7 +187,7 @@ int kvr_wake(kvr_client *client)
     int code = client_enter(client);
     if (code != 0)
         return code;
-    ring_bell(client);
+    wake_event_loop(client);
     return client_leave(client, 0);
 }
 

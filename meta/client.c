@@ -72,20 +72,20 @@ static int end_epoch(struct directory *directory, int64_t deadline_ns, struct er
 }
 
 /* The leading updates that share a namespace and a group. Returns how many. */
-static uint32_t write_run(struct writer *out, const struct directory_update *updates,
-                          uint32_t count)
+static uint32_t write_section(struct writer *out, const struct directory_update *updates,
+                              uint32_t count)
 {
-    struct run_header run = {updates->id, updates->group, 1};
-    while (run.count < count && updates_share_kind(updates, &updates[run.count]))
-        run.count++;
-    write_bytes(out, &run, sizeof run);
-    for (uint32_t i = 0; i < run.count; i++) {
+    struct section_header section = {updates->id, updates->group, 1};
+    while (section.count < count && updates_share_kind(updates, &updates[section.count]))
+        section.count++;
+    write_bytes(out, &section, sizeof section);
+    for (uint32_t i = 0; i < section.count; i++) {
         uint8_t bytes[UPDATE_BYTES];
         memcpy(bytes, &updates[i].key, sizeof(struct key));
         bytes[sizeof(struct key)] = updates[i].tiers;
         write_bytes(out, bytes, sizeof bytes);
     }
-    return run.count;
+    return section.count;
 }
 
 static int publish(struct directory *directory, struct directory_update *updates, uint32_t count,
@@ -93,7 +93,7 @@ static int publish(struct directory *directory, struct directory_update *updates
 {
     struct writer *out = wire_begin(wire_of(directory), FRAME_PUBLISH);
     for (uint32_t done = 0; done < count;)
-        done += write_run(out, updates + done, count - done);
+        done += write_section(out, updates + done, count - done);
     struct reader hints;
     int code = ask(directory, FRAME_PUBLISH, &hints, deadline_ns, error);
     if (code != 0)

@@ -11,7 +11,8 @@ enum directory_frame {
     FRAME_BEGIN_EPOCH = FIRST_SERVICE_FRAME, /* u64 lifetime in ns, the owner; answered empty */
     FRAME_HEARTBEAT,                         /* empty both ways */
     FRAME_END_EPOCH,                         /* likewise */
-    /* Runs, each a run_header and for each update a key and u8 tiers. Answer: u8 hint for each. */
+    /* Sections, each a section_header and for each update a key and u8 tiers. Answer: u8 hint for
+     * each. */
     FRAME_PUBLISH,
     /*
      * A question_header, the keys, u8 held for each, the excluded owners.
@@ -20,13 +21,13 @@ enum directory_frame {
     FRAME_PLAN,
 };
 
-struct run_header {
+struct section_header {
     struct namespace_id id;
     uint32_t group, count;
 };
 
 struct question_header {
-    struct run_header run;
+    struct section_header section;
     uint8_t tiers, with_gaps;
     uint16_t excluded_count;
 };
@@ -36,7 +37,7 @@ struct plan_header {
 };
 
 #define UPDATE_BYTES (sizeof(struct key) + 1)
-#define MAX_REQUEST_BYTES (DIRECTORY_UPDATES * (sizeof(struct run_header) + UPDATE_BYTES))
+#define MAX_REQUEST_BYTES (DIRECTORY_UPDATES * (sizeof(struct section_header) + UPDATE_BYTES))
 #define MAX_ANSWER_BYTES sizeof(struct plan)
 
 _Static_assert(sizeof(struct question_header) == 44 && sizeof(struct plan_leg) == 6, "no padding");

@@ -8,7 +8,7 @@
 struct staging {
     char *pinned; /* the buffer, if it could be registered */
     CUevent carried;
-    CUstreamCaptureMode stager_mode;
+    CUstreamCaptureMode thread_mode;
     struct cuda_copier copier;
     const struct run_spec *runs;
     uint64_t domains[]; /* of each run */
@@ -127,7 +127,7 @@ void device_end_staging(struct device *device)
 bool device_carry_begin(struct device *device, bool to_device)
 {
     device->staging->copier.to_device = to_device;
-    return cuda_enter(&device->cuda, device->context, &device->staging->stager_mode) ==
+    return cuda_enter(&device->cuda, device->context, &device->staging->thread_mode) ==
            CUDA_SUCCESS;
 }
 
@@ -155,6 +155,6 @@ bool device_carry_end(struct device *device)
     CUresult result = cuda_copier_flush(&staging->copier, NULL);
     bool ended = cuda->cuEventRecord(staging->carried, staging->copier.stream) == CUDA_SUCCESS &&
                  cuda->cuEventSynchronize(staging->carried) == CUDA_SUCCESS;
-    cuda_leave(cuda, staging->stager_mode);
+    cuda_leave(cuda, staging->thread_mode);
     return ended && result == CUDA_SUCCESS;
 }

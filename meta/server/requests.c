@@ -75,20 +75,20 @@ static int end_epoch(struct caller *caller, struct reader *body, struct writer *
     return 0;
 }
 
-/* `run` counts what is left of the run that is being read. Returns how many were read. */
-static uint32_t read_updates(struct reader *body, struct run_header *run,
+/* `section` counts what is left of the section that is being read. Returns how many were read. */
+static uint32_t read_updates(struct reader *body, struct section_header *section,
                              struct directory_update *updates)
 {
     uint32_t count = 0;
-    for (; count < UPDATES_PER_LOCK && !body->failed && (run->count || body->left); count++) {
-        if (run->count == 0)
-            read_bytes(body, run, sizeof *run);
+    for (; count < UPDATES_PER_LOCK && !body->failed && (section->count || body->left); count++) {
+        if (section->count == 0)
+            read_bytes(body, section, sizeof *section);
         uint8_t bytes[UPDATE_BYTES];
         read_bytes(body, bytes, sizeof bytes);
         updates[count] = (struct directory_update){
-            .id = run->id, .group = run->group, .tiers = bytes[sizeof(struct key)]};
+            .id = section->id, .group = section->group, .tiers = bytes[sizeof(struct key)]};
         memcpy(&updates[count].key, bytes, sizeof(struct key));
-        body->failed |= run->count-- == 0 || updates[count].tiers > ANY_TIER;
+        body->failed |= section->count-- == 0 || updates[count].tiers > ANY_TIER;
     }
     return count;
 }
@@ -96,11 +96,11 @@ static uint32_t read_updates(struct reader *body, struct run_header *run,
 static int publish(struct caller *caller, struct reader *body, struct writer *answer,
                    struct error *error)
 {
-    struct run_header run = {0};
+    struct section_header section = {0};
     uint32_t total = 0;
     do {
         struct directory_update updates[UPDATES_PER_LOCK];
-        uint32_t count = read_updates(body, &run, updates);
+        uint32_t count = read_updates(body, &section, updates);
         if (body->failed || (total += count) > DIRECTORY_UPDATES)
             return FAIL(error, EPROTO, "it sent updates that are malformed, or more than %d",
                         DIRECTORY_UPDATES);
@@ -115,7 +115,7 @@ static int publish(struct caller *caller, struct reader *body, struct writer *an
         for (uint32_t i = 0; i < count; i++)
             hints[i] = updates[i].reclaimable;
         write_bytes(answer, hints, count);
-    } while (run.count || body->left);
+    } while (section.count || body->left);
     return 0;
 }
 
@@ -136,25 +136,25 @@ static int answer_question(struct caller *caller, struct reader *body, struct wr
     uint8_t held[PLAN_KEYS];
     struct address excluded[PLAN_EXCLUDED];
     read_bytes(body, &header, sizeof header);
-    if (header.run.count > PLAN_KEYS || header.excluded_count > PLAN_EXCLUDED ||
+    if (header.section.count > PLAN_KEYS || header.excluded_count > PLAN_EXCLUDED ||
         header.tiers > ANY_TIER)
         return FAIL(error, EPROTO, "it asked with %u keys, %u excluded owners and tiers %u",
-                    header.run.count, header.excluded_count, header.tiers);
+                    header.section.count, header.excluded_count, header.tiers);
     if (header.with_gaps > 1)
         return FAIL(error, EPROTO, "it asked with the unknown flag %#x", header.with_gaps & ~1U);
-    read_bytes(body, keys, header.run.count * sizeof *keys);
-    read_bytes(body, held, header.run.count);
+    read_bytes(body, keys, header.section.count * sizeof *keys);
+    read_bytes(body, held, header.section.count);
     for (uint32_t i = 0; i < header.excluded_count; i++)
         read_address(body, &excluded[i]);
     int code = wire_check_end(body, "a question", error);
     if (code != 0)
         return code;
     struct plan_question question = {
-        .id = &header.run.id,
-        .group = header.run.group,
+        .id = &header.section.id,
+        .group = header.section.group,
         .keys = keys,
         .held = held,
-        .key_count = header.run.count,
+        .key_count = header.section.count,
         .tiers = header.tiers,
         .with_gaps = header.with_gaps,
         .excluded = excluded,

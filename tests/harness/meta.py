@@ -64,16 +64,18 @@ def epoch_body(owner, lifetime=600):
     return struct.pack("<q", int(lifetime * 1e9)) + text(owner)
 
 
-def run_header(namespace, count, group=0):
+def section_header(namespace, count, group=0):
     return namespace + struct.pack("<II", group, count)
 
 
 def publish_body(namespace, keys, tiers, group=0):
-    return run_header(namespace, len(keys), group) + b"".join(key + bytes([tiers]) for key in keys)
+    return section_header(namespace, len(keys), group) + b"".join(
+        key + bytes([tiers]) for key in keys
+    )
 
 
 def question_body(namespace, keys, tiers=BOTH, group=0):
-    header = run_header(namespace, len(keys), group) + struct.pack("<BBH", tiers, 0, 0)
+    header = section_header(namespace, len(keys), group) + struct.pack("<BBH", tiers, 0, 0)
     return header + b"".join(keys) + bytes(len(keys))
 
 

@@ -69,7 +69,7 @@ class RawClient:
         assert kind == GOODBYE
         return payload[4:].decode()
 
-    def offer(self, payload=None, memory=None, version=VERSION):
+    def send_attach(self, payload=None, memory=None, version=VERSION):
         payload = payload or description()
         bell = [end.detach() for end in socket.socketpair()]
         fds = [bell[1], memory_fd() if memory is None else memory]
@@ -80,7 +80,7 @@ class RawClient:
             socket.send_fds(self.socket, [payload], fds)
 
     def attach(self):
-        self.offer()
+        self.send_attach()
         kind, _, (channel, self.doorbell, *_) = self.receive()
         assert kind == WELCOME
         self.channel_fd = channel

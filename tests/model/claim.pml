@@ -1,6 +1,7 @@
 /*
- * Three operations, each a copy or a ping, go through one slot, while the caller and the keeper
- * cancel and a worker starts: shmipc/claim.h, client/op.c, client/keeper.c and sidecar/server/op.c.
+ * Three operations, each a copy or a ping, go through one slot, while the caller and the
+ * connection thread cancel and a worker starts: shmipc/claim.h, client/op.c, client/connection.c
+ * and sidecar/server/op.c.
  *
  * Either the client cancels a copy or the sidecar starts it. Each operation ends once, and no byte
  * of it moves after that. A ping opens no claim, so the word may be about the slot's last copy.
@@ -159,7 +160,7 @@ active proctype caller()
 }
 
 /* Twice, at any moments. An endless loop would hide a caller that waits for ever. */
-active proctype keeper()
+active proctype connection_thread()
 {
     byte round, answered;
     mtype outcome;

@@ -217,7 +217,7 @@ def test_the_sidecar_measures_an_allocation_itself(sidecar):
     gpu.call("cuIpcGetMemHandle", handle, c_uint64(kv.address - 512))
     gpu.call("cuDeviceGetUuid_v2", uuid, 0)
     with raw_client.RawClient(sidecar.socket) as client:
-        client.offer(raw_client.description(size=1 << 36, gpu=uuid.raw, handle=handle.raw))
+        client.send_attach(raw_client.description(size=1 << 36, gpu=uuid.raw, handle=handle.raw))
         assert f"not the {1 << 36} claimed" in client.goodbye()
 
 

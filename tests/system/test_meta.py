@@ -26,7 +26,7 @@ from harness.meta import (
     plan_body,
     publish_body,
     question_body,
-    run_header,
+    section_header,
 )
 from harness.raw_wire import DIRECTORY, PEER, Closed, RawListener, RawWire, frame
 from harness.sidecar import eventually, run
@@ -157,12 +157,12 @@ BAD_FRAMES = [
     (frame(PUBLISH, publish_body(NAMESPACE, KEYS, 4)), "malformed"),
     (frame(PUBLISH, publish_body(NAMESPACE, KEYS, SSD)[:-1]), "malformed"),
     (frame(PUBLISH, publish_body(NAMESPACE, KEYS * 41, SSD)), "more than 4096"),
-    (frame(PUBLISH, run_header(NAMESPACE, 2**32 - 1)), "malformed"),
-    (frame(PUBLISH, run_header(NAMESPACE, 0) + bytes(17)), "malformed"),
+    (frame(PUBLISH, section_header(NAMESPACE, 2**32 - 1)), "malformed"),
+    (frame(PUBLISH, section_header(NAMESPACE, 0) + bytes(17)), "malformed"),
     (frame(PLAN, question_body(NAMESPACE, KEYS * 41)), "4100 keys"),
     (frame(PLAN, question_body(NAMESPACE, KEYS)[:-1]), "too short"),
-    (frame(PLAN, run_header(NAMESPACE, 0) + struct.pack("<BBH", 3, 0, 33)), "33 excluded"),
-    (frame(PLAN, run_header(NAMESPACE, 0) + struct.pack("<BBH", 3, 5, 0)), "unknown flag 0x4"),
+    (frame(PLAN, section_header(NAMESPACE, 0) + struct.pack("<BBH", 3, 0, 33)), "33 excluded"),
+    (frame(PLAN, section_header(NAMESPACE, 0) + struct.pack("<BBH", 3, 5, 0)), "unknown flag 0x4"),
 ]
 
 
@@ -218,7 +218,7 @@ def test_a_host_with_two_million_keys_expires_while_others_are_answered(meta, ow
             for _ in range(2_000_000 // 4000):
                 updates = bytearray(os.urandom(17 * 4000))
                 updates[16::17] = bytes([SSD]) * 4000
-                wire.ask(PUBLISH, run_header(NAMESPACE, 4000) + updates)
+                wire.ask(PUBLISH, section_header(NAMESPACE, 4000) + updates)
                 wire.ask(HEARTBEAT)
             keys = [updates[at : at + 16] for at in range(0, len(updates), 17)]
             assert keys_covered(wire, NAMESPACE, keys) == 4000

@@ -65,23 +65,23 @@ def test_a_client_cannot_have_more_in_flight_than_its_channel_holds(sidecar, fau
         assert fault in client.goodbye()
 
 
-BAD_OFFERS = {
-    "version 2 of the client protocol met version 1": lambda c: c.offer(version=2),
+BAD_ATTACHES = {
+    "version 2 of the client protocol met version 1": lambda c: c.send_attach(version=2),
     "not speak the kvring protocol": lambda c: c.socket.sendall(b"GET / HTTP/1.1\r\nHost: a\r\n"),
     "too large": lambda c: c.socket.sendall(raw.HEADER.pack(raw.MAGIC, 1, raw.ATTACH, 2**31, 0)),
-    "its own counts": lambda c: c.offer(raw.description()[:-1]),
-    "leaves its memory": lambda c: c.offer(raw.description(stride=4097)),
-    "limit of 64": lambda c: c.offer(raw.description(shards=1000)),
-    "sealed against shrinking": lambda c: c.offer(memory=raw.memory_fd(sealed=False)),
-    "shorter than": lambda c: c.offer(memory=raw.memory_fd(size=4096)),
+    "its own counts": lambda c: c.send_attach(raw.description()[:-1]),
+    "leaves its memory": lambda c: c.send_attach(raw.description(stride=4097)),
+    "limit of 64": lambda c: c.send_attach(raw.description(shards=1000)),
+    "sealed against shrinking": lambda c: c.send_attach(memory=raw.memory_fd(sealed=False)),
+    "shorter than": lambda c: c.send_attach(memory=raw.memory_fd(size=4096)),
 }
 
 
 @pytest.mark.usefixtures("bystander")
-@pytest.mark.parametrize("reason", BAD_OFFERS)
+@pytest.mark.parametrize("reason", BAD_ATTACHES)
 def test_a_bad_handshake_is_refused_with_the_reason(sidecar, reason):
     with RawClient(sidecar.socket) as client:
-        BAD_OFFERS[reason](client)
+        BAD_ATTACHES[reason](client)
         assert reason in client.goodbye()
 
 

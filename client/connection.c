@@ -1,4 +1,5 @@
-/* The keeper attaches, watches the connection, enforces deadlines, and attaches again. */
+/* The connection thread attaches, watches the connection, enforces deadlines, and attaches again.
+ */
 #include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
@@ -20,11 +21,11 @@
 #define TICK_NS (100 * MILLISECOND)
 #define DETACH_NS (2 * SECOND)
 
-void keeper_wake_by(kvr_client *client, int64_t deadline_ns)
+void connection_wake_by(kvr_client *client, int64_t deadline_ns)
 {
-    if (deadline_ns < client->keeper_wakes_ns || client->keeper_wakes_ns == NEVER) {
-        client->keeper_wakes_ns = 0;
-        eventfd_write(client->keeper_kick_fd, 1);
+    if (deadline_ns < client->connection_wakes_ns || client->connection_wakes_ns == NEVER) {
+        client->connection_wakes_ns = 0;
+        eventfd_write(client->connection_kick_fd, 1);
     }
 }
 
@@ -32,15 +33,15 @@ void keeper_wake_by(kvr_client *client, int64_t deadline_ns)
 static bool sleep_until(kvr_client *client, int64_t deadline_ns, int socket_fd)
 {
     struct pollfd watches[] = {
-        {.fd = client->keeper_kick_fd, .events = POLLIN},
+        {.fd = client->connection_kick_fd, .events = POLLIN},
         {.fd = socket_fd, .events = POLLIN},
         {.fd = client->sidecar_fd, .events = POLLIN},
     };
     eventfd_t kicks;
-    client->keeper_wakes_ns = deadline_ns;
+    client->connection_wakes_ns = deadline_ns;
     pthread_mutex_unlock(&client->lock);
     if (poll(watches, COUNT_OF(watches), clock_poll_ms(deadline_ns)) > 0 && watches[0].revents)
-        eventfd_read(client->keeper_kick_fd, &kicks);
+        eventfd_read(client->connection_kick_fd, &kicks);
     pthread_mutex_lock(&client->lock);
     return watches[1].revents || watches[2].revents;
 }
@@ -99,15 +100,15 @@ static int accept_welcome(kvr_client *client, struct message *message, struct er
     return 0;
 }
 
-static int shake_hands(const struct offer *offer, int socket_fd, struct message *welcome,
+static int shake_hands(const struct attach_request *attach, int socket_fd, struct message *welcome,
                        struct error *error)
 {
-    if (offer->message.failed)
+    if (attach->message.failed)
         return FAIL_MEMORY(error);
     int64_t deadline_ns = clock_now_ns() + HANDSHAKE_NS;
-    struct message attach = {MESSAGE_ATTACH, (uint32_t)offer->message.bytes, offer->fd_count,
-                             offer->message.data, offer->fds};
-    int code = message_send(socket_fd, &attach, deadline_ns, error);
+    struct message message = {MESSAGE_ATTACH, (uint32_t)attach->message.bytes, attach->fd_count,
+                              attach->message.data, attach->fds};
+    int code = message_send(socket_fd, &message, deadline_ns, error);
     /* A sidecar that hangs up early has usually said why. */
     if (code != 0 && code != -ECONNRESET)
         return code;
@@ -115,7 +116,7 @@ static int shake_hands(const struct offer *offer, int socket_fd, struct message 
 }
 
 /* kvr_close() cuts a handshake short by shutting the socket down. */
-static int attach(kvr_client *client, struct error *error)
+static int attach_once(kvr_client *client, struct error *error)
 {
     int socket_fd = endpoint_connect(client->socket_path, error);
     if (socket_fd < 0)
@@ -123,7 +124,7 @@ static int attach(kvr_client *client, struct error *error)
     client->socket_fd = socket_fd;
     struct message welcome = {0};
     pthread_mutex_unlock(&client->lock);
-    int code = shake_hands(&client->offer, socket_fd, &welcome, error);
+    int code = shake_hands(&client->attach, socket_fd, &welcome, error);
     pthread_mutex_lock(&client->lock);
     if (code == 0)
         code = accept_welcome(client, &welcome, error);
@@ -136,18 +137,19 @@ static int attach(kvr_client *client, struct error *error)
 /* A sidecar that cannot reach the GPU's memory says ENXIO, and can still serve it staged. */
 static int attach_by_some_route(kvr_client *client, struct error *error)
 {
-    int code = client->offer.staging ? 0 : attach(client, error);
-    if (!client->offer.staging) {
+    int code = client->attach.staging ? 0 : attach_once(client, error);
+    if (!client->attach.staging) {
         struct error reason = *error;
         if (code != -ENXIO || client->closing ||
-            (code = offer_stage(&client->offer, reason.text, error)) != 0)
+            (code = attach_request_stage(&client->attach, reason.text, error)) != 0)
             return code;
         *error = (struct error){""};
     }
-    if (!client->has_stager)
-        code = client_start_thread(client, &client->stager, "kvring-stager", stager_run, error);
-    client->has_stager = code == 0;
-    return code ? code : attach(client, error);
+    if (!client->has_staging_thread)
+        code = client_start_thread(client, &client->staging_thread, "kvring-staging",
+                                   staging_thread_main, error);
+    client->has_staging_thread = code == 0;
+    return code ? code : attach_once(client, error);
 }
 
 /* ---- Watching ---- */
@@ -157,7 +159,7 @@ static bool has_started_copy(kvr_client *client, bool loads_only)
 {
     const struct op *op;
     TAILQ_FOREACH (op, &client->ops.active, by_state) {
-        if (op->place == PLACE_SENT && !client->offer.staging &&
+        if (op->place == PLACE_SENT && !client->attach.staging &&
             (op->entry.opcode == OP_LOAD || !loads_only) &&
             claim_read(client->channel, op->entry.id) == CLAIM_STARTED)
             return true;
@@ -175,10 +177,10 @@ static void cancel_all(kvr_client *client, const char *reason)
  * The sidecar rings in two steps: it clears the channel's flag, and then it sends. One that freezes
  * or dies after a completion, before the second step, leaves an event loop asleep.
  */
-static void ring_for_uncollected(kvr_client *client)
+static void wake_for_uncollected(kvr_client *client)
 {
     if (!TAILQ_EMPTY(&client->ops.ended))
-        ring_bell(client);
+        wake_event_loop(client);
 }
 
 /* Returns when the connection has news, or when a closing client has waited for it enough. */
@@ -190,7 +192,7 @@ static void watch(kvr_client *client)
         int64_t now_ns = clock_now_ns();
         ops_reap(client);
         wake_ns = ops_expire(client, now_ns);
-        ring_for_uncollected(client);
+        wake_for_uncollected(client);
         if ((client->closing || !client->connected) && give_up_ns == NEVER) {
             cancel_all(client, "the client is closing");
             shutdown(client->socket_fd, SHUT_WR);
@@ -208,19 +210,19 @@ static void watch(kvr_client *client)
     }
 }
 
-static bool hear_goodbye(kvr_client *client)
+static bool receive_goodbye(kvr_client *client)
 {
     struct message message;
     int code =
         message_receive(client->socket_fd, &message, clock_now_ns() + TICK_NS, &client->problem);
-    bool heard = code == 0 && message.type == MESSAGE_GOODBYE;
-    if (heard)
+    bool received = code == 0 && message.type == MESSAGE_GOODBYE;
+    if (received)
         message_read_goodbye(&message, &client->problem);
     else
         error_set(&client->problem, "the sidecar went away without a word");
     if (code == 0)
         message_free(&message);
-    return heard;
+    return received;
 }
 
 /*
@@ -245,14 +247,14 @@ static void detach(kvr_client *client)
     client->connected = client->stalled = false;
     client->agreement = (struct protocol_agreement){0};
     cancel_all(client, "the sidecar went away");
-    ring_for_uncollected(client);
-    if (!hear_goodbye(client))
+    wake_for_uncollected(client);
+    if (!receive_goodbye(client))
         outlive_started_loads(client);
     for (struct op *op = client->ops.slots; op < client->ops.slots + RING_SLOTS; op++) {
         if (op->place == PLACE_SENT)
             op_return(client, op, -ENOTCONN, 0, "the sidecar went away");
     }
-    ring_for_uncollected(client);
+    wake_for_uncollected(client);
     client->ops.notice_count = 0;
     client->ops.retiring = false;
     struct error ignored; /* the old channel serves as well */
@@ -262,7 +264,7 @@ static void detach(kvr_client *client)
     fd_close(&client->sidecar_fd);
 }
 
-void *keeper_run(void *argument)
+void *connection_thread_main(void *argument)
 {
     kvr_client *client = argument;
     int64_t pause_ns = RETRY_NS;

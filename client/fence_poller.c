@@ -56,7 +56,7 @@ static bool pass_on(kvr_client *client, const struct fence *fences, uint32_t cou
     return any;
 }
 
-void *fencer_run(void *argument)
+void *fence_poller_main(void *argument)
 {
     kvr_client *client = argument;
     struct fence fences[RING_SLOTS];
@@ -72,7 +72,7 @@ void *fencer_run(void *argument)
         pthread_mutex_unlock(&client->lock);
         if (pause_ns)
             clock_sleep(pause_ns);
-        ask_device(client->offer.device, fences, count);
+        ask_device(client->attach.device, fences, count);
         pthread_mutex_lock(&client->lock);
         bool passed = pass_on(client, fences, count);
         pause_ns = passed ? 0 : MIN(pause_ns + FIRST_PAUSE_NS, LONGEST_PAUSE_NS);

@@ -1,6 +1,7 @@
 /*
  * From the caller's attach options to the message that the sidecar gets: finds where the runs lie,
- * and chooses between sharing that memory and staging it. Only offer_stage() changes it later.
+ * and chooses between sharing that memory and staging it. Only attach_request_stage() changes it
+ * later.
  */
 #pragma once
 
@@ -11,7 +12,7 @@
 
 #define STAGING_HALVES 2
 
-struct offer {
+struct attach_request {
     /* The caller's layout, in which a run's offset is its address. Its texts are not kept. */
     struct attach_spec engine;
     char instance[MAX_NAME_BYTES + 1];
@@ -33,13 +34,13 @@ struct offer {
     uint32_t fd_count;
 };
 
-/* `process_fd` may be -1. After a failure too, call offer_free(). */
-int offer_create(struct offer *offer, const struct kvr_attach_options *options, int bell_fd,
-                 int process_fd, struct error *error);
-void offer_free(struct offer *offer);
+/* `process_fd` may be -1. After a failure too, call attach_request_free(). */
+int attach_request_create(struct attach_request *attach, const struct kvr_attach_options *options,
+                          int bell_fd, int process_fd, struct error *error);
+void attach_request_free(struct attach_request *attach);
 
 /* With the client's lock, and nothing in flight: turns to the staged route for good. */
-int offer_stage(struct offer *offer, const char *reason, struct error *error);
+int attach_request_stage(struct attach_request *attach, const char *reason, struct error *error);
 
 /* The bytes of one block of a group, in this shard. */
 uint64_t group_bytes(const struct group_spec *group);

@@ -1,4 +1,4 @@
-#include "client/offer.h"
+#include "client/attach_request.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -73,16 +73,16 @@ static int read_groups(struct attach_spec *spec, const struct kvr_group *groups,
     return 0;
 }
 
-static int name_at_random(struct offer *offer, struct error *error)
+static int name_at_random(struct attach_request *attach, struct error *error)
 {
     uint64_t random;
     if (getrandom(&random, sizeof random, 0) != sizeof random)
         return FAIL_ERRNO(error, "cannot make up an instance name");
-    snprintf(offer->instance, sizeof offer->instance, "engine-%016" PRIx64, random);
+    snprintf(attach->instance, sizeof attach->instance, "engine-%016" PRIx64, random);
     return 0;
 }
 
-static int read_options(struct offer *offer, const struct kvr_attach_options *options,
+static int read_options(struct attach_request *attach, const struct kvr_attach_options *options,
                         struct error *error)
 {
     if (options->group_count && !options->groups)
@@ -93,9 +93,9 @@ static int read_options(struct offer *offer, const struct kvr_attach_options *op
     uint64_t run_count = 0;
     for (uint32_t g = 0; g < MIN(options->group_count, MAX_GROUPS); g++)
         run_count += options->groups[g].run_count;
-    struct attach_spec *spec = &offer->engine;
+    struct attach_spec *spec = &attach->engine;
     *spec = (struct attach_spec){
-        .instance = options->instance ? options->instance : offer->instance,
+        .instance = options->instance ? options->instance : attach->instance,
         .shard = options->shard,
         .shard_count = MAX(options->shard_count, 1),
         .factor_count = options->factor_count,
@@ -107,97 +107,97 @@ static int read_options(struct offer *offer, const struct kvr_attach_options *op
         (code = read_groups(spec, options->groups, error)) != 0)
         return code;
     if (options->instance)
-        text_copy(offer->instance, sizeof offer->instance, options->instance);
+        text_copy(attach->instance, sizeof attach->instance, options->instance);
     else
-        code = name_at_random(offer, error);
+        code = name_at_random(attach, error);
     return code ? code : attach_check_description(spec, error);
 }
 
 /* ---- Choosing the route ---- */
 
-static uint32_t add_fd(struct offer *offer, int fd)
+static uint32_t add_fd(struct attach_request *attach, int fd)
 {
-    offer->fds[offer->fd_count] = fd;
-    return offer->fd_count++;
+    attach->fds[attach->fd_count] = fd;
+    return attach->fd_count++;
 }
 
-static void add_host_region(struct offer *offer, struct attach_spec *wire,
+static void add_host_region(struct attach_request *attach, struct attach_spec *wire,
                             const struct allocation *allocation)
 {
     wire->regions[wire->region_count++] = (struct region_spec){
-        .kind = REGION_HOST, .fd = add_fd(offer, allocation->fd), .bytes = allocation->bytes};
+        .kind = REGION_HOST, .fd = add_fd(attach, allocation->fd), .bytes = allocation->bytes};
 }
 
 /* Points the run at its region, which is added if it is new. False if it cannot be shared. */
-static bool share_run(struct offer *offer, struct attach_spec *wire, struct run_spec *run)
+static bool share_run(struct attach_request *attach, struct attach_spec *wire, struct run_spec *run)
 {
-    for (run->region = 0; run->region < offer->allocation_count; run->region++) {
-        const struct allocation *known = offer->allocations[run->region];
+    for (run->region = 0; run->region < attach->allocation_count; run->region++) {
+        const struct allocation *known = attach->allocations[run->region];
         if (run->offset - (uintptr_t)known->start < known->bytes)
             break;
     }
     if (run->region == MAX_REGIONS) {
-        error_set(&offer->staged_because, "it lies in more than %d allocations", MAX_REGIONS);
+        error_set(&attach->staged_because, "it lies in more than %d allocations", MAX_REGIONS);
         return false;
     }
-    if (run->region == offer->allocation_count) {
+    if (run->region == attach->allocation_count) {
         struct allocation *found = allocation_find((const void *)run->offset);
         if (!found) {
-            error_set(&offer->staged_because,
+            error_set(&attach->staged_because,
                       "the memory is private; take it from kvr_alloc() or kvring.alloc() to save a "
                       "copy each way");
             return false;
         }
-        offer->allocations[offer->allocation_count++] = found;
-        add_host_region(offer, wire, found);
+        attach->allocations[attach->allocation_count++] = found;
+        add_host_region(attach, wire, found);
     }
-    run->offset -= (uintptr_t)offer->allocations[run->region]->start;
+    run->offset -= (uintptr_t)attach->allocations[run->region]->start;
     return true;
 }
 
-static uint32_t staging_keys(const struct offer *offer)
+static uint32_t staging_keys(const struct attach_request *attach)
 {
     uint64_t step_bytes = 0;
     uint64_t engine_keys = 0;
-    const struct attach_spec *engine = &offer->engine;
+    const struct attach_spec *engine = &attach->engine;
     for (uint32_t g = 0; g < engine->group_count; g++) {
         const struct group_spec *group = &engine->groups[g];
-        step_bytes += offer->key_step / group->span * group_bytes(group);
+        step_bytes += attach->key_step / group->span * group_bytes(group);
         engine_keys = MAX(engine_keys, (uint64_t)group->block_count * group->span);
     }
     uint64_t steps =
-        MIN(STAGING_HALF_BYTES / MAX(step_bytes, 1), MIN(engine_keys, MAX_KEYS) / offer->key_step);
-    return (uint32_t)MAX(steps, 1) * offer->key_step;
+        MIN(STAGING_HALF_BYTES / MAX(step_bytes, 1), MIN(engine_keys, MAX_KEYS) / attach->key_step);
+    return (uint32_t)MAX(steps, 1) * attach->key_step;
 }
 
 /* The library never logs, so a slower method is told with the reason for staging. */
-static int prepare_device(struct offer *offer, struct error *error)
+static int prepare_device(struct attach_request *attach, struct error *error)
 {
     struct error slower = {""};
-    struct device_staging buffer = {offer->staging->start, offer->staging->bytes};
-    int code = device_prepare_staging(offer->device, &offer->engine, buffer, &slower, error);
+    struct device_staging buffer = {attach->staging->start, attach->staging->bytes};
+    int code = device_prepare_staging(attach->device, &attach->engine, buffer, &slower, error);
     if (code != 0) {
-        allocation_release(offer->staging);
-        offer->staging = NULL;
+        allocation_release(attach->staging);
+        attach->staging = NULL;
     } else if (*slower.text) {
-        error_set(&offer->staged_because, "%s; %s", offer->staged_because.text, slower.text);
+        error_set(&attach->staged_because, "%s; %s", attach->staged_because.text, slower.text);
     }
     return code;
 }
 
 /* The same segments, packed: so staged and shared clients meet in one namespace. */
-static int stage(struct offer *offer, struct attach_spec *wire, struct error *error)
+static int stage(struct attach_request *attach, struct attach_spec *wire, struct error *error)
 {
-    offer->staging_keys = staging_keys(offer);
+    attach->staging_keys = staging_keys(attach);
     /* For the sidecar's warnings, since it sees only the buffer. */
-    uint64_t piece_bytes = offer->device ? footprint_piece_bytes(&offer->engine) : 0;
-    wire->staged_kv_mib = (uint32_t)MIN(footprint_kv_bytes(&offer->engine) / MIB, UINT32_MAX);
+    uint64_t piece_bytes = attach->device ? footprint_piece_bytes(&attach->engine) : 0;
+    wire->staged_kv_mib = (uint32_t)MIN(footprint_kv_bytes(&attach->engine) / MIB, UINT32_MAX);
     uint64_t start = 0;
     for (uint32_t g = 0; g < wire->group_count; g++) {
         struct group_spec *group = &wire->groups[g];
         uint64_t stride = group_bytes(group);
         uint64_t offset = start;
-        group->block_count = STAGING_HALVES * offer->staging_keys / group->span;
+        group->block_count = STAGING_HALVES * attach->staging_keys / group->span;
         for (struct run_spec *run = group->runs; run < group->runs + group->run_count; run++) {
             *run = (struct run_spec){.offset = offset,
                                      .block_stride = (int64_t)stride,
@@ -209,13 +209,13 @@ static int stage(struct offer *offer, struct attach_spec *wire, struct error *er
         }
         start += stride * group->block_count;
     }
-    int code = allocation_create(MAX(start, 1), &offer->staging, error);
-    if (code != 0 || (offer->device && (code = prepare_device(offer, error)) != 0))
+    int code = allocation_create(MAX(start, 1), &attach->staging, error);
+    if (code != 0 || (attach->device && (code = prepare_device(attach, error)) != 0))
         return code;
-    offer->fd_count = (wire->process_fd == NO_FD ? wire->bell_fd : wire->process_fd) + 1;
+    attach->fd_count = (wire->process_fd == NO_FD ? wire->bell_fd : wire->process_fd) + 1;
     wire->region_count = wire->chunk_count = 0;
-    add_host_region(offer, wire, offer->staging);
-    offer->route = KVR_ROUTE_STAGED;
+    add_host_region(attach, wire, attach->staging);
+    attach->route = KVR_ROUTE_STAGED;
     return 0;
 }
 
@@ -239,27 +239,28 @@ static int check_readable(const struct attach_spec *engine, struct error *error)
     return 0;
 }
 
-static int place_on_device(struct offer *offer, struct attach_spec *wire, struct error *error)
+static int place_on_device(struct attach_request *attach, struct attach_spec *wire,
+                           struct error *error)
 {
-    int code = device_export(offer->device, wire, offer->fds, &offer->fd_count, error);
+    int code = device_export(attach->device, wire, attach->fds, &attach->fd_count, error);
     if (code == -ENOTSUP) {
-        offer->staged_because = *error;
-        return stage(offer, wire, error);
+        attach->staged_because = *error;
+        return stage(attach, wire, error);
     }
-    offer->route =
+    attach->route =
         wire->regions[0].kind == REGION_CUDA_IPC ? KVR_ROUTE_CUDA_IPC : KVR_ROUTE_CUDA_VMM;
     return code;
 }
 
-static int place_runs(struct offer *offer, struct attach_spec *wire, struct error *error)
+static int place_runs(struct attach_request *attach, struct attach_spec *wire, struct error *error)
 {
-    int code = device_find(&offer->engine, &offer->device, error);
-    if (code != 0 || offer->device)
-        return code ? code : place_on_device(offer, wire, error);
-    offer->route = wire->group_count ? KVR_ROUTE_SHARED : KVR_ROUTE_NONE;
+    int code = device_find(&attach->engine, &attach->device, error);
+    if (code != 0 || attach->device)
+        return code ? code : place_on_device(attach, wire, error);
+    attach->route = wire->group_count ? KVR_ROUTE_SHARED : KVR_ROUTE_NONE;
     for (uint32_t i = 0; i < wire->run_count; i++) {
-        if (!share_run(offer, wire, &wire->runs[i]))
-            return check_readable(&offer->engine, error) ? -EINVAL : stage(offer, wire, error);
+        if (!share_run(attach, wire, &wire->runs[i]))
+            return check_readable(&attach->engine, error) ? -EINVAL : stage(attach, wire, error);
     }
     return attach_check_bounds(wire, error);
 }
@@ -281,56 +282,56 @@ static int start_wire_spec(struct attach_spec *wire, const struct attach_spec *e
     return 0;
 }
 
-int offer_create(struct offer *offer, const struct kvr_attach_options *options, int bell_fd,
-                 int process_fd, struct error *error)
+int attach_request_create(struct attach_request *attach, const struct kvr_attach_options *options,
+                          int bell_fd, int process_fd, struct error *error)
 {
-    int code = read_options(offer, options, error);
+    int code = read_options(attach, options, error);
     if (code != 0)
         return code;
-    offer->key_step = (uint32_t)attach_key_step(&offer->engine);
-    offer->layer_count = attach_layer_count(&offer->engine);
-    offer->fds = calloc(MAX(MAX_REGIONS, MAX_CHUNKS) + 2, sizeof *offer->fds);
-    if (!offer->fds)
+    attach->key_step = (uint32_t)attach_key_step(&attach->engine);
+    attach->layer_count = attach_layer_count(&attach->engine);
+    attach->fds = calloc(MAX(MAX_REGIONS, MAX_CHUNKS) + 2, sizeof *attach->fds);
+    if (!attach->fds)
         return FAIL_MEMORY(error);
 
     struct attach_spec wire;
-    code = start_wire_spec(&wire, &offer->engine, error);
-    wire.note = offer->staged_because.text;
-    wire.bell_fd = add_fd(offer, bell_fd);
-    wire.process_fd = process_fd < 0 ? NO_FD : add_fd(offer, process_fd);
-    if (code == 0 && (code = place_runs(offer, &wire, error)) == 0)
-        attach_encode(&wire, &offer->message);
+    code = start_wire_spec(&wire, &attach->engine, error);
+    wire.note = attach->staged_because.text;
+    wire.bell_fd = add_fd(attach, bell_fd);
+    wire.process_fd = process_fd < 0 ? NO_FD : add_fd(attach, process_fd);
+    if (code == 0 && (code = place_runs(attach, &wire, error)) == 0)
+        attach_encode(&wire, &attach->message);
     attach_spec_free(&wire);
-    return code == 0 && offer->message.failed ? FAIL_MEMORY(error) : code;
+    return code == 0 && attach->message.failed ? FAIL_MEMORY(error) : code;
 }
 
 /* The message still has the texts, which the caller need not have kept. */
-int offer_stage(struct offer *offer, const char *reason, struct error *error)
+int attach_request_stage(struct attach_request *attach, const char *reason, struct error *error)
 {
     struct attach_spec wire = {0};
     struct writer message = {0};
-    error_set(&offer->staged_because, "%s", reason);
-    int code = attach_decode(offer->message.data, offer->message.bytes, &wire, error);
-    wire.note = offer->staged_because.text;
-    if (code == 0 && (code = stage(offer, &wire, error)) == 0) {
+    error_set(&attach->staged_because, "%s", reason);
+    int code = attach_decode(attach->message.data, attach->message.bytes, &wire, error);
+    wire.note = attach->staged_because.text;
+    if (code == 0 && (code = stage(attach, &wire, error)) == 0) {
         attach_encode(&wire, &message);
-        free(offer->message.data);
-        offer->message = message;
-        if (offer->device)
-            device_close_chunks(offer->device);
+        free(attach->message.data);
+        attach->message = message;
+        if (attach->device)
+            device_close_chunks(attach->device);
     }
     attach_spec_free(&wire);
     return code;
 }
 
-void offer_free(struct offer *offer)
+void attach_request_free(struct attach_request *attach)
 {
-    device_free(offer->device);
-    while (offer->allocation_count > 0)
-        allocation_release(offer->allocations[--offer->allocation_count]);
-    if (offer->staging)
-        allocation_release(offer->staging);
-    attach_spec_free(&offer->engine);
-    free(offer->message.data);
-    free(offer->fds);
+    device_free(attach->device);
+    while (attach->allocation_count > 0)
+        allocation_release(attach->allocations[--attach->allocation_count]);
+    if (attach->staging)
+        allocation_release(attach->staging);
+    attach_spec_free(&attach->engine);
+    free(attach->message.data);
+    free(attach->fds);
 }

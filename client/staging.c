@@ -46,56 +46,57 @@ struct chunk {
     uint32_t half;
 };
 
-static struct chunk chunk_after(const struct offer *offer, struct chunk chunk)
+static struct chunk chunk_after(const struct attach_request *attach, struct chunk chunk)
 {
     chunk.half = chunk.count ? (chunk.half + 1) % STAGING_HALVES : 0;
     chunk.first += chunk.count;
-    chunk.count = MIN(chunk.whole->key_count - chunk.first, offer->staging_keys);
+    chunk.count = MIN(chunk.whole->key_count - chunk.first, attach->staging_keys);
     return chunk;
 }
 
 /* The buffer's block for the chunk's first block of a group. */
-static uint32_t first_staged_block(const struct offer *offer, struct chunk chunk,
+static uint32_t first_staged_block(const struct attach_request *attach, struct chunk chunk,
                                    const struct group_spec *group)
 {
-    return chunk.half * offer->staging_keys / group->span;
+    return chunk.half * attach->staging_keys / group->span;
 }
 
-static void list_staged_blocks(const struct offer *offer, struct chunk chunk, uint32_t *list)
+static void list_staged_blocks(const struct attach_request *attach, struct chunk chunk,
+                               uint32_t *list)
 {
     const uint32_t *engine_blocks = chunk.whole->blocks;
-    for (uint32_t g = 0; g < offer->engine.group_count; g++) {
-        const struct group_spec *group = &offer->engine.groups[g];
+    for (uint32_t g = 0; g < attach->engine.group_count; g++) {
+        const struct group_spec *group = &attach->engine.groups[g];
         for (uint32_t i = 0; i < chunk.count / group->span; i++)
             *list++ = engine_blocks[chunk.first / group->span + i] == NO_BLOCK
                           ? NO_BLOCK
-                          : first_staged_block(offer, chunk, group) + i;
+                          : first_staged_block(attach, chunk, group) + i;
         engine_blocks += chunk.whole->key_count / group->span;
     }
 }
 
 /* Moves the chunk's bytes between the engine and its half. False if the driver refuses. */
-static bool carry(const struct offer *offer, struct chunk chunk)
+static bool carry(const struct attach_request *attach, struct chunk chunk)
 {
     if (chunk.count == 0)
         return true;
-    if (offer->device && !device_carry_begin(offer->device, chunk.opcode == OP_LOAD))
+    if (attach->device && !device_carry_begin(attach->device, chunk.opcode == OP_LOAD))
         return false;
     const uint32_t *engine_blocks = chunk.whole->blocks;
-    char *area = offer->staging->start;
-    for (uint32_t g = 0; g < offer->engine.group_count; g++) {
-        const struct group_spec *group = &offer->engine.groups[g];
+    char *area = attach->staging->start;
+    for (uint32_t g = 0; g < attach->engine.group_count; g++) {
+        const struct group_spec *group = &attach->engine.groups[g];
         uint64_t stride = group_bytes(group);
-        char *half = area + first_staged_block(offer, chunk, group) * stride;
+        char *half = area + first_staged_block(attach, chunk, group) * stride;
         for (uint32_t i = 0; i < chunk.count / group->span; i++) {
             uint32_t block = engine_blocks[chunk.first / group->span + i];
             if (block != NO_BLOCK)
-                carry_block(offer->device, group, block, half + i * stride, chunk.opcode);
+                carry_block(attach->device, group, block, half + i * stride, chunk.opcode);
         }
         engine_blocks += chunk.whole->key_count / group->span;
-        area += STAGING_HALVES * offer->staging_keys / group->span * stride;
+        area += STAGING_HALVES * attach->staging_keys / group->span * stride;
     }
-    return !offer->device || device_carry_end(offer->device);
+    return !attach->device || device_carry_end(attach->device);
 }
 
 /* A chunk that the sidecar has been given. */
@@ -109,7 +110,7 @@ static struct sent send_part(kvr_client *client, enum opcode opcode, const struc
     int64_t deadline_ns = clock_after(clock_now_ns(), part->timeout_ns);
     const struct op *op;
     pthread_mutex_lock(&client->lock);
-    while (!(op = request_submit(client, opcode, part, OWNER_STAGER)) &&
+    while (!(op = request_submit(client, opcode, part, OWNER_STAGING)) &&
            clock_now_ns() < deadline_ns) {
         pthread_mutex_unlock(&client->lock);
         clock_sleep(MILLISECOND);
@@ -164,7 +165,7 @@ struct passage {
 
 static struct sent send_chunk(struct passage *passage, struct chunk chunk)
 {
-    list_staged_blocks(&passage->client->offer, chunk, passage->list);
+    list_staged_blocks(&passage->client->attach, chunk, passage->list);
     passage->part.key_count = chunk.count;
     passage->part.blocks = passage->list;
     struct sent sent = send_part(passage->client, chunk.opcode, &passage->part);
@@ -181,13 +182,13 @@ static struct kvr_result refused_after(uint32_t keys_done)
 /* The next chunk leaves the engine while the sidecar stores this one. */
 static struct kvr_result stage_save(struct passage *passage, struct chunk chunk)
 {
-    const struct offer *offer = &passage->client->offer;
+    const struct attach_request *attach = &passage->client->attach;
     struct kvr_result result = {.reason = ""};
-    for (bool carried = carry(offer, chunk); chunk.count > 0; chunk = chunk_after(offer, chunk)) {
+    for (bool carried = carry(attach, chunk); chunk.count > 0; chunk = chunk_after(attach, chunk)) {
         if (!carried)
             return refused_after(chunk.first);
         struct sent sent = send_chunk(passage, chunk);
-        carried = carry(offer, chunk_after(offer, chunk));
+        carried = carry(attach, chunk_after(attach, chunk));
         result = await_part(passage->client, passage->op, chunk.first, sent);
         result.count += chunk.first;
         if (result.count < chunk.first + chunk.count)
@@ -199,12 +200,12 @@ static struct kvr_result stage_save(struct passage *passage, struct chunk chunk)
 /* The last chunk enters the engine while the sidecar loads this one. */
 static struct kvr_result stage_load(struct passage *passage, struct chunk chunk)
 {
-    const struct offer *offer = &passage->client->offer;
+    const struct attach_request *attach = &passage->client->attach;
     struct kvr_result result = {.reason = ""};
     struct chunk arrived = {0};
-    for (; chunk.count > 0; chunk = chunk_after(offer, chunk)) {
+    for (; chunk.count > 0; chunk = chunk_after(attach, chunk)) {
         struct sent sent = send_chunk(passage, chunk);
-        bool carried = carry(offer, arrived);
+        bool carried = carry(attach, arrived);
         result =
             await_part(passage->client, passage->op, carried ? chunk.first : arrived.first, sent);
         if (!carried)
@@ -218,14 +219,14 @@ static struct kvr_result stage_load(struct passage *passage, struct chunk chunk)
         if (result.count < chunk.first + chunk.count)
             break;
     }
-    return carry(offer, arrived) ? result : refused_after(arrived.first);
+    return carry(attach, arrived) ? result : refused_after(arrived.first);
 }
 
 static struct kvr_result stage(kvr_client *client, struct op *op, const struct kvr_request *whole)
 {
-    const struct offer *offer = &client->offer;
-    struct chunk first = chunk_after(offer, (struct chunk){whole, op->entry.opcode});
-    uint32_t *list = calloc(attach_block_count(&offer->engine, first.count) + 1, sizeof *list);
+    const struct attach_request *attach = &client->attach;
+    struct chunk first = chunk_after(attach, (struct chunk){whole, op->entry.opcode});
+    uint32_t *list = calloc(attach_block_count(&attach->engine, first.count) + 1, sizeof *list);
     if (!list)
         return (struct kvr_result){.status = -ENOMEM, .reason = "out of memory"};
     struct passage passage = {client, op, *whole, list};
@@ -245,7 +246,7 @@ static struct op *next_queued(kvr_client *client)
     return op;
 }
 
-void *stager_run(void *argument)
+void *staging_thread_main(void *argument)
 {
     kvr_client *client = argument;
     pthread_mutex_lock(&client->lock);
