@@ -2,7 +2,7 @@
 
 from harness.meta import Meta
 from harness.redis_servers import Redis, RedisCluster, free_ports
-from harness.sidecar import eventually
+from harness.sidecar import BUILD, eventually
 
 SECRET = "a secret for the tests alone"
 PIECE = 4096  # so a block of the made-up engine is 16 KiB, and its record on the SSD 20 KiB
@@ -76,7 +76,7 @@ class Cluster:
         self.directory = DIRECTORIES[kind](folder / "directory")
         self.count = 0
 
-    def sidecar(self, *flags, ssd=None, port=0):
+    def sidecar(self, *flags, ssd=None, port=0, build=BUILD):
         """`ssd` is a size; `port` None makes a host that only fetches."""
         self.count += 1
         flags += ("--meta", self.directory.url)
@@ -84,10 +84,11 @@ class Cluster:
             flags += ("--listen", f"127.0.0.1:{port}")
         if ssd:
             flags += ("--ssd-dir", self.folder / f"ssd{self.count}", "--ssd-size", ssd)
-        return self.sidecars(*flags, env=PATIENT | {"KVRING_SECRET_FILE": str(self.secret_file)})
+        env = PATIENT | {"KVRING_SECRET_FILE": str(self.secret_file)}
+        return self.sidecars(*flags, env=env, build=build)
 
-    def host(self, *flags, ssd=None, port=0, **engine):
-        sidecar = self.sidecar(*flags, ssd=ssd, port=port)
+    def host(self, *flags, ssd=None, port=0, build=BUILD, **engine):
+        sidecar = self.sidecar(*flags, ssd=ssd, port=port, build=build)
         return Host(sidecar, self.engines(sidecar, **{"piece": PIECE} | engine)).await_directory()
 
     def host_behind(self, relay, *flags, **options):

@@ -47,8 +47,9 @@ if os.geteuid() == 0:
 
 
 class Sidecar(ServerProcess):
-    def __init__(self, folder, *flags, env=None, launcher=()):
+    def __init__(self, folder, *flags, env=None, launcher=(), build=BUILD):
         super().__init__(folder)
+        self.build = build
         self.socket = str(folder / "socket")
         self.flags = [str(flag) for flag in flags]
         self.env = env or {}
@@ -61,7 +62,7 @@ class Sidecar(ServerProcess):
     def launch(self):
         with self.log_path.open("a") as log:
             self.process = subprocess.Popen(
-                [*self.launcher, BUILD / "bin/kvringd", "--socket", self.socket, *self.flags],
+                [*self.launcher, self.build / "bin/kvringd", "--socket", self.socket, *self.flags],
                 stderr=log,
                 env={**os.environ, "KVRING_POOL_SIZE": "64MiB", "ASAN_OPTIONS": "", **self.env},
             )

@@ -1,5 +1,6 @@
 """The client's surface, for every kind of memory."""
 
+import ctypes
 import errno
 import pickle
 import select
@@ -11,6 +12,7 @@ import pytest
 
 import kvring
 from harness.engine import chain
+from harness.raw_client import CLIENT_SLEEPS
 from harness.sidecar import eventually
 
 
@@ -187,6 +189,64 @@ def test_an_event_loop_can_sleep_on_the_descriptor(sidecar, engines, memory):
         assert select.select([cache], [], [], 20)[0]
     assert cache.poll() == []
     assert select.select([cache], [], [], 0.05)[0] == []
+
+
+def asleep(cache):
+    """Leaves the cache as an event loop does before it sleeps."""
+    cache.fileno()
+    cache.poll()
+    return cache
+
+
+def assert_wakes_for(descriptor, cache, operation):
+    assert select.select([descriptor], [], [], 20)[0]
+    assert operation in cache.poll()
+
+
+def test_a_load_from_an_empty_hit_wakes_the_event_loop(sidecar, engines):
+    cache = engines(sidecar).cache
+    miss = cache.lookup(chain("a", 2)).wait()
+    before_the_loop = cache.load(miss, [0, 1])
+    assert_wakes_for(cache.fileno(), cache, before_the_loop)
+    descriptor = asleep(cache).fileno()
+    assert_wakes_for(descriptor, cache, cache.load(miss, [0, 1]))
+
+
+def test_an_operation_that_finds_no_room_wakes_the_event_loop(sidecar, engines):
+    cache = engines(sidecar).cache
+    held = [cache.save(chain("a", 1), [0], fenced=True, timeout=600) for _ in range(1000)]
+    descriptor = asleep(cache).fileno()
+    refused = cache.lookup(chain("a", 1))
+    assert refused.error.errno == errno.EAGAIN
+    assert_wakes_for(descriptor, cache, refused)
+
+    # A submit makes room by collecting this one, which the loop must still hear of.
+    asleep(cache)
+    assert held[0].cancel()
+    held.append(cache.save(chain("a", 1), [0], fenced=True, timeout=600))
+    assert_wakes_for(descriptor, cache, held[0])
+
+
+def test_the_event_loop_wakes_though_the_sidecar_froze_in_the_midst_of_waking_it(sidecar, engines):
+    def channels():
+        with open("/proc/self/maps") as maps:
+            return {line for line in maps if "kvring-channel" in line}
+
+    others = channels()
+    cache = engines(sidecar).cache
+    descriptor = asleep(cache).fileno()
+    (start,) = [int(line.split("-")[0], 16) for line in channels() - others]
+    with sidecar.frozen():
+        # The first of its two steps: it has cleared the flag, and has not sent.
+        ctypes.c_uint32.from_address(start + CLIENT_SLEEPS).value = 0
+        assert_wakes_for(descriptor, cache, cache.lookup(chain("a", 1), timeout=0))
+
+
+def test_a_poll_after_a_close_reports_what_the_close_ended(sidecar, engines):
+    cache = engines(sidecar).cache
+    save = cache.save(chain("a", 1), [0], fenced=True, timeout=600)
+    cache.close()
+    assert (cache.poll(), save.wait()) == ([save], 0)
 
 
 def test_threads_share_one_client(sidecar, engines, memory):

@@ -17,6 +17,8 @@ from harness.engine import chain
 from harness.sidecar import BUILD, ROOT, eventually
 
 KEYS = chain("a", 8)
+# A sanitizer makes each piece's copy many times slower, and a stop waits only so long.
+SLOW_BYTES = 120 << {"asan": 18, "tsan": 16}.get(BUILD.name, 20)
 
 
 def test_without_a_sidecar_everything_misses_until_one_starts(sidecar, engines, memory):
@@ -127,9 +129,7 @@ def test_a_copy_cancelled_in_the_workers_queue_moves_no_byte(sidecar, engines):
 @pytest.fixture
 def slow_load(sidecar):
     """A load of single bytes, which has finished its first layer and has many to go."""
-    # A sanitizer makes each piece's copy many times slower, and a stop waits only so long.
-    size = 120 << {"asan": 18, "tsan": 16}.get(BUILD.name, 20)
-    kv = np.frombuffer(kvring.alloc(size), np.uint8).reshape(60, 8, -1, 2)[..., 0]
+    kv = np.frombuffer(kvring.alloc(SLOW_BYTES), np.uint8).reshape(60, 8, -1, 2)[..., 0]
     with kvring.attach(list(kv), socket=sidecar.socket) as cache:
         kv[:] = 7
         cache.save(KEYS, range(8)).wait()
@@ -175,6 +175,73 @@ def test_sigterm_lets_a_started_copy_finish_and_removes_the_socket(sidecar, slow
     assert load.wait() == 8
     assert (kv == 7).all()
     assert not os.path.exists(sidecar.socket)
+
+
+def test_an_interrupted_close_keeps_the_memory_and_the_load_unfinished(sidecar, slow_load):
+    load, kv, cache = slow_load
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    previous = signal.signal(signal.SIGUSR1, interrupt)
+    with sidecar.frozen():
+        threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGUSR1]).start()
+        with pytest.raises(KeyboardInterrupt):
+            cache.close()
+        assert not load.done()
+        with pytest.raises(TimeoutError):
+            load.wait(0.01)
+    signal.signal(signal.SIGUSR1, previous)
+    with contextlib.suppress(kvring.Error):
+        load.wait()
+    assert (kv[-1] == 7).all()
+
+
+LOADING_ENGINE = """
+import signal, sys
+import numpy as np
+import kvring
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+keys = [bytes([i]) * 8 for i in range(8)]
+kv = np.frombuffer(kvring.alloc(int(sys.argv[2])), np.uint8).reshape(60, 8, -1, 2)[..., 0]
+cache = kvring.attach(list(kv), socket=sys.argv[1])
+cache.save(keys, range(8)).wait()
+load = cache.load(cache.lookup(keys).wait(), range(8), by_layer=True)
+load.wait_layers(1)
+
+def run():
+    print("started", flush=True)
+    sys.stdin.readline()
+    print(load.done(), flush=True)
+    load.wait()
+
+if sys.argv[3] == "left open":
+    run()
+try:
+    with cache:
+        run()
+finally:
+    cache.close()
+"""
+
+
+@pytest.mark.parametrize(("cache", "presses"), [("left open", 1), ("closed twice", 2)])
+def test_ctrl_c_ends_an_engine_whose_load_a_frozen_sidecar_holds(sidecar, cache, presses):
+    with subprocess.Popen(
+        [sys.executable, "-c", LOADING_ENGINE, sidecar.socket, str(SLOW_BYTES), cache],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    ) as engine:
+        assert engine.stdout.readline() == "started\n"
+        with sidecar.frozen():
+            print(file=engine.stdin, flush=True)
+            assert engine.stdout.readline() == "False\n"
+            for _ in range(presses):
+                engine.send_signal(signal.SIGINT)
+                time.sleep(0.3)
+            assert engine.wait(30) == -signal.SIGINT
 
 
 FORKING_ENGINE = """

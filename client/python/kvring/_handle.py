@@ -76,7 +76,8 @@ class Handle:
         that is on its way out waits only briefly, and then raises."""
         unwinding = sys.exc_info()[1]
         stop = unwinding if isinstance(unwinding, KeyboardInterrupt | SystemExit) else None
-        if not self._close_within(_EXIT_SECONDS if stop or self._abandoned else None):
+        timeout = _SLICE_SECONDS if self._abandoned else _EXIT_SECONDS if stop else None
+        if not self._close_within(timeout):
             raise stop or Error(
                 "the sidecar still holds a started copy; do not use its blocks again", errno.EBUSY
             )
