@@ -1,5 +1,4 @@
-/* The connection thread attaches, watches the connection, enforces deadlines, and attaches again.
- */
+/* The connection thread: it attaches, watches, enforces deadlines, and attaches again. */
 #include <errno.h>
 #include <fcntl.h>
 #include <poll.h>

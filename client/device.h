@@ -43,8 +43,7 @@ struct device_staging {
 int device_prepare_staging(struct device *device, const struct attach_spec *engine,
                            struct device_staging buffer, struct error *slower, struct error *error);
 
-/* The rest is for the staging thread. Runs are gathered from the beginning, and copied by the end.
- */
+/* The rest is for the staging thread. Runs are gathered from the start, and copied by the end. */
 bool device_carry_begin(struct device *device, bool to_device);
 
 /* `run` is one of the engine's, as device_prepare_staging() saw them. */

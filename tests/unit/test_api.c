@@ -107,6 +107,43 @@ START_TEST(each_operation_is_collected_once_and_their_number_is_bounded)
     kvr_close(client);
 }
 
+START_TEST(a_flag_that_is_unknown_or_misplaced_is_refused_by_name)
+{
+    ck_assert_int_eq(kvr_alloc(4096, &run.start), 0);
+    ck_assert_int_eq(kvr_attach(&options, &client), 0);
+    kvr_op op;
+    struct kvr_request request = {.size = sizeof request, .flags = KVR_RAM_ONLY};
+    ck_assert_int_eq(kvr_lookup(client, &request, &op), 0);
+    ck_assert_int_eq(kvr_prefetch(client, &request, &op), -EINVAL);
+    ck_assert_contains(kvr_last_error(), "KVR_RAM_ONLY is for a lookup, not a prefetch");
+    request.flags = KVR_BY_LAYER;
+    ck_assert_int_eq(kvr_probe(client, &request, &op), -EINVAL);
+    ck_assert_contains(kvr_last_error(), "KVR_BY_LAYER is for a load, not a probe");
+    request.flags = KVR_FENCED | 0x40;
+    ck_assert_int_eq(kvr_lookup(client, &request, &op), -EINVAL);
+    ck_assert_contains(kvr_last_error(), "flag 0x40 is unknown");
+    kvr_close(client);
+    kvr_free(run.start);
+}
+
+START_TEST(a_status_of_the_first_release_is_not_written_past_its_end)
+{
+    ck_assert_int_eq(kvr_alloc(4096, &run.start), 0);
+    ck_assert_int_eq(kvr_attach(&options, &client), 0);
+    struct kvr_status status = {.size = offsetof(struct kvr_status, protocol_version),
+                                .features = 77};
+    ck_assert_int_eq(kvr_get_status(client, &status), 0);
+    ck_assert_uint_eq(status.features, 77);
+    status.size = sizeof status;
+    ck_assert_int_eq(kvr_get_status(client, &status), 0);
+    ck_assert_uint_eq(status.features, 0);
+    ck_assert_int_eq(kvr_retire(client), 0);
+    ck_assert_int_eq(kvr_shutdown(client, KVR_FOREVER), 0);
+    ck_assert_int_eq(kvr_shutdown(client, 0), 0);
+    kvr_close(client);
+    kvr_free(run.start);
+}
+
 void add_api_tests(TCase *tests)
 {
     tcase_add_test(tests, a_run_that_leaves_its_allocation_is_refused);
@@ -115,4 +152,6 @@ void add_api_tests(TCase *tests)
     tcase_add_test(tests, structs_of_the_first_release_are_long_enough_and_shorter_ones_are_not);
     tcase_add_test(tests, an_allocation_that_fails_says_why);
     tcase_add_test(tests, each_operation_is_collected_once_and_their_number_is_bounded);
+    tcase_add_test(tests, a_flag_that_is_unknown_or_misplaced_is_refused_by_name);
+    tcase_add_test(tests, a_status_of_the_first_release_is_not_written_past_its_end);
 }
