@@ -6,13 +6,10 @@
 #include "base/mapping.h"
 #include "sidecar/ssd/file.h"
 
-struct order {
-    uint32_t block;
-    bool is_write;
-};
-
 struct bare {
     struct tier tier;
+    struct source source;
+    struct holder disk;
     struct store_config config;
     struct store *store;
     struct member *member;
@@ -21,17 +18,19 @@ struct bare {
     uint32_t block_pages;
     uint64_t records, written; /* the ring's room, and its head */
     uint64_t *written_as;      /* by id: 1 + the place in the log, or 0 */
-    struct order *orders;      /* taken, and not yet answered */
-    size_t order_count;
+    uint32_t *writes;          /* taken, and not yet answered */
+    size_t write_count;
 };
 
 static bool find(struct tier *tier, const struct block_name *name, struct tier_copy *copy)
 {
-    const struct bare *bare = CONTAINER_OF(tier, struct bare, tier);
+    struct bare *bare = CONTAINER_OF(tier, struct bare, tier);
     uint64_t place = bare->written_as[name->key.high];
     uint64_t age = bare->written - place + 1;
-    *copy = (struct tier_copy){
-        {0, place}, bare->block_pages, (uint32_t)(age * TIER_CLOCK_TICKS / bare->records), true};
+    *copy = (struct tier_copy){{0, place},
+                               bare->block_pages,
+                               (uint32_t)(age * SSD_CLOCK_TICKS / bare->records),
+                               &bare->disk};
     return place && age <= bare->records;
 }
 
@@ -41,19 +40,35 @@ static enum tier_room room_to_write(struct tier *tier)
     return TIER_READY;
 }
 
-static bool submit(struct tier *tier, const struct tier_order *order)
+static bool write_block(struct tier *tier, const struct tier_write *write)
 {
     struct bare *bare = CONTAINER_OF(tier, struct bare, tier);
-    if (order->is_write)
-        bare->written_as[order->name.key.high] = ++bare->written;
-    bare->orders[bare->order_count++] = (struct order){order->block, order->is_write};
+    bare->written_as[write->name.key.high] = ++bare->written;
+    bare->writes[bare->write_count++] = write->block;
     return true;
+}
+
+static void locate(struct source *source, struct source_query *query)
+{
+    struct bare *bare = CONTAINER_OF(source, struct bare, source);
+    struct tier_copy copy;
+    for (uint32_t at = query->first_key; at < query->end_key; at++) {
+        if (find(&bare->tier, &(struct block_name){.key = query->keys[at]}, &copy))
+            query->groups->holders[at] = source_query_number(query, copy.holder);
+    }
+    source_located(query);
+}
+
+static void read_batch(struct source *source, struct read_batch *batch)
+{
+    (void)source;
+    source_deliver_leading(batch, batch->count);
 }
 
 static uint32_t read_clock(struct tier *tier)
 {
     const struct bare *bare = CONTAINER_OF(tier, struct bare, tier);
-    return (uint32_t)(1 + bare->written * TIER_CLOCK_TICKS / bare->records);
+    return (uint32_t)(1 + bare->written * SSD_CLOCK_TICKS / bare->records);
 }
 
 static bool always_backed(void *context, uint64_t offset, uint64_t bytes)
@@ -62,16 +77,16 @@ static bool always_backed(void *context, uint64_t offset, uint64_t bytes)
     return true;
 }
 
-static void answer_orders(struct bare *bare)
+static void answer_writes(struct bare *bare)
 {
-    for (size_t i = 0; i < bare->order_count; i++)
-        store_tier_done(bare->store, bare->orders[i].block, bare->orders[i].is_write, true);
-    bare->order_count = 0;
+    for (size_t i = 0; i < bare->write_count; i++)
+        store_write_done(bare->store, bare->writes[i], true);
+    bare->write_count = 0;
 }
 
 static void catch_up(struct bare *bare)
 {
-    for (bool more = true; more; answer_orders(bare))
+    for (bool more = true; more; answer_writes(bare))
         more = store_tick(bare->store, 0) <= 0;
 }
 
@@ -84,9 +99,12 @@ struct bare *bare_open(struct bare_plan plan)
     if (plan.ssd_bytes >= MIN_RING_BYTES)
         bare->records = format_extents_within(plan.ssd_bytes) * RING_EXTENT_BYTES /
                         record_bytes(bare->block_pages);
-    bare->tier = (struct tier){find, room_to_write, submit, read_clock};
+    bare->tier = (struct tier){find, room_to_write, write_block, read_clock};
+    bare->source =
+        (struct source){false, locate, read_batch, source_mark_cancelled, source_measured_speed};
+    bare->disk.source = &bare->source;
     bare->written_as = must_allocate(plan.id_count, sizeof *bare->written_as);
-    bare->orders = must_allocate(MAX_KEYS, sizeof *bare->orders);
+    bare->writes = must_allocate(MAX_KEYS, sizeof *bare->writes);
     bare->engine_blocks = must_allocate(MAX_KEYS, sizeof *bare->engine_blocks);
     bare->config = (struct store_config){
         .tenants = &tenant,
@@ -96,9 +114,10 @@ struct bare *bare_open(struct bare_plan plan)
         .zone_count = 1,
         .eviction = plan.eviction,
         .lease_timeout_ns = NEVER,
+        .sources = {bare->records ? &bare->source : NULL},
         .tier = bare->records ? &bare->tier : NULL,
     };
-    if (!bare->config.table.image || !(bare->store = store_create(&bare->config)))
+    if (!bare->config.table.image || !(bare->store = store_open(&bare->config)))
         die("out of memory");
     madvise(bare->config.table.image, table_bytes(page_count), MADV_HUGEPAGE);
     struct run_spec run = {.length = plan.block_bytes, .repeat = 1};
@@ -118,7 +137,7 @@ void bare_close(struct bare *bare)
     store_destroy(bare->store);
     munmap(bare->config.table.image, table_bytes(bare->config.page_count));
     free(bare->written_as);
-    free(bare->orders);
+    free(bare->writes);
     free(bare->engine_blocks);
     free(bare);
 }
@@ -129,7 +148,7 @@ static void run(struct bare *bare, enum step (*step)(struct store *, struct requ
     request->member = bare->member;
     request->deadline_ns = NEVER;
     for (int budget = INT_MAX; step(bare->store, request, &budget) != STEP_DONE;)
-        answer_orders(bare);
+        catch_up(bare);
     store_release(bare->store, bare->member, request->lease);
     catch_up(bare);
 }

@@ -128,6 +128,27 @@ static int run_threads(struct sidecar *sidecar, int signal_fd, struct error *err
     return code;
 }
 
+/* -EINTR if a signal asks for a stop first. The pool file is whole after any slice. */
+static int restore(struct sidecar *sidecar, int signal_fd, struct error *error)
+{
+    int code;
+    while ((code = store_restore(sidecar->store)) == -EAGAIN) {
+        if (poll(&(struct pollfd){signal_fd, POLLIN}, 1, 0) > 0) {
+            log_info("stopping");
+            return -EINTR;
+        }
+    }
+    if (code != 0)
+        return FAIL_MEMORY(error);
+    struct store_stats stats = store_stats(sidecar->store);
+    if (sidecar->config.pool.file)
+        log_info("%s: found %" PRIu64 " blocks and %" PRIu64
+                 " damaged ones, %.2f s after the start",
+                 sidecar->config.pool.file, stats.restored_blocks, stats.damaged_blocks,
+                 clock_seconds(clock_now_ns() - sidecar->admin.started_ns));
+    return 0;
+}
+
 static int run_store(struct sidecar *sidecar, int signal_fd, struct error *error)
 {
     struct store_config config = {
@@ -139,23 +160,21 @@ static int run_store(struct sidecar *sidecar, int signal_fd, struct error *error
         .eviction = sidecar->config.eviction,
         .lease_timeout_ns = (int64_t)sidecar->config.lease_timeout_ns,
         .shard_timeout_ns = (int64_t)sidecar->config.shard_timeout_ns,
+        .sources = {sidecar->ssd.ring_count ? &sidecar->ssd.source : NULL,
+                    cluster_source(sidecar->cluster)},
         .tier = sidecar->ssd.ring_count ? &sidecar->ssd.tier : NULL,
-        .remote = cluster_remote(sidecar->cluster),
+        .cluster = cluster_hooks(sidecar->cluster),
     };
     randombytes_buf(&config.seed, sizeof config.seed);
     sidecar->ssd.store = sidecar->store = store_create(&config);
     sidecar->ssd.store_events = &sidecar->server.control.events;
     if (!sidecar->store)
         return FAIL_MEMORY(error);
-    struct store_stats stats = store_stats(sidecar->store);
-    if (sidecar->config.pool.file)
-        log_info("%s: found %" PRIu64 " blocks and %" PRIu64
-                 " damaged ones, %.2f s after the start",
-                 sidecar->config.pool.file, stats.restored_blocks, stats.damaged_blocks,
-                 clock_seconds(clock_now_ns() - sidecar->admin.started_ns));
-    int code = run_threads(sidecar, signal_fd, error);
+    int code = restore(sidecar, signal_fd, error);
+    if (code == 0)
+        code = run_threads(sidecar, signal_fd, error);
     store_destroy(sidecar->store);
-    return code;
+    return code == -EINTR ? 0 : code;
 }
 
 static int run_tiers(struct sidecar *sidecar, int signal_fd, struct error *error)

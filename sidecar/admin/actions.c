@@ -7,7 +7,6 @@
 #include "base/json.h"
 #include "base/log.h"
 
-#define EVICTIONS_PER_TASK 4096
 #define MIN_ID_DIGITS 6
 
 static json_t *count_writes(struct admin *admin, void *count)
@@ -40,9 +39,7 @@ struct emptying {
 static json_t *evict_some(struct admin *admin, void *argument)
 {
     struct emptying *emptying = argument;
-    uint32_t count = store_evict(admin->store, EVICTIONS_PER_TASK);
-    emptying->evicted += count;
-    emptying->more = count == EVICTIONS_PER_TASK;
+    emptying->more = store_evict_some(admin->store, &emptying->evicted);
     emptying->left = store_stats(admin->store).blocks;
     return json_null();
 }
@@ -96,6 +93,21 @@ static json_t *drop_now(struct admin *admin, void *id)
     return result ? result : json_null();
 }
 
+static json_t *ask_if_dropping(struct admin *admin, void *id)
+{
+    return json_boolean(store_is_dropping(admin->store, id));
+}
+
+/* The control thread sweeps the table in every turn until then, so this ends unless it stalls. */
+static int wait_for_sweep(struct admin *admin, struct namespace_id *id, struct error *error)
+{
+    for (json_t *is_dropping;; clock_sleep(MILLISECOND)) {
+        int code = admin_task_run(admin, ask_if_dropping, id, &is_dropping, error);
+        if (code != 0 || json_is_false(is_dropping))
+            return code;
+    }
+}
+
 int action_drop(struct admin *admin, const char *name, const json_t *namespaces, json_t **result,
                 struct error *error)
 {
@@ -109,6 +121,8 @@ int action_drop(struct admin *admin, const char *name, const json_t *namespaces,
     while (admin_task_run(admin, drop_now, &id, result, &stuck) != 0)
         continue;
     json_put_count(*result, "ssd_blocks", ssd_drop_end(admin->ssd));
+    if (code == 0)
+        code = wait_for_sweep(admin, &id, error);
     log_info("namespace %s was dropped", namespace_id_text(&id).text);
     return code;
 }

@@ -4,7 +4,7 @@
 #include <stdio.h>
 
 #include "base/json.h"
-#include "sidecar/store/blocks/label.h"
+#include "sidecar/store/store.h"
 
 #define SHOWN_BYTES 200
 #define SHOWN_BEFORE_BYTES 40 /* of long values, before the first byte that differs */

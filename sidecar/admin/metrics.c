@@ -2,7 +2,7 @@
 
 #include "base/json.h"
 #include "sidecar/admin/commands.h"
-#include "sidecar/store/blocks/label.h"
+#include "sidecar/store/store.h"
 
 #define LABELS(...) ((const char *const[]){__VA_ARGS__, NULL})
 
@@ -243,7 +243,9 @@ static void write_status(FILE *out, json_t *status)
 
 static void write_latencies(FILE *out, const struct journal *journal)
 {
-    for (unsigned op = OP_LOOKUP; op <= OP_LOAD; op++) {
+    static const unsigned timed[] = {OP_LOOKUP, OP_SAVE, OP_LOAD, OP_PROBE, OP_PREFETCH};
+    for (size_t i = 0; i < COUNT_OF(timed); i++) {
+        unsigned op = timed[i];
         char label[32];
         snprintf(label, sizeof label, "op=\"%s\"", opcode_name(op));
         histogram_write(

@@ -8,7 +8,7 @@
 #include "base/version.h"
 #include "sidecar/admin/why.h"
 #include "sidecar/server/server.h"
-#include "sidecar/store/blocks/label.h"
+#include "sidecar/store/store.h"
 
 static void put_client_counters(json_t *object, const struct client_counters *counters)
 {

@@ -8,7 +8,7 @@
 #pragma once
 
 #include "sidecar/copy/layout.h"
-#include "sidecar/store/blocks/transfer.h"
+#include "sidecar/store/store.h"
 
 #define PLAN_BATCH_PIECES 256
 

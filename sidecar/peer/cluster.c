@@ -27,14 +27,19 @@ void cluster_note_change(void *context, const struct block_name *name)
     doorbell_wake_sidecar(&events->reader_sleeps, events->event_fd);
 }
 
-static void note_change(struct remote *remote, const struct block_name *name)
+static void note_change(struct cluster_hooks *hooks, const struct block_name *name)
 {
-    cluster_note_change(CONTAINER_OF(remote, struct cluster, remote), name);
+    cluster_note_change(CONTAINER_OF(hooks, struct cluster, hooks), name);
 }
 
-struct remote *cluster_remote(struct cluster *cluster)
+struct source *cluster_source(struct cluster *cluster)
 {
-    return cluster ? &cluster->remote : NULL;
+    return cluster ? &cluster->source : NULL;
+}
+
+struct cluster_hooks *cluster_hooks(struct cluster *cluster)
+{
+    return cluster ? &cluster->hooks : NULL;
 }
 
 /* A host alone stands for that host at the port that was bound. */
@@ -97,13 +102,17 @@ int cluster_open(struct cluster **opened, const struct cluster_config *config, u
     if (!cluster)
         return FAIL_MEMORY(error);
     memset(cluster, 0, sizeof *cluster);
-    cluster->remote = (struct remote){directory_client_is_reachable,
-                                      directory_client_submit,
-                                      fetcher_submit,
-                                      owners_forget,
-                                      note_change,
-                                      peer_server_read_ready,
-                                      peer_server_read_freed};
+    cluster->source = (struct source){
+        .is_remote = true,
+        .locate = directory_client_locate,
+        .read = fetcher_read,
+        .cancel = source_mark_cancelled,
+        .estimate = source_measured_speed,
+        .is_reachable = directory_client_is_reachable,
+        .forget = owners_forget,
+    };
+    cluster->hooks =
+        (struct cluster_hooks){note_change, peer_server_read_answered, peer_server_read_released};
     cluster->config = *config;
     cluster->boot_id = boot_id;
     cluster->publisher.base.cluster = cluster;

@@ -1,5 +1,5 @@
 /*
- * This host's part in a cluster, presented to the store as its `struct remote`. A thread publishes
+ * This host's part in a cluster, which the store reads as a source. A thread publishes
  * what the host holds, two put lookups to the directory, and each peer's connection has its own.
  * The main thread opens, starts, stops and closes it.
  */
@@ -35,7 +35,8 @@ struct cluster;
 int cluster_open(struct cluster **cluster, const struct cluster_config *config, uint64_t boot_id,
                  struct error *error);
 
-struct remote *cluster_remote(struct cluster *cluster);
+struct source *cluster_source(struct cluster *cluster);
+struct cluster_hooks *cluster_hooks(struct cluster *cluster);
 
 /* For any thread, from cluster_open() until cluster_close(). It never waits. */
 void cluster_note_change(void *cluster, const struct block_name *name);

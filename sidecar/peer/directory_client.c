@@ -19,9 +19,9 @@ struct query_job {
 
 /* ---- On the control thread ---- */
 
-static struct directory_client *least_busy(struct remote *remote)
+static struct directory_client *least_busy(struct source *source)
 {
-    struct directory_client *all = CONTAINER_OF(remote, struct cluster, remote)->directory_clients;
+    struct directory_client *all = CONTAINER_OF(source, struct cluster, source)->directory_clients;
     struct directory_client *best = NULL;
     for (struct directory_client *at = all; at < all + DIRECTORY_CLIENTS; at++) {
         if (at->up && at->waiting < (best ? best->waiting : MAX_WAITING))
@@ -30,9 +30,9 @@ static struct directory_client *least_busy(struct remote *remote)
     return best;
 }
 
-bool directory_client_is_reachable(struct remote *remote)
+bool directory_client_is_reachable(struct source *source)
 {
-    return least_busy(remote) != NULL;
+    return least_busy(source) != NULL;
 }
 
 static void deliver_job(struct event *event)
@@ -41,36 +41,40 @@ static void deliver_job(struct event *event)
     TAILQ_INSERT_TAIL(&job->client->jobs, job, link);
 }
 
-bool directory_client_submit(struct remote *remote, struct source_query *query)
+void directory_client_locate(struct source *source, struct source_query *query)
 {
-    struct directory_client *client = least_busy(remote);
+    struct directory_client *client = least_busy(source);
     struct query_job *job = client ? malloc(sizeof *job) : NULL;
-    if (!job)
-        return false;
+    if (!job) {
+        source_located(query);
+        return;
+    }
     *job = (struct query_job){.client = client, .query = query};
     client->waiting++;
     event_queue_post(&client->base.events, &job->event, deliver_job);
-    return true;
 }
 
 static void deliver_answer(struct event *event)
 {
     struct query_job *job = CONTAINER_OF(event, struct query_job, event);
     job->client->waiting--;
-    store_query_done(job->client->base.cluster->store, job->query);
+    source_located(job->query);
     free(job);
 }
 
 /* ---- On its own ---- */
 
-static void take_plan(struct directory_client *client, struct source_query *query, uint8_t *sources)
+static void take_plan(struct directory_client *client, struct source_query *query,
+                      const struct query_group *group, uint32_t at)
 {
     const struct plan *plan = &client->plan;
-    uint8_t source_of[PLAN_OWNERS];
+    uint8_t numbers[PLAN_OWNERS];
     for (uint32_t i = 0; i < plan->owner_count; i++)
-        source_of[i] = owners_add(client->base.cluster, query, &plan->owners[i]);
-    for (const struct plan_leg *leg = plan->legs; leg < plan->legs + plan->leg_count; leg++)
-        memset(sources + leg->first, source_of[leg->owner], leg->count);
+        numbers[i] = owners_add(client->base.cluster, query, &plan->owners[i]);
+    for (const struct plan_leg *leg = plan->legs; leg < plan->legs + plan->leg_count; leg++) {
+        memset(group->holders + at + leg->first, numbers[leg->owner], leg->count);
+        memset(group->tiers + at + leg->first, leg->tier, leg->count);
+    }
 }
 
 /* The next question covers blocks that the same owner, or none, was found to lack. */
@@ -84,7 +88,7 @@ static struct plan_question narrow(struct directory_client *client,
     for (; at < end && question.key_count < PLAN_KEYS && group->refusers[at] == refuser; at++)
         client->keys[question.key_count++] = query->keys[(at + 1) * group->span - 1];
     if (refuser)
-        client->excluded[question.excluded_count++] = query->owners[refuser - 1]->contact.address;
+        client->excluded[question.excluded_count++] = query_peer(query, refuser)->contact.address;
     return question;
 }
 
@@ -108,7 +112,7 @@ static int plan_group(struct directory_client *client, struct source_query *quer
                                   now_ns + timeout_ns, error);
         if (code != 0)
             return code;
-        take_plan(client, query, group->sources + at);
+        take_plan(client, query, group, at);
         if (client->plan.key_count < question.key_count)
             *key_count = (at + client->plan.key_count) * group->span;
         at += question.key_count;
@@ -131,7 +135,7 @@ static int plan_groups(struct directory_client *client, struct source_query *que
         .excluded_count =
             own + owners_to_exclude(cluster, client->excluded + own, PLAN_EXCLUDED - own - 1),
     };
-    uint32_t key_count = query->key_count;
+    uint32_t key_count = query->end_key;
     int code = 0;
     for (uint32_t turn = 0; code == 0 && turn < 2 * query->group_count; turn++) {
         question.with_gaps = turn >= query->group_count;

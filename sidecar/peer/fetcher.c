@@ -24,7 +24,6 @@ enum fetch_state {
 
 struct fetch {
     struct event event;
-    struct cluster *cluster;
     struct peer *peer;
     struct read_batch *batch;
     TAILQ_ENTRY(fetch) link;
@@ -43,21 +42,23 @@ static void deliver_fetch(struct event *event)
     TAILQ_INSERT_TAIL(&fetch->peer->waiting, fetch, link);
 }
 
-bool fetcher_submit(struct remote *remote, struct peer *owner, struct read_batch *batch)
+void fetcher_read(struct source *source, struct read_batch *batch)
 {
-    (void)remote;
+    (void)source;
+    struct peer *owner = CONTAINER_OF(batch->holder, struct peer, holder);
     struct fetch *fetch = malloc(sizeof *fetch);
-    if (!fetch)
-        return false;
-    *fetch = (struct fetch){.cluster = owner->cluster, .peer = owner, .batch = batch};
+    if (!fetch) {
+        source_deliver_leading(batch, 0);
+        return;
+    }
+    *fetch = (struct fetch){.peer = owner, .batch = batch};
     event_queue_post(&owner->events, &fetch->event, deliver_fetch);
-    return true;
 }
 
 static void deliver_end(struct event *event)
 {
     struct fetch *fetch = CONTAINER_OF(event, struct fetch, event);
-    store_fetch_done(fetch->cluster->store, fetch->batch);
+    source_deliver_leading(fetch->batch, fetch->batch->delivered);
     free(fetch);
 }
 
@@ -98,7 +99,7 @@ static void ask_more(struct peer *peer)
     for (struct fetch *fetch = TAILQ_FIRST(&peer->waiting), *next; fetch; fetch = next) {
         const struct read_batch *batch = fetch->batch;
         next = TAILQ_NEXT(fetch, link);
-        if (now_ns >= batch->deadline_ns) {
+        if (now_ns >= batch->deadline_ns || batch->is_cancelled) {
             peer->contact.counters.late_blocks += batch->count;
             give_back(peer, &peer->waiting, fetch);
             continue;

@@ -18,7 +18,8 @@ static struct peer *create(struct cluster *cluster, const struct address *addres
         cluster->owner_count < MAX_PEERS ? aligned_alloc(alignof(struct peer), sizeof *peer) : NULL;
     if (!peer)
         return NULL;
-    *peer = (struct peer){.contact.address = *address,
+    *peer = (struct peer){.holder.source = &cluster->source,
+                          .contact.address = *address,
                           .cluster = cluster,
                           .excluded_from_ns = NEVER,
                           .socket_fd = -1,
@@ -59,23 +60,19 @@ static struct peer *hold(struct cluster *cluster, const struct address *address)
 uint8_t owners_add(struct cluster *cluster, struct source_query *query,
                    const struct address *address)
 {
-    uint8_t at = 0;
-    while (at < query->owner_count &&
-           strcmp(query->owners[at]->contact.address.text, address->text) != 0)
-        at++;
-    if (at == query->owner_count) {
-        if (at == QUERY_OWNERS || !(query->owners[at] = hold(cluster, address)))
-            return 0;
-        query->owner_count++;
+    for (uint8_t number = 1; number <= query->holder_count; number++) {
+        if (strcmp(query_peer(query, number)->contact.address.text, address->text) == 0)
+            return number;
     }
-    return at + 1;
+    struct peer *peer = query->holder_count < MAX_QUERY_HOLDERS ? hold(cluster, address) : NULL;
+    return peer ? source_query_number(query, &peer->holder) : 0;
 }
 
-void owners_forget(struct remote *remote, const struct source_query *query)
+void owners_forget(struct source *source, const struct source_query *query)
 {
-    (void)remote;
-    for (uint32_t i = 0; i < query->owner_count; i++)
-        query->owners[i]->queries--;
+    (void)source;
+    for (uint32_t number = 1; number <= query->holder_count; number++)
+        query_peer(query, number)->queries--;
 }
 
 uint32_t owners_to_exclude(struct cluster *cluster, struct address *excluded, uint32_t most)

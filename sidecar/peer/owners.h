@@ -10,6 +10,7 @@ TAILQ_HEAD(fetch_list, fetch);
 
 struct peer {
     struct event_queue events;
+    struct holder holder; /* the control thread's */
     struct contact contact;
     struct cluster *cluster;
     struct event wake_event;
@@ -30,9 +31,14 @@ struct peer {
     int64_t retry_ns, pause_ns;
 };
 
+static inline struct peer *query_peer(const struct source_query *query, uint32_t number)
+{
+    return CONTAINER_OF(query->holders[number - 1], struct peer, holder);
+}
+
 /* ---- For a directory client ---- */
 
-/* Returns 1 + its place among the query's owners, or 0 if it cannot have one. */
+/* Returns its number among the query's holders, or 0 if it cannot have one. */
 uint8_t owners_add(struct cluster *cluster, struct source_query *query,
                    const struct address *address);
 

@@ -21,7 +21,7 @@
     X(ssd_blocks)                                                                                  \
     X(moved_bytes)                                                                                 \
     X(missing_blocks) /* the owner no longer had them, or had not read them in time */             \
-    X(late_blocks)    /* never asked for, as their deadline passed in the queue */                 \
+    X(late_blocks)    /* never asked for, as nobody waited for them any more */                    \
     X(lost_pins)                                                                                   \
     X(failures)
 
@@ -82,7 +82,8 @@ struct directory_client {
 struct cluster {
     struct publisher publisher;
     struct directory_client directory_clients[DIRECTORY_CLIENTS];
-    struct remote remote;
+    struct source source;
+    struct cluster_hooks hooks;
     struct cluster_config config;
     uint64_t boot_id;
     struct secret secret;
@@ -140,13 +141,13 @@ void directory_note_state(struct cluster *cluster, const struct error *problem);
 void *publisher_run(void *publisher);
 void *directory_client_run(void *client);
 
-/* These are calls of the store's `struct remote`. */
-bool directory_client_is_reachable(struct remote *remote);
-bool directory_client_submit(struct remote *remote, struct source_query *query);
-void owners_forget(struct remote *remote, const struct source_query *query);
-bool fetcher_submit(struct remote *remote, struct peer *owner, struct read_batch *batch);
-void peer_server_read_ready(struct remote *remote, struct remote_read *read);
-void peer_server_read_freed(struct remote *remote, struct remote_read *read);
+/* The calls of the source, and the hooks. */
+bool directory_client_is_reachable(struct source *source);
+void directory_client_locate(struct source *source, struct source_query *query);
+void owners_forget(struct source *source, const struct source_query *query);
+void fetcher_read(struct source *source, struct read_batch *batch);
+void peer_server_read_answered(struct cluster_hooks *hooks, struct remote_read *read);
+void peer_server_read_released(struct cluster_hooks *hooks, struct remote_read *read);
 
 /* The server's function for a connection. */
 int peer_server_serve(void *cluster, struct wire *wire, const char *who, struct error *error);

@@ -1,6 +1,6 @@
 /*
  * Serving one peer, on its connection's thread. Its asks go to the store a few at a time, so that
- * what it can pin or stage is bounded, and the next is read from the SSD while the last is sent.
+ * what it can pin or buffer is bounded, and the next is read from the SSD while the last is sent.
  */
 #include <errno.h>
 #include <stdlib.h>
@@ -53,9 +53,9 @@ static void deliver_ask(struct event *event)
 
 static void deliver_ready(struct event *event);
 
-void peer_server_read_ready(struct remote *remote, struct remote_read *read)
+void peer_server_read_answered(struct cluster_hooks *hooks, struct remote_read *read)
 {
-    (void)remote;
+    (void)hooks;
     struct served_read *served = CONTAINER_OF(read, struct served_read, read);
     event_queue_post(&served->requester->events, &served->event, deliver_ready);
 }
@@ -66,9 +66,9 @@ static void deliver_end(struct event *event)
     store_end_remote_read(served->store, &served->read);
 }
 
-void peer_server_read_freed(struct remote *remote, struct remote_read *read)
+void peer_server_read_released(struct cluster_hooks *hooks, struct remote_read *read)
 {
-    (void)remote;
+    (void)hooks;
     free_served(CONTAINER_OF(read, struct served_read, read));
 }
 
@@ -88,10 +88,11 @@ static void deliver_ready(struct event *event)
     TAILQ_INSERT_TAIL(&served->requester->ready, served, link);
 }
 
-/* Half of the staging room at most, so that a silent peer cannot keep the SSD from the others. */
+/* Half of the room for buffers at most, so that a silent peer cannot keep the SSD from the others.
+ */
 static void submit_queued(struct requester *requester)
 {
-    uint64_t max_pages = store_staging_bytes(requester->cluster->store) / 2 / PAGE_BYTES;
+    uint64_t max_pages = store_remote_buffer_bytes(requester->cluster->store) / 2 / PAGE_BYTES;
     for (struct served_read *served; (served = TAILQ_FIRST(&requester->queued));) {
         uint64_t pages = served->read.batch.pages;
         if (requester->started_count >= 2 && requester->started_pages + pages > max_pages)

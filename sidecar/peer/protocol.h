@@ -12,7 +12,7 @@
 
 #include "base/clock.h"
 #include "base/net/wire.h"
-#include "sidecar/store/reads/source.h"
+#include "sidecar/store/store.h"
 
 #define MAX_PEER_FRAME_BYTES (256 * KIB)
 #define MAX_OPEN_ASKS 64 /* on one connection, from each ask until its confirmation */

@@ -80,7 +80,7 @@ json_t *cluster_report(struct cluster *cluster, json_t *problems)
     json_put_text(object, "address", cluster->config.listen ? self.text : NULL);
     json_put_text(object, "directory", cluster->location.shown);
     json_object_set_new(object, "asks_directory",
-                        json_boolean(directory_client_is_reachable(&cluster->remote)));
+                        json_boolean(directory_client_is_reachable(&cluster->source)));
     json_object_set_new(object, "refilling", json_boolean(publisher->refilling));
     json_put_count(object, "epochs", publisher->epochs);
     json_put_count(object, "published_updates", publisher->updates);

@@ -11,8 +11,7 @@
 
 #include "base/error.h"
 #include "sidecar/pool/memory_limit.h"
-#include "sidecar/store/blocks/pages.h"
-#include "sidecar/store/blocks/table.h"
+#include "sidecar/store/store.h"
 
 #define DEFAULT_POOL_BYTES GIB
 

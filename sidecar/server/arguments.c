@@ -10,12 +10,12 @@
 
 static bool has_keys(const struct submission *entry)
 {
-    return entry->opcode == OP_LOOKUP || entry->opcode == OP_SAVE;
+    return opcode_searches(entry->opcode) || entry->opcode == OP_SAVE;
 }
 
 static uint64_t blocks_in(const struct submission *entry, const struct attach_spec *spec)
 {
-    return entry->opcode == OP_LOOKUP ? 0 : attach_block_count(spec, entry->count);
+    return opcode_searches(entry->opcode) ? 0 : attach_block_count(spec, entry->count);
 }
 
 static uint64_t sizes_in(const struct submission *entry)
@@ -31,7 +31,7 @@ static bool is_key_size(uint32_t bytes)
 int arguments_check(const struct submission *entry, const struct attach_spec *spec,
                     struct error *error)
 {
-    if (entry->opcode != OP_LOOKUP && spec->group_count == 0)
+    if (!opcode_searches(entry->opcode) && spec->group_count == 0)
         return FAIL(error, EPROTO, "a client without memory asked to %s",
                     opcode_name(entry->opcode));
     if (entry->count > MAX_KEYS || blocks_in(entry, spec) > MAX_REQUEST_BLOCKS)

@@ -12,9 +12,6 @@
 #include "base/text.h"
 #include "sidecar/server/server.h"
 
-/* A client sends only the opcodes and flags of these. */
-#define SERVED_FEATURES 0
-
 static int take_bell(struct client *client, struct error *error)
 {
     int domain = 0;
@@ -41,7 +38,7 @@ static int create_channel(struct client *client, struct error *error)
 
     struct channel_label *label = &client->channel->label;
     *label = (struct channel_label){PROTOCOL_MAGIC, MIN_PROTOCOL_VERSION, client->id, "",
-                                    protocol_support_with(SERVED_FEATURES)};
+                                    protocol_support_with(ALL_FEATURES)};
     text_copy(label->instance, sizeof label->instance, client->spec.instance);
     client->submissions.ring = &client->channel->submissions;
     client->completions.ring = &client->channel->completions;

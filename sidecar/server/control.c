@@ -10,6 +10,8 @@
 #include "sidecar/ssd/ssd.h"
 
 #define POLLS_PER_CLOCK_READ 16
+#define MAKE_ROOM_NS (5 * SECOND) /* for an idle namespace to be removed, so that a new one fits   \
+                                   */
 
 /* Edge-triggered, so the counter is never read: a client that shares it cannot make that block. */
 static int watch_doorbell(struct control *control, int event_fd, struct error *error)
@@ -57,6 +59,10 @@ int control_join(struct control *control, struct client *client)
 {
     client->control = control;
     ask(client, deliver_join);
+    for (int64_t deadline_ns = clock_now_ns() + MAKE_ROOM_NS;
+         client->refused && client->code == -EAGAIN && clock_now_ns() < deadline_ns;
+         ask(client, deliver_join))
+        clock_sleep(MILLISECOND);
     return client->refused ? client->code : 0;
 }
 

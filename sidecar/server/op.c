@@ -73,6 +73,14 @@ static void record(const struct op *op, const struct completion *completion)
     journal_add(journal, &entry);
 }
 
+static void describe_probe(const struct request *request, struct completion *completion)
+{
+    completion->ram_count = request->probe.ram_count;
+    completion->expected_ns = (uint64_t)request->probe.expected_ns;
+    for (unsigned source = 0; source < HIT_SOURCES; source++)
+        completion->hit_pages[source] = (uint32_t)MIN(request->probe.pages[source], UINT32_MAX);
+}
+
 static void finish(struct op *op, enum outcome outcome)
 {
     struct client *client = op->client;
@@ -80,6 +88,8 @@ static void finish(struct op *op, enum outcome outcome)
         outcome = OUTCOME_CLOSING;
     struct completion completion = {op->entry.id, outcome, op->request.count, {op->request.lease}};
     memcpy(completion.hit_blocks, op->request.hit_blocks, sizeof completion.hit_blocks);
+    if (op->entry.opcode == OP_PROBE)
+        describe_probe(&op->request, &completion);
     completion.elapsed_ns = (uint64_t)(clock_now_ns() - op->began_ns);
     completion.found = op->request.found;
     answer(client, completion);
@@ -173,32 +183,36 @@ static enum step prepare(struct op *op, int *budget)
  * The store's clock is a little behind. On it, a lookup that was given no time would seem to have
  * some left, and would ask the directory only to give up at once.
  */
-static int64_t lookup_deadline_ns(const struct op *op)
+static int64_t deadline_of(const struct op *op)
 {
-    return op->entry.timeout_ns < MICROSECOND ? 0 : clock_after(op->began_ns, op->entry.timeout_ns);
+    int64_t timeout_ns = op->entry.timeout_ns;
+    return timeout_ns >= 0 && timeout_ns < MICROSECOND ? 0 : clock_after(op->began_ns, timeout_ns);
 }
 
 static enum step step(struct op *op, int *budget)
 {
+    static enum step (*const steps[OP_COUNT])(struct store *, struct request *, int *) = {
+        [OP_PROBE] = store_probe, [OP_PREFETCH] = store_prefetch, [OP_LOOKUP] = store_lookup,
+        [OP_SAVE] = store_save,   [OP_LOAD] = store_load,
+    };
     struct store *store = op->client->control->store;
     if (!op->in_store) {
         enum step prepared = prepare(op, budget);
         if (!op->in_store)
             return prepared;
     }
-    if (op->client->closing && op->entry.opcode == OP_LOOKUP)
-        op->request.deadline_ns = 0;
-    if (op->entry.opcode == OP_LOOKUP)
-        return store_lookup(store, &op->request, budget);
-    if (op->entry.opcode == OP_SAVE)
-        return store_save(store, &op->request, budget);
-    return store_load(store, &op->request, budget);
+    if (op->client->closing)
+        op->request.deadline_ns = MIN(op->request.deadline_ns, 1); /* long past */
+    if (opcode_searches(op->entry.opcode) &&
+        claim_read(op->client->channel, op->entry.id) == CLAIM_CANCELLED)
+        op->request.is_cancelled = true;
+    return steps[op->entry.opcode](store, &op->request, budget);
 }
 
 static void start_waiting(struct control *control, struct op *op)
 {
     TAILQ_INSERT_TAIL(&control->waiting, op, link);
-    control->waiting_until_ns = MIN(control->waiting_until_ns, request_wake_ns(&op->request));
+    control->waiting_until_ns = MIN(control->waiting_until_ns, op->request.wake_ns);
 }
 
 static void advance(struct op *op, int *budget)
@@ -235,7 +249,8 @@ static int begin_request(struct client *client, const struct submission *entry, 
     op->began_ns = clock_now_ns();
     op->request.member = client->member;
     op->request.zone = client->zone;
-    op->request.deadline_ns = entry->opcode == OP_LOOKUP ? lookup_deadline_ns(op) : NEVER;
+    op->request.deadline_ns = deadline_of(op);
+    op->request.is_ram_only = entry->flags & SUBMIT_RAM_ONLY;
     client->slot_busy[entry->id % RING_SLOTS] = true;
     client->ops_in_flight++;
     client->argument_bytes += entry->args_bytes;
@@ -247,13 +262,24 @@ static int begin(struct client *client, const struct submission *entry, struct e
 {
     if (client->slot_busy[entry->id % RING_SLOTS])
         return FAIL(error, EPROTO, "operation %" PRIu64 " takes a slot that is in use", entry->id);
+    if (entry->opcode < OP_COUNT && entry->flags & ~opcode_flags(entry->opcode))
+        return FAIL(error, EPROTO, "flags %#x are unknown for a %s",
+                    entry->flags & ~opcode_flags(entry->opcode), opcode_name(entry->opcode));
     switch (entry->opcode) {
+    case OP_PROBE:
+    case OP_PREFETCH:
     case OP_LOOKUP:
     case OP_SAVE:
     case OP_LOAD:
         return begin_request(client, entry, error);
     case OP_RELEASE:
         store_release(client->control->store, client->member, entry->lease);
+        break;
+    case OP_CANCEL:
+        client->control->waiting_until_ns = 0; /* each that waits looks at its claim word again */
+        break;
+    case OP_RETIRE:
+        store_retire(client->control->store, client->member);
         break;
     case OP_PING:
         break;

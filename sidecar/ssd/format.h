@@ -8,7 +8,7 @@
 #include <sys/uio.h>
 
 #include "base/error.h"
-#include "sidecar/store/ops/tier.h"
+#include "sidecar/store/store.h"
 
 #define SSD_MAGIC "kvring-ssd-ring"
 #define SSD_VERSION 1

@@ -12,7 +12,7 @@
 /* After the flavour. */
 #include <urcu/rculfhash.h>
 
-#include "sidecar/store/ops/tier.h"
+#include "sidecar/store/store.h"
 
 /* What many records of one ring have in common, so that an entry need not repeat it. */
 struct record_kind {

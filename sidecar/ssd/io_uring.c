@@ -8,7 +8,7 @@
 #include "base/log.h"
 #include "base/units.h"
 #include "sidecar/ssd/io.h"
-#include "sidecar/store/blocks/transfer.h"
+#include "sidecar/store/store.h"
 
 #define QUEUE_ENTRIES 1024
 

@@ -6,7 +6,7 @@
 
 #define MAX_READING_BYTES (32 * MIB)
 
-static bool still_holds(const struct ssd_ring *ring, const struct tier_order *order,
+static bool still_holds(const struct ssd_ring *ring, const struct ssd_order *order,
                         struct tier_copy *copy)
 {
     return generations_find(ring->setup.generations, &order->name, copy) &&
@@ -24,7 +24,7 @@ static void discard_record(struct ssd_job *job, _Atomic uint64_t *counter, const
     ring_answer(job, false);
 }
 
-static bool is_its_record(const struct record_header *header, const struct tier_order *order)
+static bool is_its_record(const struct record_header *header, const struct ssd_order *order)
 {
     return header->begin == order->generation.begin && header->group == order->name.group &&
            key_equal(header->key, order->name.key) &&
@@ -34,7 +34,7 @@ static bool is_its_record(const struct record_header *header, const struct tier_
 static void verify(struct ssd_job *job, const struct record_header *header)
 {
     struct ssd_ring *ring = job->ring;
-    const struct tier_order *order = &job->order;
+    const struct ssd_order *order = &job->order;
     struct tier_copy copy;
     /* The ring retires a generation before it writes over it, so this read may be half of each. */
     if (!still_holds(ring, order, &copy)) {
@@ -95,7 +95,7 @@ static bool is_readable(struct ssd_job *job)
 {
     struct ssd_ring *ring = job->ring;
     struct tier_copy copy;
-    if (!still_holds(ring, &job->order, &copy))
+    if ((job->batch && job->batch->is_cancelled) || !still_holds(ring, &job->order, &copy))
         ring_answer(job, false);
     else if (copy.pages != job->order.pages)
         discard_record(job, &ring->counters.shape_mismatches, "its size is not its namespace's");

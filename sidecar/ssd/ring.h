@@ -38,12 +38,24 @@ enum ring_health {
     HEALTH_DOWN, /* for now */
 };
 
+struct ssd_order {
+    bool is_write;
+    struct block_name name;
+    const struct segment_list *segments; /* lives until the job is answered */
+    uint32_t extent_count;
+    uint32_t pages;
+    bool has_generation;
+    struct generation generation; /* to read, or for a write to replace */
+};
+
 /* A block to read or write. It comes to the ring by event, and goes back the same way. */
 struct ssd_job {
     struct event event;
     struct ssd_ring *ring;
-    struct tier_order order; /* its name and extents are replaced by those below */
+    struct ssd_order order; /* its name points to the id below */
     struct namespace_id id;
+    struct read_batch *batch; /* of a read; may be NULL */
+    uint32_t block;           /* its place in that batch, or the store's number for a write */
     bool succeeded;
     TAILQ_ENTRY(ssd_job) link;
 

@@ -1,4 +1,5 @@
-/* The SSD tier: its rings, presented to the store as one tier. Each call says who may make it. */
+/* The SSD tier: its rings, which the store writes to as its tier and reads as a source. Each call
+ * says who may make it. */
 #pragma once
 
 #include "base/options.h"
@@ -32,6 +33,7 @@ struct ssd_watcher {
 
 struct ssd {
     struct tier tier;
+    struct source source;
     struct ssd_watcher watcher;
     struct generations generations;
     struct ssd_ring *rings[MAX_RINGS];
@@ -42,6 +44,7 @@ struct ssd {
     struct event_queue *store_events;
 
     /* The control thread's own. */
+    struct holder holders[MAX_RINGS];
     uint64_t pinned_bytes[MAX_RINGS], max_pinned_bytes; /* by writes */
     uint32_t writes[MAX_RINGS];
     uint64_t submitted_bytes;

@@ -1,4 +1,5 @@
-/* The store's view of the rings. All of it runs on the control thread, except ssd_answer(). */
+/* The rings as the tier that the store writes to. All of it runs on the control thread, except
+ * ssd_answer(). */
 #include <stdlib.h>
 
 #include "sidecar/ssd/tier.h"
@@ -12,14 +13,15 @@ static struct ssd *ssd_of(struct tier *tier)
 
 static bool find(struct tier *tier, const struct block_name *name, struct tier_copy *copy)
 {
-    const struct ssd *ssd = ssd_of(tier);
+    struct ssd *ssd = ssd_of(tier);
     if ((ssd->hiding && namespace_id_equal(name->id, &ssd->hidden)) ||
         !generations_find(&ssd->generations, name, copy))
         return false;
     const struct ssd_ring *ring = ssd->rings[copy->generation.ring];
-    copy->age_ticks = (uint32_t)((ring->head - copy->generation.begin) * TIER_CLOCK_TICKS /
+    copy->age_ticks = (uint32_t)((ring->head - copy->generation.begin) * SSD_CLOCK_TICKS /
                                  ring_file_data_bytes(&ring->file));
-    copy->readable = ring->health != HEALTH_DOWN && !ring->reads_stalled;
+    bool is_readable = ring->health != HEALTH_DOWN && !ring->reads_stalled;
+    copy->holder = is_readable ? &ssd->holders[copy->generation.ring] : NULL;
     return true;
 }
 
@@ -53,8 +55,10 @@ static void deliver_answer(struct event *event)
     if (job->order.is_write) {
         ssd->writes[job->ring->setup.number]--;
         ssd->pinned_bytes[job->ring->setup.number] -= job->order.pages * PAGE_BYTES;
+        store_write_done(ssd->store, job->block, job->succeeded);
+    } else {
+        source_deliver(job->batch, job->block, job->succeeded);
     }
-    store_tier_done(ssd->store, job->order.block, job->order.is_write, job->succeeded);
     free(job);
 }
 
@@ -65,12 +69,12 @@ void ssd_answer(struct ssd_job *job)
 }
 
 /* A rewrite stays on its ring where it can, since recovery has no order between rings. */
-static uint32_t ring_for(const struct ssd *ssd, const struct tier_order *order)
+static uint32_t ring_for(const struct ssd *ssd, const struct generation *replaced)
 {
-    uint32_t own = order->generation.ring;
-    bool stays = order->has_generation && ssd->rings[own]->health == HEALTH_UP &&
-                 !ssd->rings[own]->reads_stalled && ssd->pinned_bytes[own] < ssd->max_pinned_bytes;
-    return !order->is_write || stays ? own : ssd->writing_to;
+    uint32_t own = replaced ? replaced->ring : ssd->writing_to;
+    bool stays = ssd->rings[own]->health == HEALTH_UP && !ssd->rings[own]->reads_stalled &&
+                 ssd->pinned_bytes[own] < ssd->max_pinned_bytes;
+    return stays ? own : ssd->writing_to;
 }
 
 uint64_t ssd_stuck_writes(const struct ssd *ssd)
@@ -81,29 +85,43 @@ uint64_t ssd_stuck_writes(const struct ssd *ssd)
     return count;
 }
 
-static bool submit(struct tier *tier, const struct tier_order *order)
+struct ssd_job *ssd_job_create(struct ssd_ring *ring, struct ssd_order order,
+                               const struct extent *extents)
+{
+    if (record_bytes(order.pages) > ring_file_data_bytes(&ring->file))
+        return NULL;
+    struct ssd_job *job = malloc(sizeof *job + order.extent_count * sizeof *job->pieces);
+    if (!job)
+        return NULL;
+    *job = (struct ssd_job){.ring = ring, .order = order, .id = *order.name.id};
+    job->order.name.id = &job->id;
+    for (uint32_t i = 0; i < order.extent_count; i++)
+        job->pieces[i] = (struct iovec){ring->engine->setup.pool + extents[i].page * PAGE_BYTES,
+                                        extents[i].count * PAGE_BYTES};
+    return job;
+}
+
+static bool write_block(struct tier *tier, const struct tier_write *write)
 {
     struct ssd *ssd = ssd_of(tier);
-    struct ssd_ring *ring = ssd->rings[ring_for(ssd, order)];
-    uint64_t bytes = record_bytes(order->pages);
-    if (bytes > ring_file_data_bytes(&ring->file))
-        return false;
-    struct ssd_job *job = malloc(sizeof *job + order->extent_count * sizeof *job->pieces);
+    uint32_t number = ring_for(ssd, write->replaces);
+    struct ssd_order order = {
+        .is_write = true,
+        .name = write->name,
+        .segments = write->shape.segments,
+        .extent_count = write->extent_count,
+        .pages = write->shape.pages,
+        .has_generation = write->replaces != NULL,
+        .generation = write->replaces ? *write->replaces : (struct generation){0},
+    };
+    struct ssd_job *job = ssd_job_create(ssd->rings[number], order, write->extents);
     if (!job)
         return false;
-    *job = (struct ssd_job){.ring = ring, .order = *order, .id = *order->name.id};
-    job->order.name.id = &job->id;
-    job->order.extents = NULL;
-    for (uint32_t i = 0; i < order->extent_count; i++)
-        job->pieces[i] =
-            (struct iovec){ring->engine->setup.pool + order->extents[i].page * PAGE_BYTES,
-                           order->extents[i].count * PAGE_BYTES};
-    if (order->is_write) {
-        ssd->writes[ring->setup.number]++;
-        ssd->pinned_bytes[ring->setup.number] += order->pages * PAGE_BYTES;
-        ssd->run_bytes += bytes;
-        ssd->submitted_bytes += bytes;
-    }
+    job->block = write->block;
+    ssd->writes[number]++;
+    ssd->pinned_bytes[number] += order.pages * PAGE_BYTES;
+    ssd->run_bytes += record_bytes(order.pages);
+    ssd->submitted_bytes += record_bytes(order.pages);
     ring_post_job(job);
     return true;
 }
@@ -111,7 +129,7 @@ static bool submit(struct tier *tier, const struct tier_order *order)
 static uint32_t read_clock(struct tier *tier)
 {
     const struct ssd *ssd = ssd_of(tier);
-    return (uint32_t)(1 + ssd->submitted_bytes * TIER_CLOCK_TICKS / MAX(ssd->data_bytes, 1));
+    return (uint32_t)(1 + ssd->submitted_bytes * SSD_CLOCK_TICKS / MAX(ssd->data_bytes, 1));
 }
 
 /* One ring at a time, so that a step is as large however many there are. */
@@ -140,7 +158,8 @@ static bool announce(struct tier *tier, bool from_start)
 
 void ssd_tier_init(struct ssd *ssd, uint64_t pool_bytes)
 {
-    ssd->tier = (struct tier){find, room_to_write, submit, read_clock, announce};
+    ssd->tier = (struct tier){find, room_to_write, write_block, read_clock, announce};
+    ssd_source_init(ssd);
     /* What hung disks can keep pinned: an eighth of the pool between them. */
     uint64_t share = pool_bytes / 8 / MAX(ssd->ring_count, 1);
     ssd->max_pinned_bytes = MIN(share, MAX_PINNED_BYTES);

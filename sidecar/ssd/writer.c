@@ -38,7 +38,7 @@ static void finish(struct ssd_job *job, bool succeeded)
 static void commit(struct ssd_job *job)
 {
     struct ssd_ring *ring = job->ring;
-    const struct tier_order *order = &job->order;
+    const struct ssd_order *order = &job->order;
     if (job->dropped || !generations_commit(ring->setup.generations, job->entry,
                                             order->has_generation ? &order->generation : NULL))
         ring->counters.late_completions_discarded++;
@@ -139,7 +139,7 @@ static void record_ended(struct ssd_job *job, bool written)
 
 static void fill_header(struct record_header *header, const struct ssd_job *job)
 {
-    const struct tier_order *order = &job->order;
+    const struct ssd_order *order = &job->order;
     uint64_t seed = job->ring->file.seed;
     *header = (struct record_header){
         .payload_checksum = format_payload_checksum(job->pieces, order->extent_count, seed),
@@ -211,7 +211,7 @@ static bool is_clear_to_write(const struct ssd_ring *ring, uint64_t end)
 static bool place(struct ssd_job *job, uint64_t position)
 {
     struct ssd_ring *ring = job->ring;
-    const struct tier_order *order = &job->order;
+    const struct ssd_order *order = &job->order;
     if (!(job->summary = summary_for(ring, position)) ||
         !(job->entry = log_entries_make(&ring->log_entries, &order->name, order->pages, position)))
         return false;

@@ -88,19 +88,19 @@ static bool back(void *context, uint64_t offset, uint64_t bytes)
     return true;
 }
 
-struct store *fuzz_store_open(struct remote *remote)
+struct store *fuzz_store_open(struct cluster_hooks *cluster)
 {
     static const struct tenant_config only = {"default"};
-    struct store *store = store_create(&(struct store_config){
+    struct store *store = store_open(&(struct store_config){
         .tenants = &only,
         .tenant_count = 1,
         .table = {fuzz_table(), back},
         .page_count = FUZZ_POOL_PAGES,
         .zone_count = 1,
-        .eviction = EVICT_BY_REUSE,
+        .eviction = EVICTION_reuse,
         .lease_timeout_ns = SECOND,
         .shard_timeout_ns = SECOND,
-        .remote = remote,
+        .cluster = cluster,
     });
     MUST(store);
     return store;
@@ -110,7 +110,8 @@ void fuzz_store_close(struct store *store)
 {
     while (store_tick(store, 0) <= 0)
         continue;
-    store_evict(store, UINT32_MAX);
+    while (store_evict_some(store, &(uint64_t){0}))
+        continue;
     MUST(store_stats(store).pins == 0 && store_stats(store).used_bytes == 0);
     store_destroy(store);
     struct table_image *image = fuzz_table();

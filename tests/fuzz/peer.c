@@ -16,31 +16,31 @@ enum part {
 };
 
 static struct read_batch asked;
-static uint32_t lent_blocks;
+static uint32_t granted_blocks;
 
-static void note_lent(struct remote *remote, struct remote_read *read)
+static void note_answered(struct cluster_hooks *hooks, struct remote_read *read)
 {
-    (void)remote;
-    lent_blocks = read->batch.delivered;
+    (void)hooks;
+    granted_blocks = read->batch.delivered;
 }
 
-static void note_settled(struct remote *remote, struct remote_read *read)
+static void note_released(struct cluster_hooks *hooks, struct remote_read *read)
 {
-    (void)remote, (void)read;
+    (void)hooks, (void)read;
 }
 
-static void note_changed(struct remote *remote, const struct block_name *name)
+static void note_changed(struct cluster_hooks *hooks, const struct block_name *name)
 {
-    (void)remote, (void)name;
+    (void)hooks, (void)name;
 }
 
 /* Also sets `asked` to a batch of what it holds. */
 static struct store *open_owner(void)
 {
-    static struct remote remote = {
-        .changed = note_changed, .lent = note_lent, .settled = note_settled};
+    static struct cluster_hooks hooks = {
+        .changed = note_changed, .answered = note_answered, .released = note_released};
     static struct segment_list segments;
-    struct store *store = fuzz_store_open(&remote);
+    struct store *store = fuzz_store_open(&hooks);
     struct member *member = fuzz_join(store, fuzz_worker());
     fuzz_run_keys(store, fuzz_worker(), member, OP_SAVE, 2);
     struct instance_view view = store_view_member(member).instance;
@@ -60,7 +60,7 @@ static bool take_ask(struct reader *body)
     uint64_t ask;
     int64_t timeout_ns;
     read = (struct remote_read){0};
-    lent_blocks = 0;
+    granted_blocks = 0;
     if (protocol_read_ask(body, &ask, &read, &timeout_ns, &error) == 0) {
         struct store *store = open_owner();
         struct wire wire = {.fd = -1};
@@ -72,7 +72,7 @@ static bool take_ask(struct reader *body)
     }
     for (uint32_t g = 0; g < MAX_GROUPS; g++)
         free(read.segments[g]);
-    return lent_blocks > 0;
+    return granted_blocks > 0;
 }
 
 static bool run_link(enum part part, struct reader input, struct writer *sent)

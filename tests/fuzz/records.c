@@ -68,10 +68,9 @@ static void run_job(const struct summary_entry *listed, bool is_write)
         return;
     struct ssd_job *job = malloc(sizeof *job + sizeof *job->pieces);
     MUST(job);
-    *job = (struct ssd_job){
-        .ring = &ring,
-        .order = {is_write, 0, name, &segments, NULL, 1, 1, !is_write, copy.generation},
-        .id = listed->id};
+    *job = (struct ssd_job){.ring = &ring,
+                            .order = {is_write, name, &segments, 1, 1, !is_write, copy.generation},
+                            .id = listed->id};
     job->pieces[0] = (struct iovec){page, sizeof page};
     jobs_out++;
     ring_post_job(job);

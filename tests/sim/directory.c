@@ -150,20 +150,15 @@ void publisher_stop(struct host *host)
 
 /* ---- Asking ---- */
 
-static uint8_t enlist(struct source_query *query, const struct address *owner)
+static uint8_t enlist(struct host *asker, struct source_query *query, const struct address *owner)
 {
-    struct host *host = hosts;
-    while (strcmp(host->address.text, owner->text) != 0)
-        host++;
-    uint8_t place = 0;
-    while (place < query->owner_count && query->owners[place] != (struct peer *)host)
-        place++;
-    query->owners[place] = (struct peer *)host;
-    query->owner_count = MAX(query->owner_count, place + 1U);
-    return place + 1;
+    uint32_t i = 0;
+    while (strcmp(hosts[i].address.text, owner->text) != 0)
+        i++;
+    return source_query_number(query, &asker->peers[i]);
 }
 
-static void plan_group(const struct host *host, struct source_query *query, uint32_t g)
+static void plan_group(struct host *host, struct source_query *query, uint32_t g)
 {
     const struct query_group *group = &query->groups[g];
     struct key keys[CHAIN_KEYS];
@@ -171,7 +166,7 @@ static void plan_group(const struct host *host, struct source_query *query, uint
                                      g,
                                      keys,
                                      group->held,
-                                     query->key_count / group->span,
+                                     query->end_key / group->span,
                                      ANY_TIER,
                                      group->has_window,
                                      &host->address,
@@ -182,9 +177,9 @@ static void plan_group(const struct host *host, struct source_query *query, uint
     for (const struct plan_leg *leg = plan.legs; leg < plan.legs + plan.leg_count; leg++) {
         PROMISE(8, strcmp(plan.owners[leg->owner].text, host->address.text) != 0,
                 "a plan sends a host to itself");
-        uint8_t source = enlist(query, &plan.owners[leg->owner]);
-        for (uint32_t at = leg->first; at < (uint32_t)leg->first + leg->count; at++)
-            group->sources[at] = group->refusers[at] == source ? 0 : source;
+        memset(group->holders + leg->first, enlist(host, query, &plan.owners[leg->owner]),
+               leg->count);
+        memset(group->tiers + leg->first, leg->tier, leg->count);
     }
 }
 
@@ -194,21 +189,22 @@ static void answer(struct sim_event *event)
     bool is_lost = event->host->is_dying || strikes(world.odds.lost_message);
     for (uint32_t g = 0; !is_lost && g < asking->query->group_count; g++)
         plan_group(event->host, asking->query, g);
-    store_query_done(event->host->store, asking->query);
+    source_located(asking->query);
     event_remove(event);
     free(asking);
 }
 
-bool directory_locate_blocks(struct remote *remote, struct source_query *query)
+void directory_locate_blocks(struct source *source, struct source_query *query)
 {
-    if (strikes(world.odds.lost_message))
-        return false;
+    if (strikes(world.odds.lost_message)) {
+        source_located(query);
+        return;
+    }
     struct asking *asking = must_calloc(sizeof *asking);
     asking->query = query;
     event_add(&asking->event,
-              (struct sim_event){answer, CONTAINER_OF(remote, struct host, remote), true},
+              (struct sim_event){answer, CONTAINER_OF(source, struct host, cluster), true},
               soon_unless_stalled());
-    return true;
 }
 
 uint8_t directory_tiers_of(const struct host *host, const struct block_name *name)

@@ -187,7 +187,7 @@ static void advance(struct sim_event *event)
     } else if (step == STEP_WAIT) {
         op->is_waiting = true;
         TAILQ_INSERT_TAIL(&host->waiting, op, link);
-        event_schedule(event, request_wake_ns(&op->request));
+        event_schedule(event, op->request.wake_ns);
     } else if (step == STEP_COPY) {
         copier_submit(host, &models[op->model], op->shard, &op->request, op->kind == LOAD, event);
     } else {

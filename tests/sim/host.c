@@ -46,10 +46,10 @@ static void boot(struct host *host)
     static struct tenant_config tenants[] = {{"default"}, {"other"}};
     tenants[1].quota_pages = world.quota_pages;
     uint64_t published = promises_count_published(host);
-    host->remote = network_remote();
+    network_start(host);
     publisher_start(host);
     disks_open(host);
-    host->store = host->ssd.store = store_create(&(struct store_config){
+    host->store = host->ssd.store = store_open(&(struct store_config){
         .tenants = tenants,
         .tenant_count = COUNT_OF(tenants),
         .table = {host->image, always_backed},
@@ -59,8 +59,9 @@ static void boot(struct host *host)
         .lease_timeout_ns = TIMEOUT_NS,
         .shard_timeout_ns = TIMEOUT_NS,
         .seed = below(UINT32_MAX),
+        .sources = {world.ring_count ? &host->ssd.source : NULL, &host->cluster},
         .tier = world.ring_count ? &host->ssd.tier : NULL,
-        .remote = &host->remote,
+        .cluster = &host->hooks,
     });
     if (!host->store)
         abort();

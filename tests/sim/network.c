@@ -117,9 +117,9 @@ static void advance_served(struct sim_event *event)
     }
 }
 
-static void lent(struct remote *remote, struct remote_read *read)
+static void answered(struct cluster_hooks *hooks, struct remote_read *read)
 {
-    (void)remote;
+    (void)hooks;
     struct served_read *served = CONTAINER_OF(read, struct served_read, read);
     const struct transfer *transfer = &read->batch.transfer;
     PROMISE(4, served->state == WITH_THE_STORE, "a remote read was answered twice");
@@ -128,9 +128,9 @@ static void lent(struct remote *remote, struct remote_read *read)
     event_schedule(&served->event, soon_unless_stalled());
 }
 
-static void settled(struct remote *remote, struct remote_read *read)
+static void released(struct cluster_hooks *hooks, struct remote_read *read)
 {
-    (void)remote;
+    (void)hooks;
     struct served_read *served = CONTAINER_OF(read, struct served_read, read);
     PROMISE(3, served->state == ENDED, "a remote read was freed before its end");
     free_served(served);
@@ -159,7 +159,7 @@ static void give_back(struct fetch *fetch)
         fetch->served->fetch = NULL;
     batch->delivered = fetch->is_confirmed && !host->is_dying ? fetch->granted : 0;
     promises_hold_pages(host, batch->transfer.extents, batch->transfer.extent_count, -1);
-    store_fetch_done(host->store, batch);
+    source_deliver_leading(batch, batch->delivered);
     event_remove(&fetch->event);
     free(fetch);
 }
@@ -167,7 +167,8 @@ static void give_back(struct fetch *fetch)
 static void advance_fetch(struct sim_event *event)
 {
     struct fetch *fetch = CONTAINER_OF(event, struct fetch, event);
-    bool is_cut = event->host->is_dying || strikes(world.odds.lost_message);
+    bool is_cut = event->host->is_dying || (fetch->batch->is_cancelled && !fetch->read) ||
+                  strikes(world.odds.lost_message);
     if (!is_cut && fetch->read < fetch->granted) {
         read_block(fetch);
         event_schedule(event, soon_unless_stalled());
@@ -180,14 +181,17 @@ static void advance_fetch(struct sim_event *event)
     }
 }
 
-static bool submit_fetch(struct remote *remote, struct peer *owner, struct read_batch *batch)
+static void submit_fetch(struct source *source, struct read_batch *batch)
 {
-    struct host *host = CONTAINER_OF(remote, struct host, remote);
-    if (strikes(world.odds.lost_message))
-        return false;
+    struct host *host = CONTAINER_OF(source, struct host, cluster);
+    struct host *owner = &hosts[batch->holder - host->peers];
+    if (strikes(world.odds.lost_message)) {
+        source_deliver_leading(batch, 0);
+        return;
+    }
     struct fetch *fetch = must_calloc(sizeof *fetch);
     struct served_read *served = must_calloc(sizeof *served);
-    *fetch = (struct fetch){.batch = batch, .owner = (struct host *)owner, .served = served};
+    *fetch = (struct fetch){.batch = batch, .owner = owner, .served = served};
     served->fetch = fetch;
 
     struct wire wire = {.fd = -1};
@@ -204,30 +208,37 @@ static bool submit_fetch(struct remote *remote, struct peer *owner, struct read_
     promises_hold_pages(host, batch->transfer.extents, batch->transfer.extent_count, 1);
     event_add(&fetch->event, (struct sim_event){advance_fetch, host, true},
               world.now_ns + LONGEST_STALL_NS);
-    event_add(&served->event, (struct sim_event){advance_served, (struct host *)owner, true},
+    event_add(&served->event, (struct sim_event){advance_served, owner, true},
               soon_unless_stalled());
-    return true;
 }
 
-static bool is_reachable(struct remote *remote)
+static bool is_reachable(struct source *source)
 {
-    (void)remote;
+    (void)source;
     return world.host_count > 1 && !strikes(world.odds.lost_message);
 }
 
-static void forget(struct remote *remote, const struct source_query *query)
+static void forget(struct source *source, const struct source_query *query)
 {
-    (void)remote;
-    PROMISE(3, !query->pending && !query->batches_out, "a query was freed while in use");
+    (void)source;
+    PROMISE(3, !query->is_pending, "a query was freed while in use");
 }
 
-static void changed(struct remote *remote, const struct block_name *name)
+static void changed(struct cluster_hooks *hooks, const struct block_name *name)
 {
-    publisher_mark(CONTAINER_OF(remote, struct host, remote), name);
+    publisher_mark(CONTAINER_OF(hooks, struct host, hooks), name);
 }
 
-struct remote network_remote(void)
+void network_start(struct host *host)
 {
-    return (struct remote){
-        is_reachable, directory_locate_blocks, submit_fetch, forget, changed, lent, settled};
+    host->cluster = (struct source){true,
+                                    directory_locate_blocks,
+                                    submit_fetch,
+                                    source_mark_cancelled,
+                                    source_measured_speed,
+                                    is_reachable,
+                                    forget};
+    host->hooks = (struct cluster_hooks){changed, answered, released};
+    for (uint32_t i = 0; i < HOSTS; i++)
+        host->peers[i] = (struct holder){.source = &host->cluster};
 }

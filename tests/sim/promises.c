@@ -24,6 +24,13 @@ void promise_broken(unsigned number, const char *format, ...)
     _Exit(EXIT_FAILURE);
 }
 
+/* In place of base/invariant.c. The store's own checks stand between a bug and wrong bytes. */
+void invariant_broken(const char *file, int line, const char *what)
+{
+    (void)file, (void)line;
+    promise_broken(1, "%s", what);
+}
+
 /* In place of base/log.c. */
 void log_write(enum log_level level, const char *gist, const char *format, ...)
 {
@@ -100,7 +107,7 @@ void promises_check_step(struct host *host)
         uint64_t pages = pages_of(&table, id);
         PROMISE(3, !(owned & pages), "a page belongs to two blocks");
         owned |= pages;
-        pinned |= block->pins || state == BLOCK_STAGED ? pages : 0;
+        pinned |= block->pins || state == BLOCK_BUFFER ? pages : 0;
         pins += block->pins;
         published += state == BLOCK_PUBLISHED;
     }

@@ -120,7 +120,9 @@ struct host {
     bool is_dying;
     struct event_queue events;
     struct ssd ssd;
-    struct remote remote;
+    struct source cluster;
+    struct cluster_hooks hooks;
+    struct holder peers[HOSTS];
     struct sim_event control, fate, user;
     uint64_t changes_seen, last_lease;
 
@@ -197,12 +199,12 @@ void directory_end(void);
 void publisher_start(struct host *host);
 void publisher_stop(struct host *host);
 void publisher_mark(struct host *host, const struct block_name *name);
-bool directory_locate_blocks(struct remote *remote, struct source_query *query);
+void directory_locate_blocks(struct source *source, struct source_query *query);
 
 /* The tiers in which the directory says that a host has a block. */
 uint8_t directory_tiers_of(const struct host *host, const struct block_name *name);
 
-struct remote network_remote(void);
+void network_start(struct host *host);
 
 /* ---- promises.c ---- */
 

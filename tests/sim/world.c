@@ -108,7 +108,7 @@ static void choose_setting(void)
     world.ring_count = below(4) ? 1 + below(RINGS) : 0;
     world.page_count = 24 + below(POOL_PAGES - 24 + 1);
     world.quota_pages = below(2) * world.page_count / 3;
-    world.eviction = below(2) ? EVICT_BY_REUSE : EVICT_BY_RECENCY;
+    world.eviction = below(2) ? EVICTION_reuse : EVICTION_lru;
 }
 
 void world_run(uint64_t seed, uint64_t event_limit)

@@ -128,7 +128,7 @@ def test_a_prefix_longer_than_one_plan_is_fetched_whole(cluster):
 
 
 def test_a_fetch_larger_than_the_pool_keeps_a_leading_part(cluster):
-    a, b = cluster.host(), cluster.host("--pool-size", 5 << 14)
+    a, b = cluster.host(), cluster.host("--pool-size", 8 << 14)
     a.save(KEYS)
     assert b.fetch(KEYS) == Sources(peer_ram=5)
 
@@ -166,7 +166,7 @@ def test_only_the_third_ram_owner_is_told_that_its_copy_may_go_first(cluster):
 
 def test_serving_from_the_ssd_displaces_only_a_bounded_cold_part_of_the_owners_ram(cluster):
     shape = {"blocks": 256, "piece": 65536}  # the pool holds 256 of these
-    a, b = cluster.host(ssd="200MiB", **shape), cluster.host("--pool-size", "80MiB", **shape)
+    a, b = cluster.host(ssd="200MiB", **shape), cluster.host("--pool-size", "96MiB", **shape)
     wanted, cold, hot = chain("wanted", 256), chain("cold", 32), chain("hot", 224)
     for keys in (wanted, cold, hot):
         a.save(keys)

@@ -46,12 +46,13 @@ def test_the_rings_can_be_read_while_the_sidecar_is_stuck(sidecar, engines, stop
         lookups = [cache.lookup(KEYS, timeout=60) for _ in range(3)]
         lookups[1].cancel()
         (ring,) = sidecar.ctl("rings")
-        assert (ring["sq_head"], ring["sq_tail"], ring["sq_depth"]) == (0, 3, 3)
+        assert (ring["sq_head"], ring["sq_tail"], ring["sq_depth"]) == (0, 4, 4)
         assert 0 < ring["oldest_seconds"] < 60
         assert [entry["state"] for entry in sidecar.ctl("dump")] == [
             "queued",
             "cancelled",
             "queued",
+            "queued",  # the word to the sidecar that one is cancelled
         ]
 
 

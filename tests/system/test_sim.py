@@ -38,9 +38,9 @@ PLANTED = {
     ),
     "publish before fill": ("sidecar/store/ops/fill.c", "if (whole)", "if (copied)", 1),
     "a lost directory removal": (
-        "sidecar/store/blocks/block.c",
-        "spill_forget(store, block);\n        block_announce(store, block);",
-        "spill_forget(store, block);",
+        "sidecar/store/ops/lifecycle.c",
+        "block_announce(store, block);\n    } else {",
+        "} else {",
         8,
     ),
 }

@@ -5,7 +5,7 @@
 
 static void evict_by_reuse(void)
 {
-    rig_eviction = EVICT_BY_REUSE;
+    rig_eviction = EVICTION_reuse;
 }
 
 /* What holds under LRU holds under the policy that learns. */

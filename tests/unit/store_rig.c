@@ -7,7 +7,7 @@
 
 #define SLICE 7 /* small and odd, so that every phase is cut at many places */
 
-enum eviction rig_eviction;
+unsigned rig_eviction;
 
 static bool always_backed(void *context, uint64_t offset, uint64_t bytes)
 {
@@ -28,7 +28,7 @@ void rig_start(struct rig *rig, uint32_t page_count)
                             .lease_timeout_ns = RIG_TIMEOUT_NS,
                             .shard_timeout_ns = RIG_TIMEOUT_NS,
                         }};
-    rig->store = store_create(&rig->config);
+    rig->store = store_open(&rig->config);
     ck_assert_ptr_nonnull(rig->store);
 }
 
@@ -89,7 +89,8 @@ struct rig_request *rig_request(enum step (*step)(struct store *, struct request
                                      .parent = first ? made->keys : NULL,
                                      .blocks = made->blocks,
                                      .key_count = count,
-                                     .first_key = first};
+                                     .first_key = first,
+                                     .deadline_ns = NEVER};
     return made;
 }
 

@@ -35,7 +35,7 @@ struct rig_request {
 };
 
 /* Of every rig that is started from then on. */
-extern enum eviction rig_eviction;
+extern unsigned rig_eviction;
 
 void rig_start(struct rig *rig, uint32_t page_count);
 

@@ -1,4 +1,4 @@
-#include "sidecar/store/blocks/pages.h"
+#include "sidecar/store/store.h"
 #include "tests/unit/suites.h"
 
 #define PAGES (3 * SLAB_PAGES)

@@ -15,7 +15,7 @@ enum debt_kind {
     DEBT_WRITE,
     DEBT_QUERY,
     DEBT_FETCH,
-    DEBT_LOAN,
+    DEBT_REMOTE_READ,
     DEBT_LOOKUP
 };
 
@@ -32,7 +32,9 @@ struct debt {
 
 static struct world {
     struct rig rig;
-    struct remote remote;
+    struct source disk, cluster;
+    struct holder holders[4]; /* the disk, and three peers */
+    struct cluster_hooks hooks;
     struct tier tier;
     struct member *member;
     struct namespace_id id;
@@ -41,7 +43,7 @@ static struct world {
     uint32_t debt_count;
     uint64_t contents[POOL_PAGES];       /* what each page holds */
     uint8_t told[2][CHAINS][CHAIN_KEYS]; /* the directory's RAM bits; 2 while dirty */
-    int open_queries, open_loans;
+    int open_queries, open_remote_reads;
     uint64_t hits[HIT_SOURCES];
 } world;
 
@@ -92,7 +94,7 @@ static void touch_block(const struct transfer *transfer, uint32_t i, uint64_t co
 static bool find(struct tier *tier, const struct block_name *name, struct tier_copy *copy)
 {
     (void)tier;
-    *copy = (struct tier_copy){.pages = pages_of(name->group), .readable = true};
+    *copy = (struct tier_copy){.pages = pages_of(name->group), .holder = world.holders};
     return name->key.low % 2;
 }
 
@@ -108,64 +110,94 @@ static uint32_t read_clock(struct tier *tier)
     return 1;
 }
 
-static bool submit(struct tier *tier, const struct tier_order *order)
+static bool write_block(struct tier *tier, const struct tier_write *write)
 {
     (void)tier;
     if (roll(20) == 0)
         return false;
-    struct debt *debt = owe(order->is_write ? DEBT_WRITE : DEBT_READ, NULL);
-    *debt = (struct debt){debt->kind,        NULL,
-                          order->block,      order->name.key,
-                          order->name.group, .extent_count = order->extent_count};
-    memcpy(debt->extents, order->extents, order->extent_count * sizeof *order->extents);
+    struct debt *debt = owe(DEBT_WRITE, NULL);
+    *debt = (struct debt){DEBT_WRITE,        NULL,
+                          write->block,      write->name.key,
+                          write->name.group, .extent_count = write->extent_count};
+    memcpy(debt->extents, write->extents, write->extent_count * sizeof *write->extents);
     return true;
 }
 
-static bool is_reachable(struct remote *remote)
+static void locate_on_disk(struct source *source, struct source_query *query)
 {
-    (void)remote;
+    (void)source;
+    for (uint32_t g = 0; g < query->group_count; g++) {
+        for (uint32_t at = query->first_key; at < query->end_key; at++) {
+            if (query->keys[at].low % 2)
+                query->groups[g].holders[at] = source_query_number(query, world.holders);
+        }
+    }
+    source_located(query);
+}
+
+static void read_from_disk(struct source *source, struct read_batch *batch)
+{
+    (void)source;
+    for (uint32_t i = 0; i < batch->count; i++) {
+        if (roll(20) == 0)
+            source_deliver(batch, i, false);
+        else
+            owe(DEBT_READ, batch)->block = i;
+    }
+}
+
+static bool is_reachable(struct source *source)
+{
+    (void)source;
     return roll(10) > 0;
 }
 
-static bool inquire(struct remote *remote, struct source_query *query)
+static void locate_at_peers(struct source *source, struct source_query *query)
 {
-    (void)remote;
-    world.open_queries += query->owner_count == 0;
-    query->owner_count = 3;
-    return roll(10) > 0 && owe(DEBT_QUERY, query);
+    (void)source;
+    world.open_queries += query->holder_count == 0;
+    for (uint32_t peer = 1; peer <= 3; peer++)
+        source_query_number(query, &world.holders[peer]);
+    if (roll(10) > 0)
+        owe(DEBT_QUERY, query);
+    else
+        source_located(query);
 }
 
-static bool fetch(struct remote *remote, struct peer *owner, struct read_batch *batch)
+static void fetch(struct source *source, struct read_batch *batch)
 {
-    (void)remote, (void)owner;
-    return roll(20) > 0 && owe(DEBT_FETCH, batch);
+    (void)source;
+    if (roll(20) > 0)
+        owe(DEBT_FETCH, batch);
+    else
+        source_deliver_leading(batch, 0);
 }
 
-static void forget(struct remote *remote, const struct source_query *query)
+static void forget(struct source *source, const struct source_query *query)
 {
-    (void)remote, (void)query;
+    (void)source, (void)query;
     world.open_queries--;
 }
 
-static void changed(struct remote *remote, const struct block_name *name)
+static void changed(struct cluster_hooks *hooks, const struct block_name *name)
 {
-    (void)remote;
+    (void)hooks;
     world.told[name->group][name->key.high >> 32][(uint32_t)name->key.high - 1] = 2;
 }
 
-static void lent(struct remote *remote, struct remote_read *loan)
+static void answered(struct cluster_hooks *hooks, struct remote_read *read)
 {
-    (void)remote;
-    owe(DEBT_LOAN, loan);
+    (void)hooks;
+    owe(DEBT_REMOTE_READ, read);
 }
 
-static void settled(struct remote *remote, struct remote_read *loan)
+static void released(struct cluster_hooks *hooks, struct remote_read *read)
 {
-    (void)remote;
-    world.open_loans--;
-    free(loan->segments[0]);
-    free(loan->segments[1]);
-    free(loan);
+    (void)hooks;
+    world.open_remote_reads--;
+    free(read->segments[0]);
+    free(read->segments[1]);
+    free(read);
 }
 
 /* ---- Paying debts ---- */
@@ -173,12 +205,12 @@ static void settled(struct remote *remote, struct remote_read *loan)
 static void answer_query(struct source_query *query)
 {
     for (uint32_t g = 0; g < query->group_count; g++) {
-        for (uint32_t at = 0; at < query->key_count; at++) {
+        for (uint32_t at = 0; at < query->end_key; at++) {
             if (query->groups[g].held[at] != IN_RAM && roll(12) > 0)
-                query->groups[g].sources[at] = (uint8_t)(1 + roll(3));
+                query->groups[g].holders[at] = (uint8_t)(1 + roll(3));
         }
     }
-    store_query_done(world.rig.store, query);
+    source_located(query);
 }
 
 /* What does not arrive leaves rubbish behind. */
@@ -192,15 +224,15 @@ static void end_fetch(struct read_batch *batch)
         touch_block(&batch->transfer, i, i < batch->delivered ? block->key.low + block->group : 0,
                     true);
     }
-    store_fetch_done(world.rig.store, batch);
+    source_deliver_leading(batch, batch->delivered);
 }
 
-static void end_loan(struct remote_read *loan)
+static void end_remote_read(struct remote_read *read)
 {
-    const struct read_batch *batch = &loan->batch;
+    const struct read_batch *batch = &read->batch;
     for (uint32_t i = 0; i < batch->delivered; i++)
         touch_block(&batch->transfer, i, batch->blocks[i].key.low + batch->blocks[i].group, false);
-    store_end_remote_read(world.rig.store, loan);
+    store_end_remote_read(world.rig.store, read);
 }
 
 /* The rig numbers the blocks of all groups from 0 up. */
@@ -244,17 +276,21 @@ static void pay_a_debt(void)
     struct debt debt = world.debts[at];
     bool succeeds = roll(8) > 0;
     world.debts[at] = world.debts[--world.debt_count];
-    if (debt.kind == DEBT_READ || debt.kind == DEBT_WRITE) {
-        bool reads = debt.kind == DEBT_READ;
-        touch(debt.extents, debt.extent_count, succeeds || !reads ? debt.key.low + debt.group : 0,
-              reads);
-        store_tier_done(world.rig.store, debt.block, !reads, succeeds);
+    if (debt.kind == DEBT_READ) {
+        struct read_batch *batch = debt.thing;
+        const struct batch_block *block = &batch->blocks[debt.block];
+        touch_block(&batch->transfer, debt.block, succeeds ? block->key.low + block->group : 0,
+                    true);
+        source_deliver(batch, debt.block, succeeds);
+    } else if (debt.kind == DEBT_WRITE) {
+        touch(debt.extents, debt.extent_count, debt.key.low + debt.group, false);
+        store_write_done(world.rig.store, debt.block, succeeds);
     } else if (debt.kind == DEBT_QUERY) {
         answer_query(debt.thing);
     } else if (debt.kind == DEBT_FETCH) {
         end_fetch(debt.thing);
-    } else if (debt.kind == DEBT_LOAN) {
-        end_loan(debt.thing);
+    } else if (debt.kind == DEBT_REMOTE_READ) {
+        end_remote_read(debt.thing);
     } else {
         step_lookup(debt.thing);
     }
@@ -262,21 +298,21 @@ static void pay_a_debt(void)
 
 /* ---- New work ---- */
 
-static void ask_for_a_loan(void)
+static void begin_remote_read(void)
 {
-    struct remote_read *loan = calloc(1, sizeof *loan);
+    struct remote_read *read = calloc(1, sizeof *read);
     uint32_t chain = roll(CHAINS);
-    loan->tiers = ANY_TIER;
-    loan->batch.id = world.id;
-    loan->batch.deadline_ns = world.rig.now_ns + roll(40) * MILLISECOND;
+    read->tiers = ANY_TIER;
+    read->batch.id = world.id;
+    read->batch.deadline_ns = world.rig.now_ns + roll(40) * MILLISECOND;
     for (uint32_t g = 0; g < 2; g++) {
-        loan->segments[g] = calloc(1, sizeof *loan->segments[g]);
-        loan->batch.shapes[g] = (struct block_shape){pages_of(g), loan->segments[g]};
+        read->segments[g] = calloc(1, sizeof *read->segments[g]);
+        read->batch.shapes[g] = (struct block_shape){pages_of(g), read->segments[g]};
     }
     for (uint32_t at = roll(CHAIN_KEYS); at < CHAIN_KEYS; at++)
-        loan->batch.blocks[loan->batch.count++] = (struct batch_block){key_at(chain, at), roll(2)};
-    world.open_loans++;
-    store_begin_remote_read(world.rig.store, loan);
+        read->batch.blocks[read->batch.count++] = (struct batch_block){key_at(chain, at), roll(2)};
+    world.open_remote_reads++;
+    store_begin_remote_read(world.rig.store, read);
 }
 
 static void begin_something(void)
@@ -284,7 +320,7 @@ static void begin_something(void)
     uint32_t choice = roll(4);
     struct key key = key_at(roll(CHAINS), roll(CHAIN_KEYS));
     if (choice == 0) {
-        ask_for_a_loan();
+        begin_remote_read();
     } else if (choice == 1) {
         store_hint_reclaimable(world.rig.store, &(struct block_name){&world.id, roll(2), key});
     } else if (choice == 2) {
@@ -295,6 +331,7 @@ static void begin_something(void)
     } else {
         struct rig_request *save =
             rig_request(store_save, world.member, key.high >> 32, (uint32_t)key.high - 1, 1);
+        save->request.deadline_ns = 0;
         if (rig_advance(&world.rig, save) != STEP_COPY) {
             rig_free(save);
             return;
@@ -322,24 +359,32 @@ static void check_directory(void)
 static void start_world(uint64_t seed)
 {
     world = (struct world){
-        .remote = {is_reachable, inquire, fetch, forget, changed, lent, settled},
-        .tier = {find, room_to_write, submit, read_clock},
+        .disk = {false, locate_on_disk, read_from_disk, source_mark_cancelled,
+                 source_measured_speed},
+        .cluster = {true, locate_at_peers, fetch, source_mark_cancelled, source_measured_speed,
+                    is_reachable, forget},
+        .holders = {{&world.disk}, {&world.cluster}, {&world.cluster}, {&world.cluster}},
+        .hooks = {changed, answered, released},
+        .tier = {find, room_to_write, write_block, read_clock},
         .random = seed,
     };
     rig_start(&world.rig, POOL_PAGES);
     store_destroy(world.rig.store);
-    world.rig.config.remote = &world.remote;
+    world.rig.config.sources[0] = &world.disk;
+    world.rig.config.sources[1] = &world.cluster;
+    world.rig.config.cluster = &world.hooks;
     world.rig.config.tier = &world.tier;
-    world.rig.store = store_create(&world.rig.config);
+    world.rig.store = store_open(&world.rig.config);
     world.member =
         rig_join(&world.rig, (struct rig_engine){"one", .groups = {{1, 0, 4096}, {1, 2, 8192}}});
     world.id = *store_view_member(world.member).instance.namespace_id;
 }
 
-START_TEST(hits_and_loans_are_exact_and_nothing_is_left_whatever_other_hosts_do)
+START_TEST(hits_and_remote_reads_are_exact_and_nothing_is_left_whatever_other_hosts_do)
 {
     start_world((uint64_t)_i);
-    for (unsigned step = 0; step < STEPS || world.debt_count > 0 || world.open_loans > 0; step++) {
+    for (unsigned step = 0; step < STEPS || world.debt_count > 0 || world.open_remote_reads > 0;
+         step++) {
         if (step < STEPS && roll(4) == 0)
             begin_something();
         else if (world.debt_count > 0)
@@ -354,7 +399,7 @@ START_TEST(hits_and_loans_are_exact_and_nothing_is_left_whatever_other_hosts_do)
     ck_assert(world.hits[HIT_PEER_RAM] && world.hits[HIT_PEER_SSD] && world.hits[HIT_SSD]);
     ck_assert(stats.lent_ram_blocks && stats.lent_ssd_blocks && stats.reclaim_hints);
     ck_assert_int_eq(world.open_queries, 0);
-    store_evict(world.rig.store, POOL_PAGES);
+    store_evict_some(world.rig.store, &(uint64_t){0});
     ck_assert_uint_eq(store_stats(world.rig.store).used_bytes, 0);
     store_leave(world.rig.store, world.member);
     ck_assert_uint_eq(store_stats(world.rig.store).namespaces, 0);
@@ -364,6 +409,6 @@ END_TEST
 
 void add_remote_tests(TCase *tests)
 {
-    tcase_add_loop_test(tests, hits_and_loans_are_exact_and_nothing_is_left_whatever_other_hosts_do,
-                        0, 40);
+    tcase_add_loop_test(
+        tests, hits_and_remote_reads_are_exact_and_nothing_is_left_whatever_other_hosts_do, 0, 40);
 }

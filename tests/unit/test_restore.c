@@ -15,7 +15,7 @@ static struct rig rig;
 static void restart(void)
 {
     store_destroy(rig.store);
-    rig.store = store_create(&rig.config);
+    rig.store = store_open(&rig.config);
     ck_assert_ptr_nonnull(rig.store);
 }
 

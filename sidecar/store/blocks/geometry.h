@@ -6,7 +6,8 @@
 #pragma once
 
 #include "shmipc/attach.h"
-#include "sidecar/store/ops/tier.h"
+#include "sidecar/store/blocks/key.h"
+#include "sidecar/store/blocks/transfer.h"
 
 struct group_geometry {
     uint32_t span;

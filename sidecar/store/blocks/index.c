@@ -9,6 +9,7 @@
 #define REMOVED UINT32_MAX /* in the old array, where entries cannot shift back */
 #define MOVES_PER_INSERT 16
 #define MOVES_PER_TIDY 8192
+#define UNMAPPED_PER_TIDY (2 * MIB)
 #define ENTRY_LOOKAHEAD 24
 #define BLOCK_LOOKAHEAD 12
 
@@ -74,12 +75,6 @@ bool index_init(struct index *index, const struct table *table, struct key seed,
     return array_create(&index->current, bits);
 }
 
-void index_free(struct index *index)
-{
-    array_free(&index->current);
-    array_free(&index->old);
-}
-
 uint32_t index_find(const struct index *index, uint16_t kind, struct key key)
 {
     const struct index_entry *entry = array_find(index, &index->current, 0, kind, key);
@@ -106,6 +101,22 @@ uint32_t index_find_in_sequence(const struct index *index, uint16_t kind, const 
     return index_find(index, kind, *key);
 }
 
+static bool unmap_some(struct index *index, size_t most_bytes)
+{
+    size_t bytes = MIN(index->spent_bytes, most_bytes);
+    index->spent_bytes -= bytes;
+    if (bytes > 0)
+        munmap(index->spent + index->spent_bytes, bytes);
+    return index->spent_bytes > 0;
+}
+
+void index_free(struct index *index)
+{
+    array_free(&index->current);
+    array_free(&index->old);
+    unmap_some(index, SIZE_MAX);
+}
+
 static bool move_some(struct index *index, uint32_t count)
 {
     if (!index->old.entries)
@@ -115,14 +126,18 @@ static bool move_some(struct index *index, uint32_t count)
         if (entry.block && entry.block != REMOVED)
             array_put(&index->current, entry);
     }
-    if (index->moved > index->old.mask)
-        array_free(&index->old);
+    if (index->moved > index->old.mask) {
+        unmap_some(index, SIZE_MAX);
+        index->spent = (char *)index->old.entries;
+        index->spent_bytes = array_bytes(&index->old);
+        index->old.entries = NULL;
+    }
     return index->old.entries != NULL;
 }
 
 bool index_tidy(struct index *index)
 {
-    return move_some(index, MOVES_PER_TIDY);
+    return move_some(index, MOVES_PER_TIDY) || unmap_some(index, UNMAPPED_PER_TIDY);
 }
 
 bool index_insert(struct index *index, uint32_t id)
@@ -157,15 +172,21 @@ static void close_hole(struct index_array *array, uint32_t hole)
     array->entries[hole] = (struct index_entry){0};
 }
 
-void index_remove(struct index *index, uint32_t id)
+bool index_remove(struct index *index, uint32_t id)
 {
     const struct block *block = table_block(index->table, id);
     struct index_entry *entry = array_find(index, &index->current, 0, block->kind, block->key);
-    if (entry)
-        close_hole(&index->current, (uint32_t)(entry - index->current.entries));
-    else if ((entry = array_find(index, &index->old, index->moved, block->kind, block->key)))
+    bool is_old = !entry && index->old.entries;
+    if (is_old)
+        entry = array_find(index, &index->old, index->moved, block->kind, block->key);
+    if (!entry || entry->block != id)
+        return false;
+    if (is_old)
         entry->block = REMOVED;
+    else
+        close_hole(&index->current, (uint32_t)(entry - index->current.entries));
     index->count--;
+    return true;
 }
 
 uint64_t index_bytes(const struct index *index)

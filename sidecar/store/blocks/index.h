@@ -25,6 +25,8 @@ struct index {
     struct index_array old; /* while doubling; its entries below `moved` are stale */
     uint64_t moved;
     uint32_t count;
+    char *spent; /* what is left to unmap of an old array */
+    size_t spent_bytes;
 };
 
 bool index_init(struct index *index, const struct table *table, struct key seed,
@@ -42,7 +44,9 @@ uint32_t index_find_in_sequence(const struct index *index, uint16_t kind, const 
 
 /* False if memory ran out. */
 bool index_insert(struct index *index, uint32_t id);
-void index_remove(struct index *index, uint32_t id);
+
+/* False if the index has another block under that key, or none. */
+bool index_remove(struct index *index, uint32_t id);
 
 /* Carries on a doubling. True while there is more to do. */
 bool index_tidy(struct index *index);

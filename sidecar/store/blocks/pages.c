@@ -3,10 +3,11 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
+#include "base/invariant.h"
 #include "base/mapping.h"
 
 #define CLASS_COUNT 128
-#define FIRST_BUCKET_BITS 10
+#define PAGES_PER_BUCKET 8 /* free runs do not touch, so a bucket has four at most */
 #define FIT_TRIES 8
 
 enum edge {
@@ -30,10 +31,9 @@ struct zone {
 struct pages {
     struct run *runs;
     size_t runs_bytes;
-    uint32_t runs_made, runs_live, spare;
+    uint32_t runs_made, spare;
     uint32_t (*buckets)[2]; /* find the run that starts, or ends, at a page */
-    unsigned bucket_bits;
-    uint32_t free_pages, long_pages;
+    uint32_t page_count, free_pages, long_pages;
     uint32_t zone_count;
     struct zone zones[MAX_ZONES];
 };
@@ -71,7 +71,7 @@ static uint32_t edge_of(const struct run *run, enum edge edge)
 
 static uint32_t *bucket_of(struct pages *pages, uint32_t page, enum edge edge)
 {
-    return &pages->buckets[mix64(page) >> (64 - pages->bucket_bits)][edge];
+    return &pages->buckets[page / PAGES_PER_BUCKET][edge];
 }
 
 /* The link that names the run with this edge at `page`. It holds 0 if there is none. */
@@ -92,25 +92,8 @@ static void hash_run(struct pages *pages, uint32_t id)
     }
 }
 
-/* Without the memory the chains only get longer, so freeing pages can never fail. */
-static void grow_buckets(struct pages *pages)
-{
-    uint32_t(*buckets)[2] = calloc((size_t)2 << pages->bucket_bits, sizeof *buckets);
-    if (!buckets)
-        return;
-    free(pages->buckets);
-    pages->buckets = buckets;
-    pages->bucket_bits++;
-    for (uint32_t id = 1; id <= pages->runs_made; id++) {
-        if (pages->runs[id].extent.count)
-            hash_run(pages, id);
-    }
-}
-
 static void add_run(struct pages *pages, struct extent extent)
 {
-    if (pages->runs_live++ >> pages->bucket_bits)
-        grow_buckets(pages);
     uint32_t id = pages->spare ? pages->spare : ++pages->runs_made;
     pages->spare = pages->runs[id].next;
 
@@ -145,7 +128,6 @@ static struct extent remove_run(struct pages *pages, uint32_t id)
 
     *run = (struct run){.next = pages->spare};
     pages->spare = id;
-    pages->runs_live--;
     return extent;
 }
 
@@ -155,8 +137,8 @@ struct pages *pages_create(uint32_t page_count, uint32_t zone_count)
     if (!pages)
         return NULL;
     pages->zone_count = zone_count;
-    pages->bucket_bits = FIRST_BUCKET_BITS;
-    pages->buckets = calloc(1U << FIRST_BUCKET_BITS, sizeof *pages->buckets);
+    pages->page_count = page_count;
+    pages->buckets = calloc(page_count / PAGES_PER_BUCKET + 1, sizeof *pages->buckets);
     /* Free runs of one slab never touch, so at most every second page starts one. */
     pages->runs_bytes = (page_count / 2 + (size_t)2) * sizeof(struct run);
     pages->runs = mapping_reserve(pages->runs_bytes);
@@ -179,6 +161,11 @@ void pages_destroy(struct pages *pages)
 void pages_give(struct pages *pages, struct extent extent)
 {
     uint32_t end = extent.page + extent.count;
+    INVARIANT(extent.count > 0 && end > extent.page && end <= pages->page_count,
+              "pages outside the pool were freed");
+    INVARIANT(extent.count <= pages->page_count - pages->free_pages &&
+                  !*find_link(pages, extent.page, EDGE_START) && !*find_link(pages, end, EDGE_END),
+              "pages were freed twice");
     uint32_t before = extent.page % SLAB_PAGES ? *find_link(pages, extent.page, EDGE_END) : 0;
     uint32_t after = end % SLAB_PAGES ? *find_link(pages, end, EDGE_START) : 0;
     uint32_t start = before ? remove_run(pages, before).page : extent.page;

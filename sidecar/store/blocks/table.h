@@ -23,27 +23,28 @@
 
 enum block_state {
     BLOCK_FREE,
-    BLOCK_FILLING,   /* in the index, but a miss */
+    BLOCK_FILLING,   /* being saved or read, and so a miss */
     BLOCK_PUBLISHED, /* immutable */
     BLOCK_DROPPED,   /* out of the index; its pages go with its pins, its slot with its children */
     BLOCK_EXTENTS,   /* the slot is a struct extent_slot */
-    BLOCK_STAGED,    /* pages that a loan reads from the tier; in no index and no list */
+    BLOCK_BUFFER,    /* pages into which the SSD is read for a peer; in no index and no list */
 };
 
 enum block_flag {
-    BLOCK_LISTED = 1,      /* in the recency list */
-    BLOCK_QUEUED = 2,      /* to be written to the tier, unless it is there */
-    BLOCK_ONLY_IN_RAM = 4, /* saved, and not yet given to the tier */
-    BLOCK_FROM_TIER = 8,   /* being read, or read and not yet counted as a hit */
+    BLOCK_LISTED = 1,      /* in a recency list */
+    BLOCK_QUEUED = 2,      /* to be written to the SSD, unless it is there */
+    BLOCK_ONLY_IN_RAM = 4, /* saved, and not yet given to the SSD */
+    BLOCK_FROM_SOURCE = 8, /* being read, or read and not yet counted as a hit */
     BLOCK_RECLAIMABLE = 16,
-    BLOCK_FROM_PEER = 32, /* so it is never written to the tier */
+    BLOCK_FROM_PEER = 32, /* so it is never written to the SSD */
     BLOCK_FROM_PEER_SSD = 64,
+    BLOCK_PROMOTED = 128, /* it was reclaimable, and is used too often to be so again */
 };
 
-enum staging {
-    STAGING_READ,
-    STAGING_GOOD,
-    STAGING_FAILED,
+enum buffer_state {
+    BUFFER_READING,
+    BUFFER_FILLED,
+    BUFFER_FAILED,
 };
 
 /* Slot numbers name blocks. Slot 0 is no block. */
@@ -54,8 +55,8 @@ struct block {
     uint32_t more; /* the slot that lists further extents; in a free slot, the next free one */
     struct key key;
     struct extent first;
-    uint64_t used_at : 56; /* the store's count of requests at the last use */
-    uint64_t traits : 6;   /* no wider: it is read from the file, and every value must be sound */
+    uint64_t used_at : 56;    /* the policy's count of requests at the last use */
+    uint64_t reuse_class : 6; /* no wider: it is read from the file, so any value must be sound */
     uint64_t unused : 2;
     uint32_t parent; /* the block before it in its prefix */
     /* The rest has meaning only to the process that wrote it. */
@@ -64,8 +65,8 @@ struct block {
     uint32_t colder, hotter;
     union {
         uint32_t fill;          /* while it is filling */
-        uint32_t spill_checked; /* then: the tier's clock when its copy there was last seen to */
-        enum staging staging;   /* of a staged one */
+        uint32_t write_checked; /* then: the SSD's clock when its copy there was last seen to */
+        enum buffer_state buffer;
     };
 };
 

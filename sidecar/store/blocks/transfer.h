@@ -18,6 +18,24 @@ struct extent {
     uint32_t count;
 };
 
+#define LISTED_SEGMENT_RUNS 240
+
+/* The sizes of a block's segments, shard after shard. Stored as it lies, so it has no gaps. */
+struct segment_list {
+    uint64_t digest; /* of all the sizes, for when they do not fit the list */
+    uint32_t segment_count;
+    uint32_t run_count;
+    struct {
+        uint64_t bytes;
+        uint64_t count;
+    } runs[LISTED_SEGMENT_RUNS];
+};
+
+struct block_shape {
+    uint32_t pages;
+    const struct segment_list *segments;
+};
+
 /* One shard's part of a stored block: its segments lie end to end from `offset`. */
 struct stored_shape {
     uint64_t offset;
@@ -39,3 +57,5 @@ struct transfer {
     uint32_t block_count, block_capacity;
     uint32_t extent_count, extent_capacity;
 };
+
+void transfer_free(struct transfer *transfer);

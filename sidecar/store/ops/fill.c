@@ -1,11 +1,12 @@
-/* Blocks of several shards: which have come, which are claimed, and when the wait ends. */
+#include "sidecar/store/ops/fill.h"
+
 #include <sys/mman.h>
 
 #include "base/clock.h"
 #include "base/mapping.h"
-#include "sidecar/store/ops/state.h"
+#include "sidecar/store/ops/lifecycle.h"
 
-#define EXPIRIES_PER_TICK 1024
+#define EXPIRIES_PER_TICK 256
 
 /* A block that is filling has at least one page. */
 static size_t fills_bytes(const struct store *store)
@@ -48,7 +49,7 @@ void fill_begin(struct store *store, uint32_t id)
         fill = &store->fills[++store->fills_made];
     *fill = (struct fill){.block = id};
     start_lifetime(store, fill);
-    block_at(store, id)->fill = (uint32_t)(fill - store->fills);
+    block_at(&store->blocks, id)->fill = (uint32_t)(fill - store->fills);
 }
 
 void fill_end(struct store *store, struct block *block)
@@ -63,7 +64,7 @@ void fill_end(struct store *store, struct block *block)
 
 enum shard_state fill_shard_state(const struct store *store, uint32_t id, uint32_t shard)
 {
-    const struct block *block = block_at(store, id);
+    const struct block *block = block_at(&store->blocks, id);
     if (block_state(block) != BLOCK_FILLING)
         return block_state(block) == BLOCK_PUBLISHED ? SHARD_HELD : SHARD_ABSENT;
     if (!block->fill)
@@ -76,8 +77,8 @@ enum shard_state fill_shard_state(const struct store *store, uint32_t id, uint32
 
 bool fill_claim(struct store *store, uint32_t id, uint32_t shard)
 {
-    uint32_t fill = block_at(store, id)->fill;
-    if (block_state(block_at(store, id)) != BLOCK_FILLING || !fill ||
+    uint32_t fill = block_at(&store->blocks, id)->fill;
+    if (block_state(block_at(&store->blocks, id)) != BLOCK_FILLING || !fill ||
         store->fills[fill].claimed >> shard & 1)
         return false;
     store->fills[fill].claimed |= UINT64_C(1) << shard;
@@ -86,7 +87,7 @@ bool fill_claim(struct store *store, uint32_t id, uint32_t shard)
 
 void fill_finish(struct store *store, uint32_t id, uint32_t shard, bool copied)
 {
-    struct block *block = block_at(store, id);
+    struct block *block = block_at(&store->blocks, id);
     if (block_state(block) != BLOCK_FILLING)
         return; /* dropped while the copy ran */
     bool whole = copied;
@@ -97,7 +98,7 @@ void fill_finish(struct store *store, uint32_t id, uint32_t shard, bool copied)
             fill->filled |= UINT64_C(1) << shard;
         else
             fill->claimed &= ~(UINT64_C(1) << shard);
-        whole = fill->filled == geometry_all_shards(space_of(store, block)->geometry);
+        whole = fill->filled == geometry_all_shards(space_of(&store->blocks, block)->geometry);
         empty = fill->claimed == 0;
         renew(store, fill);
         store->changes++;
@@ -116,7 +117,7 @@ int64_t fills_expire(struct store *store)
             renew(store, fill);
         } else {
             store->stats.expired_blocks++;
-            block_dismiss(store, fill->block, FATE_EXPIRED);
+            block_dismiss(store, fill->block, LOSS_EXPIRED);
         }
         fill = TAILQ_FIRST(&store->fills_by_age);
     }

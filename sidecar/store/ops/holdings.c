@@ -1,9 +1,10 @@
 /* What the directory is told of this host's blocks, and the hint that it gives back. */
-#include "sidecar/store/ops/state.h"
+#include "sidecar/store/ops/lifecycle.h"
 
 static uint32_t find(const struct store *store, const struct block_name *name)
 {
-    return block_find_published(store, space_find(store, name->id), name->group, name->key);
+    return block_find_published(&store->blocks, space_find(&store->blocks, name->id), name->group,
+                                name->key);
 }
 
 uint8_t store_tiers_of(const struct store *store, const struct block_name *name)
@@ -17,19 +18,16 @@ uint8_t store_tiers_of(const struct store *store, const struct block_name *name)
 void store_hint_reclaimable(struct store *store, const struct block_name *name)
 {
     uint32_t id = find(store, name);
-    if (!id || lru_is_reclaimable(block_at(store, id)))
-        return;
-    lru_make_reclaimable(lru_of(store, block_at(store, id)), id);
-    store->stats.reclaim_hints++;
+    store->stats.reclaim_hints += id && policy_hint_reclaimable(store->policy, id);
 }
 
 bool store_announce(struct store *store, bool from_start)
 {
     struct tier *tier = store->config.tier;
     if (from_start)
-        store->announce_from = store->table.memory.image->slots_made - 1;
+        store->announce_from = blocks_slot_count(&store->blocks) - 1;
     for (uint32_t i = 0; i < ANNOUNCED_PER_STEP && store->announce_from > 0; i++) {
-        const struct block *block = block_at(store, store->announce_from--);
+        const struct block *block = block_at(&store->blocks, store->announce_from--);
         if (block_state(block) == BLOCK_PUBLISHED)
             block_announce(store, block);
     }

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "base/text.h"
-#include "sidecar/store/ops/state.h"
+#include "sidecar/store/ops/lease.h"
 
 static struct instance *find_or_create(struct store *store, uint32_t tenant, const char *name)
 {
@@ -17,7 +17,7 @@ static struct instance *find_or_create(struct store *store, uint32_t tenant, con
         free(instance);
         return NULL;
     }
-    instance->tenant = &store->tenants[tenant];
+    instance->tenant = &store->blocks.tenants[tenant];
     instance->tenant_number = tenant;
     text_copy(instance->name, sizeof instance->name, name);
     LIST_INSERT_HEAD(&store->instances, instance, link);
@@ -29,8 +29,10 @@ static void free_if_empty(struct store *store, struct instance *instance)
 {
     if (instance->members)
         return;
+    if (instance->space && instance->space->is_retired && instance->space->instances == 1)
+        sweep_request(store, instance->space);
     if (instance->space)
-        space_leave(store, instance->space);
+        space_leave(&store->blocks, instance->space);
     geometry_destroy(instance->draft);
     LIST_REMOVE(instance, link);
     store->stats.instances--;
@@ -42,16 +44,41 @@ static struct geometry *geometry_of(const struct instance *instance)
     return instance->space ? instance->space->geometry : instance->draft;
 }
 
+/* Without a free position, an idle namespace goes. */
+static int make_room_for_space(struct store *store, const struct tenant *tenant,
+                               struct error *error)
+{
+    if (space_can_be_added(&store->blocks, tenant))
+        return 0;
+    struct space *idle = space_to_displace(&store->blocks, tenant);
+    if (!idle)
+        return FAIL(error, EUSERS, "all %u namespaces are in use; stop an engine first",
+                    spaces_per_tenant(&store->blocks));
+    if (!idle->is_dropping)
+        drop_begin(store, idle, true);
+    if (!space_can_be_added(&store->blocks, tenant))
+        return FAIL(error, EAGAIN, "an idle namespace has yet to make room for this one");
+    return 0;
+}
+
 static int seal_if_complete(struct store *store, struct instance *instance, struct error *error)
 {
     if (instance->space || !geometry_is_complete(instance->draft))
         return 0;
     struct namespace_id id;
     geometry_seal(instance->draft, instance->tenant->name, &id);
-    instance->space = space_enter(store, instance->tenant, &id, instance->draft);
+    struct space *known = space_find(&store->blocks, &id);
+    int code = known ? 0 : make_room_for_space(store, instance->tenant, error);
+    if (code != 0)
+        return code;
+    if (known && !known->geometry)
+        policy_note_writable(store->policy);
+    if (known && known->is_retired && !known->instances)
+        sweep_request(store, known);
+    instance->space = space_enter(&store->blocks, instance->tenant, &id, instance->draft);
     if (!instance->space)
-        return FAIL(error, EUSERS, "all %u namespaces are in use; stop an engine first",
-                    spaces_per_tenant(store));
+        return FAIL_MEMORY(error);
+    instance->space->is_retired = false;
     instance->draft = NULL;
     return 0;
 }
@@ -88,10 +115,18 @@ int store_join(struct store *store, uint32_t tenant, const struct attach_spec *s
     return 0;
 }
 
+void store_retire(struct store *store, struct member *member)
+{
+    (void)store;
+    if (member->instance->space)
+        member->instance->space->is_retired = true;
+}
+
 void store_leave(struct store *store, struct member *member)
 {
+    int budget = 2 * TICK_BUDGET;
     while (!LIST_EMPTY(&member->leases))
-        lease_release(store, LIST_FIRST(&member->leases));
+        lease_release(store, LIST_FIRST(&member->leases), &budget);
     member->instance->members--;
     free_if_empty(store, member->instance);
     free(member);

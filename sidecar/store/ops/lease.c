@@ -1,11 +1,12 @@
-/* Leases: the pins of a hit, from its lookup until its release or expiry and its last load. */
+#include "sidecar/store/ops/lease.h"
+
 #include <stdlib.h>
 
 #include "base/clock.h"
-#include "sidecar/store/ops/state.h"
+#include "sidecar/store/ops/lifecycle.h"
 
 #define UNPINS_PER_STEP 4096
-#define EXPIRIES_PER_TICK 64
+#define RELEASE_COST 16
 
 struct lease *lease_create(struct member *member, uint32_t key_count)
 {
@@ -24,6 +25,7 @@ struct lease *lease_create(struct member *member, uint32_t key_count)
     *lease = (struct lease){
         .key_count = key_count,
         .capacity = (uint32_t)capacity,
+        .drops = member->instance->space->drops,
         .group_count = geometry->group_count,
     };
     uint32_t *blocks = (uint32_t *)&lease->groups[lease->group_count];
@@ -63,13 +65,12 @@ static struct lease *find(const struct store *store, uint64_t number)
 }
 
 /* True once no pin is left. */
-static bool unpin_some(struct store *store, struct lease *lease)
+static bool unpin_some(struct store *store, struct lease *lease, int *budget)
 {
-    uint32_t budget = UNPINS_PER_STEP;
     for (; lease->group_count > 0; lease->group_count--) {
         struct lease_group *group = &lease->groups[lease->group_count - 1];
-        for (; group->first < group->end; group->first++, budget--) {
-            if (budget == 0)
+        for (; group->first < group->end; group->first++, --*budget) {
+            if (*budget <= 0)
                 return false;
             block_unpin(store, group->blocks[group->first]);
         }
@@ -77,17 +78,17 @@ static bool unpin_some(struct store *store, struct lease *lease)
     return true;
 }
 
-static void free_if_unused(struct store *store, struct lease *lease)
+static void free_if_unused(struct store *store, struct lease *lease, int *budget)
 {
     if (lease->owner || lease->loads)
         return;
-    if (unpin_some(store, lease))
+    if (unpin_some(store, lease, budget))
         free(lease);
     else
         TAILQ_INSERT_TAIL(&store->unpinning, lease, by_age);
 }
 
-void lease_release(struct store *store, struct lease *lease)
+void lease_release(struct store *store, struct lease *lease, int *budget)
 {
     LIST_REMOVE(lease, by_number);
     LIST_REMOVE(lease, by_owner);
@@ -96,17 +97,18 @@ void lease_release(struct store *store, struct lease *lease)
     lease->owner->leased_blocks -= lease->capacity;
     lease->owner = NULL;
     store->stats.leases--;
-    free_if_unused(store, lease);
+    *budget -= RELEASE_COST;
+    free_if_unused(store, lease, budget);
 }
 
 void store_release(struct store *store, struct member *member, uint64_t number)
 {
     struct lease *lease = find(store, number);
     if (lease && lease->owner == member)
-        lease_release(store, lease);
+        lease_release(store, lease, &(int){UNPINS_PER_STEP});
 }
 
-struct lease *lease_borrow(struct store *store, const struct member *member, uint64_t number)
+struct lease *lease_begin_load(struct store *store, const struct member *member, uint64_t number)
 {
     struct lease *lease = find(store, number);
     if (!lease || lease->owner->instance != member->instance)
@@ -117,28 +119,28 @@ struct lease *lease_borrow(struct store *store, const struct member *member, uin
     return lease;
 }
 
-void lease_return(struct store *store, struct lease *lease)
+void lease_end_load(struct store *store, struct lease *lease)
 {
     lease->loads--;
-    free_if_unused(store, lease);
+    free_if_unused(store, lease, &(int){UNPINS_PER_STEP});
 }
 
 int64_t leases_expire(struct store *store)
 {
+    int budget = UNPINS_PER_STEP;
     struct lease *lease = TAILQ_FIRST(&store->leases_by_age);
-    for (unsigned i = 0; lease && lease->expires_ns <= store->now_ns && i < EXPIRIES_PER_TICK;
-         i++) {
-        struct lease *next = TAILQ_NEXT(lease, by_age);
+    for (struct lease *next; lease && lease->expires_ns <= store->now_ns && budget > 0;
+         lease = next) {
+        next = TAILQ_NEXT(lease, by_age);
         store->stats.expired_leases++;
-        lease_release(store, lease);
-        lease = next;
+        lease_release(store, lease, &budget);
     }
-    struct lease *ending = TAILQ_FIRST(&store->unpinning);
-    if (!ending)
-        return lease ? lease->expires_ns : NEVER;
-    if (unpin_some(store, ending)) {
+    for (struct lease *ending = TAILQ_FIRST(&store->unpinning), *next; ending; ending = next) {
+        next = TAILQ_NEXT(ending, by_age);
+        if (!unpin_some(store, ending, &budget))
+            return store->now_ns;
         TAILQ_REMOVE(&store->unpinning, ending, by_age);
         free(ending);
     }
-    return store->now_ns;
+    return lease ? lease->expires_ns : NEVER;
 }

@@ -1,5 +1,5 @@
-/* A load borrows a lease, so its blocks stay pinned whatever becomes of the lease's owner. */
-#include "sidecar/store/ops/state.h"
+/* A load holds its lease, so its blocks stay pinned whatever becomes of the lease's owner. */
+#include "sidecar/store/ops/lease.h"
 
 enum phase {
     PHASE_BEGIN,
@@ -10,7 +10,7 @@ enum phase {
 static enum outcome begin(struct store *store, struct request *request)
 {
     store->stats.loads++;
-    struct lease *lease = lease_borrow(store, request->member, request->lease);
+    struct lease *lease = lease_begin_load(store, request->member, request->lease);
     request->state.lease = lease;
     if (!lease)
         return OUTCOME_UNKNOWN_LEASE;
@@ -26,6 +26,7 @@ static enum outcome gather_group(struct store *store, struct request *request, u
 {
     const struct group_geometry *geometry = &request_space(request)->geometry->groups[g];
     const struct lease_group *leased = &request->state.lease->groups[g];
+    uint16_t kind = space_kind(request_space(request), g);
     uint32_t passed_over = request->first_key / geometry->span;
     uint32_t end = start + request->key_count / geometry->span;
     for (; *budget > 0 && request->state.position < end; request->state.position++, --*budget) {
@@ -37,9 +38,10 @@ static enum outcome gather_group(struct store *store, struct request *request, u
             continue;
         if (at < leased->first || at >= leased->end)
             return OUTCOME_OUTSIDE_LEASE;
-        if (block_state(block_at(store, leased->blocks[at])) != BLOCK_PUBLISHED)
-            return OUTCOME_DROPPED;
-        if (!block_add_to_transfer(store, leased->blocks[at], copy, &request->transfer))
+        const struct block *block = block_at(&store->blocks, leased->blocks[at]);
+        INVARIANT(block->pins > 0 && block_is_published(block) && block->kind == kind,
+                  "a leased block is not pinned, not whole, or of another namespace");
+        if (!block_add_to_transfer(&store->blocks, leased->blocks[at], copy, &request->transfer))
             return OUTCOME_NO_MEMORY;
     }
     return OUTCOME_DONE;
@@ -49,6 +51,8 @@ static bool gather(struct store *store, struct request *request, int *budget)
 {
     const struct geometry *geometry = request_space(request)->geometry;
     uint32_t start = 0;
+    if (request->state.lease->drops != request_space(request)->drops)
+        request->outcome = OUTCOME_DROPPED;
     for (uint32_t g = 0; g < geometry->group_count && request->outcome == OUTCOME_DONE; g++) {
         request->outcome = gather_group(store, request, g, start, budget);
         start += request->key_count / geometry->groups[g].span;
@@ -79,6 +83,6 @@ enum step store_load(struct store *store, struct request *request, int *budget)
     }
     transfer_free(&request->transfer);
     if (request->state.lease)
-        lease_return(store, request->state.lease);
+        lease_end_load(store, request->state.lease);
     return STEP_DONE;
 }

@@ -1,5 +1,5 @@
 /* Finding what ended a lookup's hit, for `ipcctl why`. */
-#include "sidecar/store/ops/state.h"
+#include "sidecar/store/ops/fill.h"
 
 /* A group with a window is stored only here and there, so the block that it lacks may lie ahead. */
 #define WINDOW_BLOCKS_SEARCHED 16
@@ -18,27 +18,24 @@ static enum miss_cause cause_of_block(const struct store *store, struct instance
                                       uint32_t group, struct key key)
 {
     static const enum miss_cause causes[] = {
-        [FATE_EVICTED] = MISS_EVICTED,
-        [FATE_EXPIRED] = MISS_SHARD,
-        [FATE_NO_ROOM] = MISS_NO_ROOM,
-        [FATE_DROPPED] = MISS_DROPPED,
+        [LOSS_EVICTED] = MISS_EVICTED,     [LOSS_EXPIRED] = MISS_SHARD,
+        [LOSS_NO_ROOM] = MISS_NO_ROOM,     [LOSS_DROPPED] = MISS_DROPPED,
+        [LOSS_UNKNOWN] = MISS_NEVER_SAVED,
     };
     const struct space *space = instance->space;
     struct tier *tier = store->config.tier;
     struct tier_copy copy;
-    uint32_t id = index_find(&store->index, space_kind(space, group), key);
-    if (id && block_state(block_at(store, id)) == BLOCK_FILLING)
-        return cause_in_index(store, instance, block_at(store, id));
+    uint32_t id = index_find(&store->blocks.index, space_kind(space, group), key);
+    if (id && block_state(block_at(&store->blocks, id)) == BLOCK_FILLING)
+        return cause_in_index(store, instance, block_at(&store->blocks, id));
     if (id)
         return MISS_CAUSES;
     if (tier && tier->find(tier, &(struct block_name){&space->record->id, group, key}, &copy))
-        return copy.readable ? MISS_CAUSES : MISS_READ_FAILED;
-    const struct memory *memory =
-        history_find(&space->share->history, space_hash(store, space, group, key));
-    return memory ? causes[memory->fate] : MISS_NEVER_SAVED;
+        return copy.holder ? MISS_CAUSES : MISS_READ_FAILED;
+    return causes[policy_recall(store->policy, space, group, key)];
 }
 
-/* Looks at the blocks that a hit one step longer would need. The first known fate counts. */
+/* Looks at the blocks that a hit one step longer would need. The first known cause counts. */
 static enum miss_cause diagnose(const struct store *store, const struct request *request)
 {
     struct instance *instance = request->member->instance;
@@ -76,7 +73,8 @@ void miss_note(struct store *store, const struct request *request, enum miss_cau
     enum miss_cause cause = !instance->space       ? MISS_SHARD
                             : known == MISS_CAUSES ? diagnose(store, request)
                                                    : known;
-    struct miss_counts *counts[] = {&instance->misses.counts, &instance->tenant->misses};
+    struct miss_counts *counts[] = {&instance->misses.counts,
+                                    &store->tenant_misses[instance->tenant_number]};
     for (size_t i = 0; i < COUNT_OF(counts); i++) {
         counts[i]->lookups[cause]++;
         counts[i]->keys[cause] += keys;

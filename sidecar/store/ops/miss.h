@@ -1,7 +1,7 @@
 /* Why lookups fell short. Each lookup is put down to whatever ended its hit. */
 #pragma once
 
-#include "sidecar/store/blocks/key.h"
+#include "sidecar/store/blocks/blocks.h"
 
 #define REMEMBERED_MISSES 16
 

@@ -1,240 +1,256 @@
 /*
- * Lending blocks to peers. What is only on the SSD is staged into pages that belong to the loan and
- * to no index, and that are free again when it ends. So however much peers read, they displace no
- * more than a fixed part of the common share, at its cold end. Loans wait for that part in turn,
- * and hold nothing meanwhile.
+ * Peers reading this host's blocks. What is only on the SSD is read into buffers, which are in no
+ * index and are free again when the remote read ends. So however much peers read, they displace no
+ * more than a fixed part of the common share, at its cold end. Remote reads wait for that part in
+ * turn, and hold nothing meanwhile. At the disks they take turns with the tenants, as one more.
  */
 #include "base/clock.h"
-#include "sidecar/store/ops/state.h"
+#include "sidecar/store/ops/lifecycle.h"
 
-#define MAX_STAGED_BYTES (256 * MIB)
-#define STAGED_POOL_DIVISOR 8
+#define MAX_BUFFER_BYTES (256 * MIB)
+#define BUFFER_POOL_DIVISOR 8
+#define READ_COST 12
 
-uint64_t store_staging_bytes(const struct store *store)
+uint64_t store_remote_buffer_bytes(const struct store *store)
 {
-    return MIN(store->shares[COMMON_SHARE].page_limit * PAGE_BYTES / STAGED_POOL_DIVISOR,
-               MAX_STAGED_BYTES);
+    return MIN(store->blocks.shares[COMMON_SHARE].page_limit * PAGE_BYTES / BUFFER_POOL_DIVISOR,
+               MAX_BUFFER_BYTES);
 }
 
-static struct block_name name_at(const struct read_batch *batch, uint32_t i)
-{
-    return (struct block_name){&batch->id, batch->blocks[i].group, batch->blocks[i].key};
-}
+/* ---- Finding ---- */
 
 /* This host need have no engine of that namespace. If it has one, its own word on sizes counts. */
-static void correct_shapes(const struct space *space, struct remote_read *loan)
+static void correct_shapes(const struct space *space, struct remote_read *read)
 {
     for (uint32_t g = 0; space && space->geometry && g < space->geometry->group_count; g++) {
-        if (loan->segments[g]) {
-            *loan->segments[g] = space->geometry->groups[g].segments;
-            loan->batch.shapes[g].pages = space->geometry->groups[g].pages;
+        if (read->segments[g]) {
+            *read->segments[g] = space->geometry->groups[g].segments;
+            read->batch.shapes[g].pages = space->geometry->groups[g].pages;
         }
     }
 }
 
-static bool find_on_ssd(const struct store *store, const struct remote_read *loan, uint32_t i,
-                        struct tier_copy *copy)
+static struct holder *find_on_ssd(const struct remote_read *read, uint32_t i)
 {
-    struct block_name name = name_at(&loan->batch, i);
-    return loan->tiers & ON_SSD && tier_find_readable(store, &name, copy) &&
-           copy->pages == loan->batch.shapes[name.group].pages;
+    struct tier *tier = read->store->config.tier;
+    const struct batch_block *wanted = &read->batch.blocks[i];
+    struct block_name name = {&read->batch.id, wanted->group, wanted->key};
+    struct tier_copy copy;
+    bool is_there = read->tiers & ON_SSD && tier && tier->find(tier, &name, &copy) &&
+                    copy.pages == read->batch.shapes[name.group].pages;
+    return is_there ? copy.holder : NULL;
 }
 
-/* Notes the leading blocks that are here, and pins none. Returns the bytes that need staging. */
-static uint64_t survey(const struct store *store, struct remote_read *loan, bool may_read)
+/* Notes the leading blocks that are here and the buffers that they need, and pins none. */
+static void survey(struct remote_read *read, bool may_read)
 {
-    struct read_batch *batch = &loan->batch;
-    const struct space *space = space_find(store, &batch->id);
-    uint64_t staged_pages = 0;
-    struct tier_copy copy;
-    correct_shapes(space, loan);
-    loan->found = 0;
+    const struct blocks *blocks = &read->store->blocks;
+    struct read_batch *batch = &read->batch;
+    const struct space *space = space_find(blocks, &batch->id);
+    correct_shapes(space, read);
+    read->found = 0;
+    read->buffer_bytes = 0;
     for (uint32_t i = 0; i < batch->count; i++) {
         struct batch_block *wanted = &batch->blocks[i];
         uint32_t pages = batch->shapes[wanted->group].pages;
-        uint32_t id = block_find_published(store, space, wanted->group, wanted->key);
-        wanted->lacking =
-            id ? block_pages(store, id) != pages : !find_on_ssd(store, loan, i, &copy);
-        if (wanted->lacking || loan->found < i || (!id && !may_read))
+        uint32_t id = block_find_published(blocks, space, wanted->group, wanted->key);
+        wanted->lacking = id ? block_pages(blocks, id) != pages : !find_on_ssd(read, i);
+        if (wanted->lacking || read->found < i || (!id && !may_read))
             continue;
-        loan->slots[loan->found++] = id;
+        read->slots[read->found++] = id;
         wanted->tier = id ? IN_RAM : ON_SSD;
-        staged_pages += id ? 0 : pages;
+        read->buffer_bytes += id ? 0 : pages * PAGE_BYTES;
     }
-    return staged_pages * PAGE_BYTES;
 }
 
-static void unstage(struct store *store, uint32_t id)
+/* ---- Buffers ---- */
+
+static void free_buffer(struct store *store, uint32_t id)
 {
-    store->stats.staged_bytes -= block_pages(store, id) * PAGE_BYTES;
-    block_free(store, &store->shares[COMMON_SHARE], id);
-    store->loans.due_ns = 0;
+    struct share *share = &store->blocks.shares[COMMON_SHARE];
+    share->pinned_pages -= block_pages(&store->blocks, id);
+    block_free(&store->blocks, share, id);
 }
 
-static uint32_t stage(struct store *store, const struct remote_read *loan, uint32_t i)
+static bool read_into_buffer(struct remote_read *read, struct holder *holder)
 {
-    struct block_name name = name_at(&loan->batch, i);
-    struct block_shape shape = loan->batch.shapes[name.group];
-    struct tier_copy copy;
-    int budget = 0;
-    uint32_t id = find_on_ssd(store, loan, i, &copy)
-                      ? block_allocate(store, &store->shares[COMMON_SHARE], shape.pages, 0, &budget)
-                      : 0;
-    if (!id)
-        return 0;
-    block_set_state(block_at(store, id), BLOCK_STAGED);
-    block_at(store, id)->staging = STAGING_READ;
-    store->stats.staged_bytes += shape.pages * PAGE_BYTES;
-    if (tier_order(store, id, &name, shape.segments, false, &copy))
-        return id;
-    unstage(store, id);
-    return 0;
-}
-
-void loan_read_done(struct store *store, uint32_t id, bool succeeded)
-{
-    block_at(store, id)->staging = succeeded ? STAGING_GOOD : STAGING_FAILED;
-    store->loans.due_ns = 0;
-}
-
-/* Fetchers evict their copies first, so to the owner a peer's use is as good as its own. */
-static void use_for_peer(struct store *store, uint32_t id, uint32_t previous)
-{
-    block_pin(store, id);
-    if (space_of(store, block_at(store, id))->share->reuse)
-        policy_note_hit(store, id);
-    block_touch(store, id, previous);
-}
-
-static void take_blocks(struct store *store, struct remote_read *loan)
-{
-    uint32_t previous = 0;
-    for (uint32_t i = 0; i < loan->found; i++) {
-        if (loan->slots[i]) {
-            use_for_peer(store, loan->slots[i], previous);
-            previous = loan->slots[i];
-        }
+    struct store *store = read->store;
+    struct share *share = &store->blocks.shares[COMMON_SHARE];
+    struct wanted_block wanted = {.name = read->batch.blocks[read->started], .holder = holder};
+    wanted.shape = read->batch.shapes[wanted.name.group];
+    if (!(wanted.id = block_allocate(&store->blocks, share, wanted.shape.pages, 0)))
+        return false;
+    block_set_state(block_at(&store->blocks, wanted.id), BLOCK_BUFFER);
+    block_at(&store->blocks, wanted.id)->buffer = BUFFER_READING;
+    share->pinned_pages += wanted.shape.pages;
+    if (!reads_add(&store->reads, &read->stream, &wanted)) {
+        free_buffer(store, wanted.id);
+        return false;
     }
-    for (uint32_t i = 0; i < loan->found; i++) {
-        if (!loan->slots[i] && !(loan->slots[i] = stage(store, loan, i)))
+    read->slots[read->started] = wanted.id;
+    return true;
+}
+
+static struct holder *take_turn(struct read_stream *stream, int *budget)
+{
+    struct remote_read *read = CONTAINER_OF(stream, struct remote_read, stream);
+    struct store *store = read->store;
+    for (; read->started < read->found; read->started++) {
+        if (read->slots[read->started])
+            continue;
+        struct holder *holder = find_on_ssd(read, read->started);
+        uint32_t pages = read->batch.shapes[read->batch.blocks[read->started].group].pages;
+        if (holder && !reads_may_add(&store->reads, stream, holder))
+            return holder;
+        enum room room =
+            holder ? block_make_room(store, &store->blocks.shares[COMMON_SHARE], pages, budget)
+                   : ROOM_NONE;
+        if (room == ROOM_LATER)
+            return holder;
+        if (room == ROOM_NONE || !read_into_buffer(read, holder))
             break;
+        *budget -= READ_COST;
     }
+    store->remote_due_ns = 0;
+    return NULL;
 }
 
-static bool has_state(const struct store *store, const struct remote_read *loan, uint32_t i,
-                      enum staging staging)
+void remote_read_note_buffer(struct store *store, uint32_t id, bool has_arrived)
 {
-    return loan->slots[i] && loan->batch.blocks[i].tier == ON_SSD &&
-           block_at(store, loan->slots[i])->staging == staging;
+    block_at(&store->blocks, id)->buffer = has_arrived ? BUFFER_FILLED : BUFFER_FAILED;
+    store->remote_due_ns = 0;
 }
 
-static void answer(struct store *store, struct remote_read *loan)
+static bool has_buffer(const struct remote_read *read, uint32_t i, enum buffer_state state)
 {
-    struct read_batch *batch = &loan->batch;
-    for (; batch->delivered < loan->found; batch->delivered++) {
+    return read->slots[i] && read->batch.blocks[i].tier == ON_SSD &&
+           block_at(&read->store->blocks, read->slots[i])->buffer == state;
+}
+
+/* ---- Answering ---- */
+
+static void answer(struct store *store, struct remote_read *read)
+{
+    struct read_batch *batch = &read->batch;
+    reads_end(&store->reads, &read->stream, true);
+    for (; batch->delivered < read->found; batch->delivered++) {
         uint32_t i = batch->delivered;
         bool in_ram = batch->blocks[i].tier == IN_RAM;
-        if ((!in_ram && !has_state(store, loan, i, STAGING_GOOD)) ||
-            !block_add_to_transfer(store, loan->slots[i], (struct transfer_block){0},
+        if ((!in_ram && !has_buffer(read, i, BUFFER_FILLED)) ||
+            !block_add_to_transfer(&store->blocks, read->slots[i], (struct transfer_block){0},
                                    &batch->transfer))
             break;
         ++*(in_ram ? &store->stats.lent_ram_blocks : &store->stats.lent_ssd_blocks);
     }
-    loan->answered = true;
-    store->config.remote->lent(store->config.remote, loan);
+    read->is_answered = true;
+    store->remote_due_ns = 0;
+    store->config.cluster->answered(store->config.cluster, read);
 }
 
-static void settle(struct store *store, struct remote_read *loan)
+static void release(struct store *store, struct remote_read *read)
 {
-    for (uint32_t i = 0; i < loan->found; i++) {
-        if (loan->batch.blocks[i].tier == IN_RAM)
-            block_unpin(store, loan->slots[i]);
-        else if (loan->slots[i])
-            unstage(store, loan->slots[i]);
+    for (uint32_t i = 0; i < read->found; i++) {
+        if (read->batch.blocks[i].tier == IN_RAM)
+            block_unpin(store, read->slots[i]);
+        else if (read->slots[i])
+            free_buffer(store, read->slots[i]);
     }
-    transfer_free(&loan->batch.transfer);
+    transfer_free(&read->batch.transfer);
+    store->stats.staged_bytes -= read->buffer_bytes;
     store->stats.loans--;
-    store->config.remote->settled(store->config.remote, loan);
+    store->remote_due_ns = 0;
+    store->config.cluster->released(store->config.cluster, read);
 }
 
-/* At its deadline a loan is answered with what is ready, but only the end of a read frees pages. */
-static void follow_reads(struct store *store, struct remote_read *loan)
+/* At its deadline it is answered with what is ready, but only the end of a read frees pages. */
+static void follow_reading(struct store *store, struct remote_read *read)
 {
-    while (loan->checked < loan->found && !has_state(store, loan, loan->checked, STAGING_READ))
-        loan->checked++;
-    if (loan->checked == loan->found) {
-        TAILQ_REMOVE(&store->loans.reading, loan, link);
-        loan->reading = false;
+    while (read->checked < read->started && !has_buffer(read, read->checked, BUFFER_READING))
+        read->checked++;
+    if (read->checked == read->started && !read->stream.waits_at) {
+        TAILQ_REMOVE(&store->remote_reading, read, link);
+        read->is_reading = false;
     }
-    if (loan->ended && !loan->reading)
-        settle(store, loan);
-    else if (!loan->answered && (!loan->reading || store->now_ns >= loan->batch.deadline_ns))
-        answer(store, loan);
-    else if (!loan->answered)
-        store->loans.due_ns = MIN(store->loans.due_ns, loan->batch.deadline_ns);
+    if (read->is_ended && !read->is_reading)
+        release(store, read);
+    else if (!read->is_answered && (!read->is_reading || store->now_ns >= read->batch.deadline_ns))
+        answer(store, read);
+    else if (!read->is_answered)
+        store->remote_due_ns = MIN(store->remote_due_ns, read->batch.deadline_ns);
 }
 
 /* A batch larger than the whole part goes alone. */
-static bool may_stage(const struct store *store, uint64_t bytes)
+static bool has_room(const struct store *store, const struct remote_read *read)
 {
-    uint64_t staged = store->stats.staged_bytes;
-    return staged == 0 || staged + bytes <= store_staging_bytes(store);
+    uint64_t taken = store->stats.staged_bytes;
+    return taken == 0 || taken + read->buffer_bytes <= store_remote_buffer_bytes(store);
 }
 
-static void start(struct store *store, struct remote_read *loan)
+static void start(struct store *store, struct remote_read *read)
 {
-    take_blocks(store, loan);
-    loan->reading = true;
-    TAILQ_INSERT_TAIL(&store->loans.reading, loan, link);
-    follow_reads(store, loan);
+    struct policy_cursor cursor = {0};
+    int budget = TICK_BUDGET;
+    for (uint32_t i = 0; i < read->found; i++) {
+        if (read->slots[i]) {
+            block_pin(&store->blocks, read->slots[i]);
+            policy_hit_by_peer(store->policy, &cursor, read->slots[i]);
+        }
+    }
+    store->stats.staged_bytes += read->buffer_bytes;
+    read->stream = (struct read_stream){take_turn, &read->batch.id, PEER_LANE, READ_AWAITED,
+                                        read->batch.deadline_ns};
+    read->is_reading = true;
+    TAILQ_INSERT_TAIL(&store->remote_reading, read, link);
+    reads_start(&store->reads, &read->stream, &budget);
+    follow_reading(store, read);
 }
 
-void store_begin_remote_read(struct store *store, struct remote_read *loan)
+void store_begin_remote_read(struct store *store, struct remote_read *read)
 {
     store->stats.loans++;
-    uint64_t bytes = survey(store, loan, true);
-    if (bytes == 0 || (TAILQ_EMPTY(&store->loans.waiting) && may_stage(store, bytes))) {
-        start(store, loan);
+    read->store = store;
+    survey(read, true);
+    if (read->buffer_bytes == 0 || (TAILQ_EMPTY(&store->remote_waiting) && has_room(store, read))) {
+        start(store, read);
     } else {
-        TAILQ_INSERT_TAIL(&store->loans.waiting, loan, link);
-        store->loans.due_ns = MIN(store->loans.due_ns, loan->batch.deadline_ns);
+        TAILQ_INSERT_TAIL(&store->remote_waiting, read, link);
+        store->remote_due_ns = MIN(store->remote_due_ns, read->batch.deadline_ns);
     }
 }
 
-void store_end_remote_read(struct store *store, struct remote_read *loan)
+void store_end_remote_read(struct store *store, struct remote_read *read)
 {
-    loan->ended = true;
-    if (!loan->reading)
-        settle(store, loan);
+    read->is_ended = true;
+    if (!read->is_reading)
+        release(store, read);
 }
 
-static void follow_waiting(struct store *store, struct remote_read *loan)
+static void follow_waiting(struct store *store, struct remote_read *read)
 {
-    bool late = store->now_ns >= loan->batch.deadline_ns;
-    if (late || loan == TAILQ_FIRST(&store->loans.waiting)) {
-        uint64_t bytes = survey(store, loan, !late);
-        if (bytes == 0 || may_stage(store, bytes)) {
-            TAILQ_REMOVE(&store->loans.waiting, loan, link);
-            start(store, loan);
+    bool is_late = store->now_ns >= read->batch.deadline_ns;
+    if (is_late || read == TAILQ_FIRST(&store->remote_waiting)) {
+        survey(read, !is_late);
+        if (read->buffer_bytes == 0 || has_room(store, read)) {
+            TAILQ_REMOVE(&store->remote_waiting, read, link);
+            start(store, read);
             return;
         }
     }
-    store->loans.due_ns = MIN(store->loans.due_ns, loan->batch.deadline_ns);
+    store->remote_due_ns = MIN(store->remote_due_ns, read->batch.deadline_ns);
 }
 
-int64_t loans_advance(struct store *store)
+int64_t remote_reads_advance(struct store *store)
 {
-    struct loans *loans = &store->loans;
-    if (store->now_ns < loans->due_ns)
-        return loans->due_ns;
-    loans->due_ns = NEVER;
-    for (struct remote_read *loan = TAILQ_FIRST(&loans->reading), *next; loan; loan = next) {
-        next = TAILQ_NEXT(loan, link);
-        follow_reads(store, loan);
+    if (store->now_ns < store->remote_due_ns)
+        return store->remote_due_ns;
+    store->remote_due_ns = NEVER;
+    for (struct remote_read *read = TAILQ_FIRST(&store->remote_reading), *next; read; read = next) {
+        next = TAILQ_NEXT(read, link);
+        follow_reading(store, read);
     }
-    for (struct remote_read *loan = TAILQ_FIRST(&loans->waiting), *next; loan; loan = next) {
-        next = TAILQ_NEXT(loan, link);
-        follow_waiting(store, loan);
+    for (struct remote_read *read = TAILQ_FIRST(&store->remote_waiting), *next; read; read = next) {
+        next = TAILQ_NEXT(read, link);
+        follow_waiting(store, read);
     }
-    return loans->due_ns;
+    return store->remote_due_ns;
 }

@@ -2,10 +2,15 @@
  * Rebuilding the store from the table that an earlier process left, wherever it was killed.
  * Only published blocks are kept. The table is checked as it is read, since it is a file that
  * anything may have damaged; and this too can be killed at any point, and run again.
+ * It is a series of passes, and each call does a slice of one.
  */
+#include <errno.h>
 #include <stdlib.h>
 
-#include "sidecar/store/ops/state.h"
+#include "sidecar/store/ops/lifecycle.h"
+
+#define ITEMS_PER_STEP 1024
+#define DIGIT_BITS 11
 
 struct kept {
     uint64_t used_at;
@@ -16,8 +21,14 @@ struct restoring {
     struct store *store;
     uint32_t slot_count;
     uint64_t *taken_pages, *taken_slots; /* a bit each */
-    struct kept *kept;
+    struct kept *kept, *sorted;
     uint32_t kept_count;
+    uint64_t last_used_at;
+    unsigned shift; /* of the digit that is being sorted by */
+    uint32_t places[(1 << DIGIT_BITS) + 1];
+    unsigned pass;
+    uint32_t at;
+    bool lacks_memory;
 };
 
 static bool bit(const uint64_t *bits, uint32_t at)
@@ -51,7 +62,7 @@ static void flip_bits(uint64_t *bits, struct extent extent)
 
 static bool has_sound_list(const struct restoring *restoring, uint32_t id)
 {
-    const union slot *slots = restoring->store->table.slots;
+    const union slot *slots = restoring->store->blocks.table.slots;
     uint32_t steps = 0;
     for (uint32_t at = slots[id].block.more; at; at = slots[at].list.more) {
         if (at >= restoring->slot_count || ++steps > restoring->slot_count ||
@@ -73,11 +84,11 @@ static bool is_free(const struct restoring *restoring, struct extent extent)
 /* All of a block's pages, or none if any is impossible or taken, even by the block itself. */
 static bool take_pages(struct restoring *restoring, uint32_t id)
 {
-    struct extent_walk walk = table_walk(&restoring->store->table, id);
+    struct extent_walk walk = table_walk(&restoring->store->blocks.table, id);
     const struct extent *bad;
     while ((bad = table_walk_next(&walk)) && is_free(restoring, *bad))
         flip_bits(restoring->taken_pages, *bad);
-    walk = table_walk(&restoring->store->table, id);
+    walk = table_walk(&restoring->store->blocks.table, id);
     for (const struct extent *taken; bad && (taken = table_walk_next(&walk)) != bad;)
         flip_bits(restoring->taken_pages, *taken);
     return !bad;
@@ -86,136 +97,230 @@ static bool take_pages(struct restoring *restoring, uint32_t id)
 static void keep(struct restoring *restoring, uint32_t id)
 {
     struct store *store = restoring->store;
-    struct block *block = block_at(store, id);
-    for (uint32_t at = id; at; at = block_at(store, at)->more)
+    struct block *block = block_at(&store->blocks, id);
+    for (uint32_t at = id; at; at = block_at(&store->blocks, at)->more)
         set_bit(restoring->taken_slots, at);
-    block->flags = block->flags & BLOCK_FROM_PEER ? BLOCK_FROM_PEER | BLOCK_RECLAIMABLE : 0;
-    block->children = block->pins = block->colder = block->spill_checked = 0;
+    block->children = block->pins = 0;
     restoring->kept[restoring->kept_count++] = (struct kept){block->used_at, id};
+    restoring->last_used_at = MAX(restoring->last_used_at, (uint64_t)block->used_at);
 
-    struct space *space = space_of(store, block);
-    if (!space->tenant) /* no socket leads to it any more */
-        block->flags |= BLOCK_RECLAIMABLE;
+    struct space *space = space_of(&store->blocks, block);
+    uint32_t pages = block_pages(&store->blocks, id);
     space->slots++;
     space->blocks++;
-    space->pages += block_pages(store, id);
-    space->share->pages += block_pages(store, id);
-    store->stats.blocks++;
-    store->requests = MAX(store->requests, (uint64_t)block->used_at);
-    policy_restore(store, block);
+    space->pages += pages;
+    space->share->pages += pages;
+    store->blocks.published++;
+    policy_note_restored(store->policy, id);
 }
 
-static bool find_blocks(struct restoring *restoring)
+/* ---- The passes. Each takes one item. ---- */
+
+static void check_slot(struct restoring *restoring, uint32_t id)
 {
     struct store *store = restoring->store;
-    for (uint32_t id = 1; id < restoring->slot_count; id++) {
-        const struct block *block = block_at(store, id);
-        if (block_state(block) != BLOCK_PUBLISHED)
-            continue;
-        if (!space_of(store, block) || !has_sound_list(restoring, id) ||
-            index_find(&store->index, block->kind, block->key) || !take_pages(restoring, id)) {
-            store->stats.damaged_blocks++;
-            continue;
-        }
-        if (!index_insert(&store->index, id))
-            return false;
+    const struct block *block = block_at(&store->blocks, id);
+    if (!block_is_published(block))
+        return;
+    if (!space_of(&store->blocks, block) || !has_sound_list(restoring, id) ||
+        index_find(&store->blocks.index, block->kind, block->key) || !take_pages(restoring, id))
+        store->stats.damaged_blocks++;
+    else if (index_insert(&store->blocks.index, id))
         keep(restoring, id);
-    }
-    return true;
+    else
+        restoring->lacks_memory = true;
+}
+
+/* The last first, so that the table fills from its start. */
+static void free_slot(struct restoring *restoring, uint32_t i)
+{
+    uint32_t id = restoring->slot_count - 1 - i;
+    if (id && !bit(restoring->taken_slots, id))
+        table_give(&restoring->store->blocks.table, id);
+}
+
+/* Every link to a slot goes before that slot can be used again. */
+static void link_block(struct restoring *restoring, uint32_t i)
+{
+    const struct blocks *blocks = &restoring->store->blocks;
+    struct block *block = block_at(blocks, restoring->kept[i].id);
+    if (block->parent < restoring->slot_count &&
+        block_is_published(block_at(blocks, block->parent)))
+        block_at(blocks, block->parent)->children++;
+    else
+        block->parent = 0;
 }
 
 /* Only damage makes a cycle, whose blocks could never be evicted. `colder` marks who came by. */
-static void cut_cycle_above(struct store *store, uint32_t id)
+static void cut_cycle_above(struct restoring *restoring, uint32_t i)
 {
-    for (struct block *block = block_at(store, id); !block->colder && block->parent;
-         block = block_at(store, block->parent)) {
+    struct store *store = restoring->store;
+    uint32_t id = restoring->kept[i].id;
+    for (struct block *block = block_at(&store->blocks, id); !block->colder && block->parent;
+         block = block_at(&store->blocks, block->parent)) {
         block->colder = id;
-        if (block_at(store, block->parent)->colder == id) {
-            block_at(store, block->parent)->children--;
+        if (block_at(&store->blocks, block->parent)->colder == id) {
+            block_at(&store->blocks, block->parent)->children--;
             block->parent = 0;
             return;
         }
     }
 }
 
-/* Every link to a slot goes before that slot can be used again. */
-static void relink(struct restoring *restoring)
+/* A radix sort by last use, because it can be left at any point. */
+static uint32_t digit_of(const struct restoring *restoring, uint32_t i)
 {
-    struct store *store = restoring->store;
-    for (uint32_t id = restoring->slot_count - 1; id > 0; id--) {
-        if (!bit(restoring->taken_slots, id))
-            table_give(&store->table, id);
-    }
-    for (uint32_t i = 0; i < restoring->kept_count; i++) {
-        struct block *block = block_at(store, restoring->kept[i].id);
-        if (block->parent < restoring->slot_count &&
-            block_state(block_at(store, block->parent)) == BLOCK_PUBLISHED)
-            block_at(store, block->parent)->children++;
-        else
-            block->parent = 0;
-    }
-    for (uint32_t i = 0; i < restoring->kept_count; i++)
-        cut_cycle_above(store, restoring->kept[i].id);
+    return (uint32_t)(restoring->kept[i].used_at >> restoring->shift) % (1U << DIGIT_BITS);
 }
 
-static int colder_first(const void *left, const void *right)
+static void count_digit(struct restoring *restoring, uint32_t i)
 {
-    uint64_t left_used = ((const struct kept *)left)->used_at;
-    uint64_t right_used = ((const struct kept *)right)->used_at;
-    return (left_used > right_used) - (left_used < right_used);
+    restoring->places[digit_of(restoring, i) + 1]++;
+}
+
+static void sum_digit(struct restoring *restoring, uint32_t digit)
+{
+    restoring->places[digit + 1] += restoring->places[digit];
+}
+
+static void sort_by_digit(struct restoring *restoring, uint32_t i)
+{
+    restoring->sorted[restoring->places[digit_of(restoring, i)]++] = restoring->kept[i];
+}
+
+static void list_block(struct restoring *restoring, uint32_t i)
+{
+    policy_list_restored(restoring->store->policy, restoring->kept[i].id);
 }
 
 /* Last slab first, so that the pool fills from its start, which is made ready first. */
-static void give_free_pages(const struct restoring *restoring)
+static void free_pages_of_slab(struct restoring *restoring, uint32_t i)
 {
-    for (uint32_t end = restoring->store->config.page_count; end > 0;) {
-        uint32_t start = (uint32_t)round_down(end - 1, SLAB_PAGES);
-        for (uint32_t at = start; (at = find_bit(restoring->taken_pages, at, end, false)) < end;) {
-            uint32_t run_end = find_bit(restoring->taken_pages, at, end, true);
-            pages_give(restoring->store->pages, (struct extent){at, run_end - at});
-            at = run_end;
-        }
-        end = start;
+    const struct blocks *blocks = &restoring->store->blocks;
+    uint32_t start = (uint32_t)round_down(blocks->page_count - 1, SLAB_PAGES) - i * SLAB_PAGES;
+    uint32_t end = MIN(start + SLAB_PAGES, blocks->page_count);
+    for (uint32_t at = start; (at = find_bit(restoring->taken_pages, at, end, false)) < end;) {
+        uint32_t free_end = find_bit(restoring->taken_pages, at, end, true);
+        pages_give(blocks->pages, (struct extent){at, free_end - at});
+        at = free_end;
     }
 }
 
-static bool restore(struct restoring *restoring)
+/* ---- Their order ---- */
+
+enum pass {
+    PASS_CHECK,
+    PASS_FREE_SLOTS,
+    PASS_LINK,
+    PASS_CUT_CYCLES,
+    PASS_COUNT_DIGITS,
+    PASS_SUM_DIGITS,
+    PASS_SORT,
+    PASS_LIST,
+    PASS_FREE_PAGES,
+    PASSES,
+};
+
+static void end_pass(struct restoring *restoring)
 {
-    struct store *store = restoring->store;
-    if (!spaces_restore(store) || !find_blocks(restoring))
-        return false;
-    relink(restoring);
-    qsort(restoring->kept, restoring->kept_count, sizeof *restoring->kept, colder_first);
-    for (uint32_t i = 0; i < restoring->kept_count; i++)
-        lru_use(lru_of(store, block_at(store, restoring->kept[i].id)), restoring->kept[i].id, 0);
-    give_free_pages(restoring);
-    /* The quotas may have changed. */
-    for (struct share *share = store->shares; share < store->shares + store->share_count; share++) {
-        while (share->pages > share->page_limit && block_evict_one(store, share))
+    restoring->at = 0;
+    if (restoring->pass++ != PASS_SORT)
+        return;
+    struct kept *spare = restoring->kept;
+    restoring->kept = restoring->sorted;
+    restoring->sorted = spare;
+    memset(restoring->places, 0, sizeof restoring->places);
+    restoring->shift += DIGIT_BITS;
+    if (restoring->shift < 64 && restoring->last_used_at >> restoring->shift)
+        restoring->pass = PASS_COUNT_DIGITS;
+}
+
+static void do_slice(struct restoring *restoring)
+{
+    uint32_t slots = restoring->slot_count, kept = restoring->kept_count;
+    uint32_t slabs = (uint32_t)divide_up(restoring->store->blocks.page_count, SLAB_PAGES);
+    const struct {
+        void (*take)(struct restoring *, uint32_t);
+        uint32_t count;
+    } passes[PASSES] =
+        {
+            [PASS_CHECK] = {check_slot, slots},
+            [PASS_FREE_SLOTS] = {free_slot, slots},
+            [PASS_LINK] = {link_block, kept},
+            [PASS_CUT_CYCLES] = {cut_cycle_above, kept},
+            [PASS_COUNT_DIGITS] = {count_digit, kept},
+            [PASS_SUM_DIGITS] = {sum_digit, 1U << DIGIT_BITS},
+            [PASS_SORT] = {sort_by_digit, kept},
+            [PASS_LIST] = {list_block, kept},
+            [PASS_FREE_PAGES] = {free_pages_of_slab, slabs},
+        },
+      *pass = &passes[restoring->pass];
+    uint32_t end = restoring->at + (restoring->pass == PASS_FREE_PAGES ? 1 : ITEMS_PER_STEP);
+    for (end = MIN(end, pass->count); restoring->at < end; restoring->at++)
+        pass->take(restoring, restoring->at);
+    if (end == pass->count)
+        end_pass(restoring);
+}
+
+/* The quotas may have changed. True once every share fits. */
+static bool shrink_shares(struct store *store)
+{
+    int budget = TICK_BUDGET;
+    for (uint32_t i = 0; i < store->blocks.share_count; i++) {
+        struct share *share = &store->blocks.shares[i];
+        while (share->pages > share->page_limit && block_evict_one(store, share, &budget))
             continue;
     }
-    for (uint32_t i = 0; i < MAX_NAMESPACES; i++) {
-        if (store->spaces[i])
-            space_free_if_unused(store, store->spaces[i]);
-    }
-    store->stats.restored_blocks = restoring->kept_count;
-    return true;
+    return budget > 0;
 }
 
-bool store_restore(struct store *store)
+static struct restoring *restoring_create(struct store *store)
 {
-    uint32_t slot_count = store->table.memory.image->slots_made;
-    struct restoring restoring = {
-        .store = store,
-        .slot_count = slot_count,
-        .taken_pages = calloc(store->config.page_count / 64 + 1, sizeof(uint64_t)),
-        .taken_slots = calloc(slot_count / 64 + 1, sizeof(uint64_t)),
-        .kept = calloc(slot_count, sizeof *restoring.kept),
-    };
-    bool restored =
-        restoring.taken_pages && restoring.taken_slots && restoring.kept && restore(&restoring);
-    free(restoring.taken_pages);
-    free(restoring.taken_slots);
-    free(restoring.kept);
-    return restored;
+    struct restoring *restoring = calloc(1, sizeof *restoring);
+    if (!restoring)
+        return NULL;
+    uint32_t slot_count = restoring->slot_count = blocks_slot_count(&store->blocks);
+    restoring->store = store;
+    restoring->taken_pages = calloc(store->config.page_count / 64 + 1, sizeof(uint64_t));
+    restoring->taken_slots = calloc(slot_count / 64 + 1, sizeof(uint64_t));
+    restoring->kept = calloc(slot_count, sizeof *restoring->kept);
+    restoring->sorted = calloc(slot_count, sizeof *restoring->sorted);
+    restoring->lacks_memory = !restoring->taken_pages || !restoring->taken_slots ||
+                              !restoring->kept || !restoring->sorted ||
+                              !spaces_restore(&store->blocks);
+    return restoring;
+}
+
+void restoring_free(struct restoring *restoring)
+{
+    if (!restoring)
+        return;
+    free(restoring->taken_pages);
+    free(restoring->taken_slots);
+    free(restoring->kept);
+    free(restoring->sorted);
+    free(restoring);
+}
+
+int store_restore(struct store *store)
+{
+    if (!store->restoring)
+        store->restoring = restoring_create(store);
+    struct restoring *restoring = store->restoring;
+    if (!restoring || restoring->lacks_memory)
+        return -ENOMEM;
+    if (restoring->pass < PASSES) {
+        do_slice(restoring);
+        return -EAGAIN;
+    }
+    if (!shrink_shares(store))
+        return -EAGAIN;
+    for (uint32_t i = 0; i < store->blocks.spaces_end; i++) {
+        if (store->blocks.spaces[i])
+            space_free_if_unused(&store->blocks, store->blocks.spaces[i]);
+    }
+    store->stats.restored_blocks = restoring->kept_count;
+    restoring_free(restoring);
+    store->restoring = NULL;
+    return 0;
 }

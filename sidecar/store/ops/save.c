@@ -4,7 +4,11 @@
  */
 #include <stdlib.h>
 
-#include "sidecar/store/ops/state.h"
+#include "base/clock.h"
+#include "sidecar/store/ops/fill.h"
+#include "sidecar/store/ops/lifecycle.h"
+
+#define BLOCK_COST 3 /* of reserving a new block, and of publishing it */
 
 enum phase {
     PHASE_BEGIN,
@@ -28,6 +32,9 @@ struct save {
     struct save_group groups[MAX_GROUPS];
     uint32_t parent; /* pinned, which also keeps all the blocks before it */
     uint32_t drops;  /* of the namespace, when the save began */
+    int64_t deadline_ns;
+    struct chain chain;
+    struct policy_cursor cursor;
     uint32_t block_count;
     struct saved_block blocks[];
 };
@@ -52,10 +59,10 @@ static void find_parent(struct store *store, struct request *request)
     uint32_t g = space->geometry->group_count;
     while (g > 0 && space->geometry->groups[g - 1].window)
         g--;
-    uint32_t id = g > 0 ? index_find(&store->index, space_kind(space, g - 1), key) : 0;
-    request->state.chain = request->state.save->parent = id;
+    uint32_t id = g > 0 ? index_find(&store->blocks.index, space_kind(space, g - 1), key) : 0;
+    request->state.save->chain.last = request->state.save->parent = id;
     if (id)
-        block_pin(store, id);
+        block_pin(&store->blocks, id);
     else if (g > 0 && key_equal(space->cut_saves[key.low % REMEMBERED_SAVES], key))
         cut_short(store, request, 0);
 }
@@ -63,7 +70,7 @@ static void find_parent(struct store *store, struct request *request)
 /* Chunks can pass each other on their way here. The late one then links the early one. */
 static void note_orphan(const struct store *store, const struct request *request, uint32_t id)
 {
-    const struct block *block = block_at(store, id);
+    const struct block *block = block_at(&store->blocks, id);
     request_space(request)->orphans[request->parent->low % REMEMBERED_SAVES] =
         (struct orphan){*request->parent, block->key, block->kind};
 }
@@ -72,17 +79,17 @@ static void adopt_orphan(struct store *store, struct request *request)
 {
     struct key last = request->keys[request->key_count - 1];
     const struct orphan *orphan = &request_space(request)->orphans[last.low % REMEMBERED_SAVES];
-    if (!request->state.chain || request->count < request->key_count ||
+    if (!request->state.save->chain.last || request->count < request->key_count ||
         !key_equal(orphan->parent, last))
         return;
-    uint32_t id = index_find(&store->index, orphan->kind, orphan->key);
-    if (id && !block_at(store, id)->parent)
-        block_adopt(store, request, id);
+    uint32_t id = index_find(&store->blocks.index, orphan->kind, orphan->key);
+    if (id)
+        block_adopt(store, &request->state.save->chain, id);
 }
 
 static bool begin(struct store *store, struct request *request)
 {
-    store->requests++;
+    struct policy_cursor cursor = policy_begin_request(store->policy);
     store->stats.saves++;
     if (!request_space(request) || request->key_count == 0)
         return false;
@@ -96,6 +103,10 @@ static bool begin(struct store *store, struct request *request)
         return false;
     }
     save->block_count = save->parent = 0;
+    save->chain = (struct chain){0};
+    save->cursor = cursor;
+    save->deadline_ns =
+        MIN(request->deadline_ns, clock_after(store->now_ns, store->config.shard_timeout_ns));
     save->drops = request_space(request)->drops;
     const uint32_t *engine_blocks = request->blocks;
     for (uint32_t g = 0; g < geometry->group_count; g++) {
@@ -109,68 +120,96 @@ static bool begin(struct store *store, struct request *request)
     return true;
 }
 
-static unsigned traits_of_new_block(const struct store *store, const struct request *request)
+static bool is_dropped(const struct request *request)
 {
-    const struct save *save = request->state.save;
-    uint32_t keys_left = request->key_count - request->state.position + 1;
-    uint32_t before = request->state.chain || !save->block_count
-                          ? request->state.chain
-                          : save->blocks[save->block_count - 1].id;
-    return before ? traits_of_run_after(block_at(store, before)->traits, keys_left)
-                  : traits_of_run(keys_left);
+    const struct space *space = request_space(request);
+    return space->is_dropping || space->drops != request->state.save->drops;
 }
 
-/* The block under `key`, pinned, or 0 for lack of room. */
-static uint32_t find_or_reserve(struct store *store, struct request *request, uint32_t g,
-                                const struct key *key, bool *copying, int *budget)
+static struct admission admission_of(const struct request *request)
+{
+    const struct save *save = request->state.save;
+    bool follows_window = !save->chain.last && save->block_count > 0;
+    return (struct admission){follows_window ? save->blocks[save->block_count - 1].id
+                                             : save->chain.last,
+                              request->key_count - request->state.position};
+}
+
+/* A new block in the index, with one pin, or 0. A read of its key goes on outside the index. */
+static uint32_t reserve_new(struct store *store, struct request *request, uint32_t g,
+                            struct key key, uint32_t being_read, int *budget)
 {
     struct space *space = request_space(request);
-    uint32_t id =
-        index_find_in_sequence(&store->index, space_kind(space, g), key,
-                               space->geometry->groups[g].span, request->keys + request->key_count);
-    /* A read may stall for as long as its disk does, and these bytes are at hand. */
-    if (id && block_is_being_read(block_at(store, id))) {
-        block_drop(store, id);
-        id = 0;
+    uint32_t id = block_reserve(store, space, g, key, request->zone, budget);
+    if (!id)
+        return 0;
+    if (being_read)
+        index_remove(&store->blocks.index, being_read);
+    if (!block_enter(store, id)) {
+        block_unpin(store, id);
+        return 0;
     }
-    if (id) {
-        block_pin(store, id);
-    } else {
-        id = block_reserve(store, space, g, *key, request->zone, budget);
-        *copying = true;
-        if (id)
-            policy_admit(store, id, traits_of_new_block(store, request));
-        if (!id || space->geometry->shard_count == 1)
-            return id;
+    policy_admit(store->policy, id, admission_of(request));
+    if (space->geometry->shard_count > 1)
         fill_begin(store, id);
-    }
-    *copying = fill_claim(store, id, request->member->shard);
+    *budget -= BLOCK_COST;
     return id;
 }
 
-static bool reserve_block(struct store *store, struct request *request, uint32_t g,
-                          const struct key *key, int *budget)
+/*
+ * Pins the block under `key`. A read of it may stall for as long as its disk does, and these bytes
+ * are at hand, so the save waits for the read only if there is no room for both.
+ */
+static enum room find_or_reserve(struct store *store, struct request *request, uint32_t g,
+                                 const struct key *key, struct saved_block *saved, int *budget)
+{
+    struct space *space = request_space(request);
+    const struct group_geometry *group = &space->geometry->groups[g];
+    uint32_t id = index_find_in_sequence(&store->blocks.index, space_kind(space, g), key,
+                                         group->span, request->keys + request->key_count);
+    if (!id || block_is_being_read(block_at(&store->blocks, id))) {
+        enum room room = block_make_room(store, space->share, group->pages, budget);
+        if (room == ROOM_LATER)
+            return room;
+        saved->id = room == ROOM_READY ? reserve_new(store, request, g, *key, id, budget) : 0;
+    }
+    if (saved->id) {
+        saved->copying = space->geometry->shard_count == 1 ||
+                         fill_claim(store, saved->id, request->member->shard);
+    } else if (id) {
+        block_pin(&store->blocks, saved->id = id);
+        saved->copying = fill_claim(store, id, request->member->shard);
+    } else {
+        policy_note_no_room(store->policy, space, g, *key);
+    }
+    return saved->id ? ROOM_READY : ROOM_NONE;
+}
+
+static enum room reserve_block(struct store *store, struct request *request, uint32_t g,
+                               const struct key *key, int *budget)
 {
     const struct group_geometry *geometry = &request_space(request)->geometry->groups[g];
     struct save *save = request->state.save;
     struct save_group *group = &save->groups[g];
     struct saved_block saved = {.first_key = group->first_key};
-    saved.id = find_or_reserve(store, request, g, key, &saved.copying, budget);
-    if (!saved.id)
-        return false;
+    enum room room = find_or_reserve(store, request, g, key, &saved, budget);
+    if (room != ROOM_READY)
+        return room;
     save->blocks[save->block_count++] = saved;
-    if (!geometry->window && request->parent && !request->state.chain)
+    if (!geometry->window && request->parent && !save->chain.last)
         note_orphan(store, request, saved.id);
-    block_use(store, request, saved.id, !geometry->window);
+    if (!geometry->window)
+        chain_append(store, &save->chain, saved.id);
+    policy_touch(store->policy, &save->cursor, saved.id);
 
     struct transfer_block copy = {.shape = &geometry->shapes[request->member->shard],
                                   .group = g,
                                   .engine_block = *group->engine_block};
     if (!saved.copying)
         store->stats.duplicate_blocks++;
-    else if (!block_add_to_transfer(store, saved.id, copy, &request->transfer))
+    else if (!block_add_to_transfer(&store->blocks, saved.id, copy, &request->transfer))
         request->outcome = OUTCOME_NO_MEMORY;
-    return request->outcome == OUTCOME_DONE;
+    return request->outcome == OUTCOME_DONE ? ROOM_READY : ROOM_NONE;
 }
 
 /* No hit can do without a block of a group that has no window, so it counts only if it is held. */
@@ -180,29 +219,35 @@ static void pass_over_block(const struct store *store, struct request *request, 
     const struct space *space = request_space(request);
     if (space->geometry->groups[g].window)
         return;
-    uint32_t id = index_find(&store->index, space_kind(space, g), *key);
+    uint32_t id = index_find(&store->blocks.index, space_kind(space, g), *key);
     if (!id || fill_shard_state(store, id, request->member->shard) != SHARD_HELD)
         request->count = MIN(request->count, request->state.save->groups[g].first_key);
 }
 
-/* Reserves the blocks that end with the next key. */
+/* Reserves the blocks that end with the next key, or those of them that the budget pays for. */
 static void reserve_key(struct store *store, struct request *request, int *budget)
 {
     const struct geometry *geometry = request_space(request)->geometry;
-    const struct key *key = &request->keys[request->state.position++];
-    for (uint32_t g = 0; g < geometry->group_count; g++, --*budget) {
+    const struct key *key = &request->keys[request->state.position];
+    uint32_t end = request->state.position + 1;
+    for (uint32_t g = 0; g < geometry->group_count; g++) {
         struct save_group *group = &request->state.save->groups[g];
-        if (group->first_key + geometry->groups[g].span != request->state.position)
+        if (group->first_key + geometry->groups[g].span != end)
             continue;
-        if (*group->engine_block == NO_BLOCK) {
+        enum room room = ROOM_READY;
+        if (*group->engine_block == NO_BLOCK)
             pass_over_block(store, request, g, key);
-        } else if (!reserve_block(store, request, g, key, budget)) {
+        else
+            room = reserve_block(store, request, g, key, budget);
+        if (room == ROOM_NONE)
             cut_short(store, request, group->first_key);
+        if (room != ROOM_READY)
             return;
-        }
         group->engine_block++;
-        group->first_key = request->state.position;
+        group->first_key = end;
     }
+    *budget -= (int)geometry->group_count;
+    request->state.position = end;
 }
 
 static bool publish(struct store *store, struct request *request, int *budget)
@@ -216,14 +261,27 @@ static bool publish(struct store *store, struct request *request, int *budget)
         if (saved->copying) {
             fill_finish(store, saved->id, request->member->shard, copied);
             store->stats.saved_blocks += copied;
+            *budget -= BLOCK_COST;
         }
     }
     return true;
 }
 
+/* Another block has the key if a read of it came first. */
+static enum shard_state state_of(const struct store *store, const struct request *request,
+                                 uint32_t id)
+{
+    const struct block *block = block_at(&store->blocks, id);
+    enum shard_state state = fill_shard_state(store, id, request->member->shard);
+    bool is_replaced =
+        state != SHARD_HELD && block_find_published(&store->blocks, request_space(request),
+                                                    block_group(block), block->key);
+    return is_replaced ? SHARD_HELD : state;
+}
+
 /*
- * A block that another request is copying counts only once that copy ends. No copy waits for
- * anything here, so this wait cannot be circular.
+ * A block that another request is copying counts only if that copy ends by the deadline. No copy
+ * waits for anything here, so this wait cannot be circular.
  */
 static enum step count_and_unpin(struct store *store, struct request *request, int *budget)
 {
@@ -232,9 +290,12 @@ static enum step count_and_unpin(struct store *store, struct request *request, i
         if ((*budget)-- <= 0)
             return STEP_AGAIN;
         const struct saved_block *saved = &save->blocks[request->state.position];
-        enum shard_state state = fill_shard_state(store, saved->id, request->member->shard);
-        if (state == SHARD_COMING && request->outcome == OUTCOME_DONE)
+        enum shard_state state = state_of(store, request, saved->id);
+        if (state == SHARD_COMING && request->outcome == OUTCOME_DONE &&
+            store->now_ns < MIN(save->deadline_ns, request->deadline_ns)) {
+            request->wake_ns = save->deadline_ns;
             return STEP_WAIT;
+        }
         if (state != SHARD_HELD)
             request->count = MIN(request->count, saved->first_key);
         block_unpin(store, saved->id);
@@ -248,7 +309,8 @@ static void finish(struct store *store, struct request *request)
     struct save *save = request->state.save;
     if (save->parent)
         block_unpin(store, save->parent);
-    request->count = (uint32_t)round_down(request->count, geometry->key_step);
+    request->count =
+        is_dropped(request) ? 0 : (uint32_t)round_down(request->count, geometry->key_step);
     transfer_free(&request->transfer);
     free(save);
 }
@@ -270,7 +332,7 @@ enum step store_save(struct store *store, struct request *request, int *budget)
         while (request->state.position < request->key_count) {
             if (*budget <= 0)
                 return STEP_AGAIN;
-            if (request->state.save->drops != request_space(request)->drops)
+            if (is_dropped(request))
                 cut_short(store, request, 0);
             else
                 reserve_key(store, request, budget);

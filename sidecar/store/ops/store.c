@@ -1,6 +1,20 @@
+/* Starting and stopping the store, and its housekeeping. */
+#include <errno.h>
 #include <stdlib.h>
 
-#include "sidecar/store/ops/state.h"
+#include "base/clock.h"
+#include "sidecar/store/ops/fill.h"
+#include "sidecar/store/ops/lease.h"
+#include "sidecar/store/ops/lifecycle.h"
+
+static void end_read(struct reads *reads, uint32_t id, bool has_arrived, uint32_t tier)
+{
+    struct store *store = CONTAINER_OF(reads, struct store, reads);
+    if (block_state(block_at(&store->blocks, id)) == BLOCK_BUFFER)
+        remote_read_note_buffer(store, id, has_arrived);
+    else
+        block_end_read(store, id, has_arrived, tier);
+}
 
 struct store *store_create(const struct store_config *config)
 {
@@ -10,18 +24,30 @@ struct store *store_create(const struct store_config *config)
     store->config = *config;
     TAILQ_INIT(&store->leases_by_age);
     TAILQ_INIT(&store->unpinning);
-    TAILQ_INIT(&store->loans.waiting);
-    TAILQ_INIT(&store->loans.reading);
-    table_init(&store->table, config->table, config->page_count);
-    store->pages = pages_create(config->page_count, config->zone_count);
+    TAILQ_INIT(&store->remote_waiting);
+    TAILQ_INIT(&store->remote_reading);
+    reads_init(&store->reads, &store->blocks, end_read);
     struct key seed = {mix64(config->seed + 1), mix64(config->seed + 2)};
-    if (!store->pages || !tenants_init(store) || !fills_init(store) || !spill_init(store) ||
-        !index_init(&store->index, &store->table, seed, config->table.image->slots_made) ||
-        !store_restore(store)) {
-        store_destroy(store);
-        return NULL;
+    if (blocks_init(&store->blocks, config->table, config->page_count, config->zone_count, seed)) {
+        blocks_add_tenants(&store->blocks, config->tenants, config->tenant_count);
+        store->policy = policy_create(&store->blocks, config->eviction, config->tier != NULL);
     }
-    return store;
+    if (store->policy && fills_init(store))
+        return store;
+    store_destroy(store);
+    return NULL;
+}
+
+struct store *store_open(const struct store_config *config)
+{
+    struct store *store = store_create(config);
+    int code = store ? -EAGAIN : -ENOMEM;
+    while (code == -EAGAIN)
+        code = store_restore(store);
+    if (code == 0)
+        return store;
+    store_destroy(store);
+    return NULL;
 }
 
 void store_destroy(struct store *store)
@@ -30,53 +56,52 @@ void store_destroy(struct store *store)
         return;
     while (!TAILQ_EMPTY(&store->unpinning))
         leases_expire(store);
-    for (uint32_t i = 0; i < MAX_NAMESPACES; i++) {
-        if (store->spaces[i])
-            space_free(store, store->spaces[i]);
-    }
-    index_free(&store->index);
-    tenants_free(store);
+    restoring_free(store->restoring);
     fills_free(store);
-    spill_free(store);
-    pages_destroy(store->pages);
+    transfer_free(&store->write_pages);
+    policy_destroy(store->policy);
+    blocks_destroy(&store->blocks);
     free(store);
+}
+
+static int64_t dispatch_reads(struct store *store)
+{
+    int budget = TICK_BUDGET;
+    return reads_dispatch(&store->reads, &budget) ? store->now_ns : NEVER;
+}
+
+static int64_t tidy_index(struct store *store)
+{
+    return index_tidy(&store->blocks.index) ? store->now_ns : NEVER;
 }
 
 int64_t store_tick(struct store *store, int64_t now_ns)
 {
-    store->now_ns = now_ns;
-    int64_t leases_ns = leases_expire(store);
-    int64_t fills_ns = fills_expire(store);
-    int64_t spill_ns = spill_some(store);
-    int64_t loans_ns = loans_advance(store);
-    int64_t soonest_ns = MIN(MIN(leases_ns, fills_ns), MIN(spill_ns, loans_ns));
-    return index_tidy(&store->index) ? now_ns : soonest_ns;
+    /* What one of them leaves for another, it leaves for a later one. */
+    static int64_t (*const steps[])(struct store *) = {
+        leases_expire,        fills_expire, sweep_some,         dispatch_reads,
+        remote_reads_advance, write_some,   blocks_settle_some, tidy_index,
+    };
+    store->now_ns = store->reads.now_ns = now_ns;
+    int64_t soonest_ns = NEVER;
+    for (size_t i = 0; i < COUNT_OF(steps); i++) {
+        int64_t due_ns = steps[i](store);
+        soonest_ns = MIN(soonest_ns, due_ns);
+    }
+    return TAILQ_EMPTY(&store->reads.ready) ? soonest_ns : now_ns;
 }
 
-uint32_t store_evict(struct store *store, uint32_t most)
+bool store_evict_some(struct store *store, uint64_t *count)
 {
-    uint32_t count = 0;
-    for (uint32_t i = 0; i < store->share_count; i++) {
-        while (count < most && block_evict_one(store, &store->shares[i]))
-            count++;
+    int budget = TICK_BUDGET;
+    for (uint32_t i = 0; i < store->blocks.share_count; i++) {
+        while (block_evict_one(store, &store->blocks.shares[i], &budget))
+            ++*count;
     }
-    return count;
+    return budget <= 0;
 }
 
 uint64_t store_changes(const struct store *store)
 {
-    return store->changes;
-}
-
-struct store_stats store_stats(const struct store *store)
-{
-    struct store_stats stats = store->stats;
-    stats.pool_bytes = store->config.page_count * PAGE_BYTES;
-    stats.used_bytes = stats.pool_bytes - pages_free(store->pages) * PAGE_BYTES;
-    stats.bookkeeping_bytes = sizeof *store + sizeof(struct table_image) +
-                              store->table.slots_backed * sizeof(union slot) +
-                              store->fills_made * sizeof(struct fill) + index_bytes(&store->index);
-    for (uint32_t i = 0; i < store->share_count; i++)
-        stats.bookkeeping_bytes += history_bytes(&store->shares[i].history);
-    return stats;
+    return store->changes + store->reads.answered_queries;
 }

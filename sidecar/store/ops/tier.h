@@ -1,32 +1,14 @@
 /*
- * What the store asks of a slower tier. It calls these on its own thread, so none may block.
- * Each order that the tier takes is answered once, by store_tier_done(); its pages are pinned
- * until then.
+ * The tier to which the store writes its blocks: the SSD. It reads them back through a source.
+ * The store calls these on its own thread, so none may block.
  */
 #pragma once
 
-#include "sidecar/store/blocks/key.h"
-#include "sidecar/store/blocks/transfer.h"
+#include "sidecar/store/reads/reads.h"
 
-#define TIER_CLOCK_TICKS 8 /* in the time that the tier takes to replace all that it holds */
-#define LISTED_SEGMENT_RUNS 240
 #define ANNOUNCED_PER_STEP 1024
 
-/* The sizes of a block's segments, shard after shard. Stored as it lies, so it has no gaps. */
-struct segment_list {
-    uint64_t digest; /* of all the sizes, for when they do not fit the list */
-    uint32_t segment_count;
-    uint32_t run_count;
-    struct {
-        uint64_t bytes;
-        uint64_t count;
-    } runs[LISTED_SEGMENT_RUNS];
-};
-
-struct block_shape {
-    uint32_t pages;
-    const struct segment_list *segments;
-};
+struct store;
 
 /* One copy of a block: where it lies, and a position that is never given to a later copy. */
 struct generation {
@@ -37,20 +19,17 @@ struct generation {
 struct tier_copy {
     struct generation generation;
     uint32_t pages;
-    uint32_t age_ticks;
-    bool readable; /* false while its disk is down or stalled */
+    uint32_t age_ticks;    /* of SSD_CLOCK_TICKS */
+    struct holder *holder; /* NULL while its disk is down or stalled */
 };
 
-struct tier_order {
-    bool is_write;
+struct tier_write {
     uint32_t block;
     struct block_name name;
-    const struct segment_list *segments; /* lives as long as the pin */
-    const struct extent *extents;        /* only for the call */
+    struct block_shape shape;     /* its segments live as long as the pin */
+    const struct extent *extents; /* only for the call */
     uint32_t extent_count;
-    uint32_t pages;
-    bool has_generation;
-    struct generation generation; /* to read, or for a write to replace */
+    const struct generation *replaces; /* may be NULL */
 };
 
 enum tier_room {
@@ -62,8 +41,14 @@ enum tier_room {
 struct tier {
     bool (*find)(struct tier *tier, const struct block_name *name, struct tier_copy *copy);
     enum tier_room (*room_to_write)(struct tier *tier);
-    bool (*submit)(struct tier *tier, const struct tier_order *order);
+    /* If it is taken, the block is pinned until store_write_done(). */
+    bool (*write)(struct tier *tier, const struct tier_write *write);
     uint32_t (*clock)(struct tier *tier); /* starts at 1 */
     /* Has a step's worth of its blocks reported as changed. True until all have been. */
     bool (*announce)(struct tier *tier, bool from_start);
 };
+
+void store_write_done(struct store *store, uint32_t block, bool succeeded);
+
+/* Nothing more goes to the tier. What it has taken is still answered. */
+void store_forget_tier(struct store *store);

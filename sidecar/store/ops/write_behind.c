@@ -1,113 +1,39 @@
-/*
- * Writing behind. Published blocks wait in a queue without a pin, so a slow disk never holds the
- * pool: a block that is evicted first is a dropped write. A block that keeps being used is looked
- * for in the tier now and then, and written again before its copy there is overwritten.
- */
-#include <sys/mman.h>
-
+/* Handing the tier the blocks that the policy wants written. */
 #include "base/clock.h"
-#include "base/mapping.h"
-#include "sidecar/store/ops/state.h"
+#include "sidecar/store/ops/lifecycle.h"
 
-#define QUEUE_BLOCKS (1U << 21)
-#define BLOCKS_PER_TICK 256
-#define REWRITE_AGE_TICKS (TIER_CLOCK_TICKS * 3 / 4)
+#define WRITE_COST 8
 #define BUSY_RETRY_NS (10 * MILLISECOND)
 
-bool spill_init(struct store *store)
+static bool start_write(struct store *store, uint32_t id, const struct generation *replaces)
 {
-    store->spill.clock = 1;
-    store->spill.queue = mapping_reserve(QUEUE_BLOCKS * sizeof *store->spill.queue);
-    return store->spill.queue != NULL;
-}
-
-void spill_free(struct store *store)
-{
-    if (store->spill.queue)
-        munmap(store->spill.queue, QUEUE_BLOCKS * sizeof *store->spill.queue);
-    transfer_free(&store->spill.scratch);
-}
-
-void spill_consider(struct store *store, uint32_t id)
-{
-    struct spill *spill = &store->spill;
-    struct block *block = block_at(store, id);
-    if (block->flags & (BLOCK_QUEUED | BLOCK_FROM_PEER) || !space_of(store, block)->geometry)
-        return;
-    if (spill->length == QUEUE_BLOCKS) {
-        store->stats.ssd_dropped_writes++;
-        return;
-    }
-    spill->queue[(spill->first + spill->length++) % QUEUE_BLOCKS] = id;
-    block->flags |= BLOCK_QUEUED;
-    store->stats.ssd_pending_writes++;
-}
-
-/* Its entry stays in the queue, and is passed over for lack of the flag. */
-void spill_forget(struct store *store, struct block *block)
-{
-    store->stats.ssd_pending_writes -= (block->flags & BLOCK_QUEUED) != 0;
-    block->flags &= (uint8_t) ~(BLOCK_QUEUED | BLOCK_ONLY_IN_RAM);
-}
-
-bool tier_find_readable(const struct store *store, const struct block_name *name,
-                        struct tier_copy *copy)
-{
-    struct tier *tier = store->config.tier;
-    return tier && tier->find(tier, name, copy) && copy->readable;
-}
-
-bool tier_order(struct store *store, uint32_t id, const struct block_name *name,
-                const struct segment_list *segments, bool is_write, const struct tier_copy *copy)
-{
-    struct transfer *scratch = &store->spill.scratch;
-    scratch->block_count = scratch->extent_count = 0;
-    if (!block_add_to_transfer(store, id, (struct transfer_block){0}, scratch))
+    const struct block *block = block_at(&store->blocks, id);
+    struct transfer *pages = &store->write_pages;
+    pages->block_count = pages->extent_count = 0;
+    if (!block_add_to_transfer(&store->blocks, id, (struct transfer_block){0}, pages))
         return false;
-    struct tier_order order = {
-        .is_write = is_write,
+    struct tier_write write = {
         .block = id,
-        .name = *name,
-        .segments = segments,
-        .extents = scratch->extents,
-        .extent_count = scratch->extent_count,
-        .pages = block_pages(store, id),
-        .has_generation = copy != NULL,
-        .generation = copy ? copy->generation : (struct generation){0},
+        .name = block_name_of(&store->blocks, block),
+        .shape = geometry_shape(space_of(&store->blocks, block)->geometry, block_group(block)),
+        .extents = pages->extents,
+        .extent_count = pages->extent_count,
+        .replaces = replaces,
     };
-    if (!store->config.tier->submit(store->config.tier, &order))
+    write.shape.pages = block_pages(&store->blocks, id); /* a damaged pool file can differ */
+    if (!store->config.tier->write(store->config.tier, &write))
         return false;
-    store->stats.ssd_pending_writes += is_write;
-    store->stats.ssd_pending_reads += !is_write;
+    block_pin(&store->blocks, id);
+    store->writes_out++;
     return true;
 }
 
-bool tier_submit(struct store *store, uint32_t id, bool is_write, const struct tier_copy *copy)
+void store_write_done(struct store *store, uint32_t id, bool succeeded)
 {
-    const struct block *block = block_at(store, id);
-    struct block_name name = block_name_of(store, block);
-    const struct group_geometry *geometry = &space_of(store, block)->geometry->groups[name.group];
-    if (!tier_order(store, id, &name, &geometry->segments, is_write, copy))
-        return false;
-    block_pin(store, id);
-    return true;
-}
-
-void store_tier_done(struct store *store, uint32_t id, bool is_write, bool succeeded)
-{
-    struct block *block = block_at(store, id);
-    store->stats.ssd_pending_writes -= is_write;
-    store->stats.ssd_pending_reads -= !is_write;
-    if (is_write && !succeeded) {
-        store->stats.ssd_dropped_writes++;
-        block->spill_checked = 0; /* its next use tries again */
-    }
-    if (is_write)
-        block_unpin(store, id);
-    else if (block_state(block) == BLOCK_STAGED)
-        loan_read_done(store, id, succeeded);
-    else
-        block_end_read(store, id, succeeded);
+    store->writes_out--;
+    if (!succeeded)
+        policy_note_failed_write(store->policy, id);
+    block_unpin(store, id);
 }
 
 void store_forget_tier(struct store *store)
@@ -118,53 +44,28 @@ void store_forget_tier(struct store *store)
 static void write_if_needed(struct store *store, uint32_t id, enum tier_room room)
 {
     struct tier *tier = store->config.tier;
-    struct block *block = block_at(store, id);
-    struct block_name name = block_name_of(store, block);
+    struct block_name name = block_name_of(&store->blocks, block_at(&store->blocks, id));
     struct tier_copy copy;
     bool found = tier->find(tier, &name, &copy);
-    spill_forget(store, block);
-    block->spill_checked = store->spill.clock;
-    if (found && copy.readable && copy.age_ticks < REWRITE_AGE_TICKS)
-        return;
-    if (room == TIER_DOWN || !tier_submit(store, id, true, found ? &copy : NULL)) {
-        store->stats.ssd_dropped_writes++;
-        block->spill_checked = 0;
-    }
+    if (policy_decide_write(store->policy, id,
+                            found && copy.holder ? copy.age_ticks : UINT32_MAX) &&
+        (room == TIER_DOWN || !start_write(store, id, found ? &copy.generation : NULL)))
+        policy_note_failed_write(store->policy, id);
 }
 
-/* Blocks from before a restart may be unwritten. They can be written once a geometry is known. */
-static void sweep_some(struct store *store)
+int64_t write_some(struct store *store)
 {
-    struct spill *spill = &store->spill;
-    for (unsigned i = 0; i < BLOCKS_PER_TICK && spill->sweep_from > 0; i++, spill->sweep_from--) {
-        const struct block *block = block_at(store, spill->sweep_from);
-        if (block_state(block) == BLOCK_PUBLISHED && block->spill_checked == 0)
-            spill_consider(store, spill->sweep_from);
-    }
-}
-
-int64_t spill_some(struct store *store)
-{
-    struct spill *spill = &store->spill;
     struct tier *tier = store->config.tier;
     if (!tier)
         return NEVER;
-    spill->clock = tier->clock(tier);
-    if (spill->length == 0) {
-        spill->first = 0; /* so that only as much of the queue is touched as is ever needed */
-        sweep_some(store);
+    uint32_t clock = tier->clock(tier);
+    int budget = TICK_BUDGET;
+    for (uint32_t id; (id = policy_next_write(store->policy, clock, &budget));
+         budget -= WRITE_COST) {
+        enum tier_room room = tier->room_to_write(tier);
+        if (room == TIER_BUSY)
+            return store->now_ns + BUSY_RETRY_NS;
+        write_if_needed(store, id, room);
     }
-    for (unsigned i = 0; i < BLOCKS_PER_TICK && spill->length > 0; i++) {
-        uint32_t id = spill->queue[spill->first];
-        const struct block *block = block_at(store, id);
-        if (block_state(block) == BLOCK_PUBLISHED && block->flags & BLOCK_QUEUED) {
-            enum tier_room room = tier->room_to_write(tier);
-            if (room == TIER_BUSY)
-                return store->now_ns + BUSY_RETRY_NS;
-            write_if_needed(store, id, room);
-        }
-        spill->first = (spill->first + 1) % QUEUE_BLOCKS;
-        spill->length--;
-    }
-    return spill->length || spill->sweep_from ? store->now_ns : NEVER;
+    return budget <= 0 ? store->now_ns : NEVER;
 }

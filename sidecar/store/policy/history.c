@@ -4,7 +4,7 @@
 
 #include "base/mapping.h"
 
-#define WAYS (CACHE_LINE_BYTES / sizeof(struct memory))
+#define WAYS (CACHE_LINE_BYTES / sizeof(struct history_entry))
 /* Between these, an entry for each page: 0.2% of the pool. */
 #define MIN_ENTRIES (1U << 18)
 #define MAX_ENTRIES (1U << 24)
@@ -28,7 +28,7 @@ void history_free(struct history *history)
         munmap(history->entries, mapped_bytes(history));
 }
 
-static struct memory *bucket_of(const struct history *history, uint64_t hash)
+static struct history_entry *bucket_of(const struct history *history, uint64_t hash)
 {
     return &history->entries[((hash >> 32) * history->bucket_count >> 32) * WAYS];
 }
@@ -38,9 +38,9 @@ static uint32_t mark_of(uint64_t hash)
     return MAX((uint32_t)hash & 0xffffff, 1);
 }
 
-struct memory *history_find(const struct history *history, uint64_t hash)
+struct history_entry *history_find(const struct history *history, uint64_t hash)
 {
-    struct memory *bucket = bucket_of(history, hash);
+    struct history_entry *bucket = bucket_of(history, hash);
     for (size_t way = 0; history->is_used && way < WAYS; way++) {
         if (bucket[way].mark == mark_of(hash))
             return &bucket[way];
@@ -48,10 +48,10 @@ struct memory *history_find(const struct history *history, uint64_t hash)
     return NULL;
 }
 
-static struct memory *oldest_of(struct memory *bucket, uint32_t now)
+static struct history_entry *oldest_of(struct history_entry *bucket, uint32_t now)
 {
-    struct memory *oldest = bucket;
-    for (struct memory *entry = bucket; entry < bucket + WAYS; entry++) {
+    struct history_entry *oldest = bucket;
+    for (struct history_entry *entry = bucket; entry < bucket + WAYS; entry++) {
         if (!entry->mark)
             return entry;
         if (now - entry->used_at > now - oldest->used_at)
@@ -60,11 +60,11 @@ static struct memory *oldest_of(struct memory *bucket, uint32_t now)
     return oldest;
 }
 
-void history_put(struct history *history, uint64_t hash, struct memory memory, uint32_t now)
+void history_put(struct history *history, uint64_t hash, struct history_entry added, uint32_t now)
 {
-    struct memory *entry = history_find(history, hash);
-    memory.mark = mark_of(hash) & 0xffffff;
-    *(entry ? entry : oldest_of(bucket_of(history, hash), now)) = memory;
+    struct history_entry *entry = history_find(history, hash);
+    added.mark = mark_of(hash) & 0xffffff;
+    *(entry ? entry : oldest_of(bucket_of(history, hash), now)) = added;
     history->is_used = true;
 }
 

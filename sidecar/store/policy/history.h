@@ -8,22 +8,15 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-enum fate {
-    FATE_EVICTED,
-    FATE_EXPIRED, /* a shard never came */
-    FATE_NO_ROOM, /* it was never stored */
-    FATE_DROPPED,
-};
-
-struct memory {
+struct history_entry {
     uint32_t mark : 24; /* of its hash; 0 is an empty entry */
-    uint32_t fate : 2;
-    uint32_t traits : 6;
+    uint32_t loss : 2;  /* an enum loss */
+    uint32_t reuse_class : 6;
     uint32_t used_at; /* the low bits of the block's */
 };
 
 struct history {
-    struct memory *entries;
+    struct history_entry *entries;
     uint32_t bucket_count;
     bool is_used;
 };
@@ -33,9 +26,9 @@ bool history_init(struct history *history, uint32_t page_count);
 void history_free(struct history *history);
 
 /* `now` counts as `used_at` does. */
-void history_put(struct history *history, uint64_t hash, struct memory memory, uint32_t now);
+void history_put(struct history *history, uint64_t hash, struct history_entry added, uint32_t now);
 
 /* NULL if it is not remembered. */
-struct memory *history_find(const struct history *history, uint64_t hash);
+struct history_entry *history_find(const struct history *history, uint64_t hash);
 
 uint64_t history_bytes(const struct history *history);

@@ -1,99 +1,149 @@
 /*
- * What the store asks of other hosts, and what they ask of it. The store calls `struct remote` on
- * its own thread, so nothing there may block. Whatever it hands over is answered once, by the
- * function of store.h that is named beside it, and is not touched by the store until then.
+ * A source is anywhere but the pool that a block can come from. To add one, fill in a struct source
+ * and list it in the store's configuration; tests/unit/memory_source.c is a whole example.
+ *
+ * The store calls a source on the control thread, so no call may block. The source answers on that
+ * thread too, within the call or later by an event. Until then the query or batch is the source's,
+ * on any thread, but for the fields that are the scheduler's own.
  */
 #pragma once
 
 #include <sys/queue.h>
 
-#include "shmipc/protocol.h"
-#include "sidecar/store/ops/tier.h"
+#include "sidecar/store/blocks/blocks.h"
+#include "sidecar/store/reads/meter.h"
 
+#define MAX_SOURCES 4
+#define MAX_QUERY_HOLDERS 32
 #define READ_BATCH_BLOCKS 256
 #define READ_BATCH_BYTES                                                                           \
-    (2 * MIB) /* a batch is closed at this size; its last block may be larger */
-#define QUERY_OWNERS 16
+    (2 * MIB) /* a batch is closed at this size; its last block may pass it                        \
+               */
+#define READ_PRIORITIES 2
+#define READ_LANES (MAX_TENANTS + 1) /* the last is for peers */
 
-struct peer; /* the remote's own */
+/*
+ * One place of a source with a queue and a speed of its own, such as a disk or a peer. The source
+ * zeroes it, sets `source`, and keeps it while a query names it. The rest is the scheduler's.
+ */
+struct holder {
+    struct source *source;
+    struct meter meter;
+    uint64_t pages_out, depth_pages;
+    uint32_t blocks_out;
+    struct turns {
+        uint64_t waiting; /* a bit for each lane that has a stream */
+        uint32_t last_lane;
+        TAILQ_HEAD(, read_stream) lanes[READ_LANES];
+    } turns[READ_PRIORITIES];
+    bool is_ready;
+    TAILQ_ENTRY(holder) ready_link;
+    struct read_batch *open_batch;
+    struct holder *next_open;
+};
+
+/* Block `at` of a group is named by keys[(at + 1) * span - 1]. The arrays have a byte for each. */
+struct query_group {
+    uint32_t span;
+    bool has_window;   /* if not, nothing after a gap can hit */
+    uint8_t *held;     /* IN_RAM, ON_SSD if an earlier source has it, or 0 */
+    uint8_t *refusers; /* the number of a holder that was found to lack it, or 0 */
+    uint8_t *holders;  /* the answer, 0 at first: the number of the holder to read it from */
+    uint8_t *tiers;    /* with it: IN_RAM or ON_SSD, as the holder has it */
+};
+
+/* Where are these blocks? Name a holder if `held` is 0, or if it is faster than a local disk. */
+struct source_query {
+    struct namespace_id id;
+    int64_t deadline_ns; /* after which nobody waits for it */
+    struct key *keys;
+    uint32_t first_key, end_key; /* multiples of every span; a remote source is asked from 0 */
+    /* Holder number n is holders[n - 1]. They are kept each time that the query is put again. */
+    struct holder *holders[MAX_QUERY_HOLDERS];
+    uint32_t holder_count;
+
+    /* The scheduler's own. */
+    struct reads *reads;
+    struct source *source;
+    uint32_t references;
+    bool is_pending;
+
+    uint32_t group_count;
+    struct query_group groups[];
+};
 
 struct batch_block {
     struct key key;
     uint32_t group;
-    uint32_t tier; /* in which the owner found it */
-    bool lacking;  /* the owner does not hold it at all, as opposed to not having it ready */
+    uint32_t tier; /* as located; the source corrects it if the block has moved */
+    bool lacking;  /* the holder does not have it at all, as opposed to not having it ready */
     uint32_t at;   /* its place in the query's group */
 };
 
-/* Blocks of one namespace that cross between two hosts together. */
+/* Blocks of one namespace to be read from one holder, in the order in which they are needed. */
 struct read_batch {
     struct namespace_id id;
-    int64_t deadline_ns; /* after which nobody waits for it */
+    int64_t deadline_ns;
     uint64_t pages;
     uint32_t count;
-    uint32_t delivered;       /* leading blocks that were lent, or that arrived */
-    struct transfer transfer; /* their pages; `engine_block` is the store's number for each */
+    struct transfer transfer;              /* each block's pages in the pool */
     struct block_shape shapes[MAX_GROUPS]; /* of the groups that occur */
     struct batch_block blocks[READ_BATCH_BLOCKS];
-    /* Of a fetch, and the store's own. */
-    struct source_query *query;
-    uint32_t owner;
+    struct holder *holder;
+
+    /* For the source to use. */
+    uint32_t delivered;
+    _Atomic bool is_cancelled;
+
+    /* The scheduler's own. */
+    struct reads *reads;
+    struct source_query *query; /* may be NULL */
+    uint8_t holder_number;
+    uint32_t unanswered;
+    struct read_stream *stream; /* NULL once that has ended */
+    LIST_ENTRY(read_batch) link;
 };
 
-/* Which peers hold the blocks of a lookup? */
-struct source_query {
-    struct namespace_id id;
-    int64_t deadline_ns;
-    struct key *keys;
-    uint32_t key_count;
-    uint32_t group_count;
-    struct query_group {
-        uint32_t span;
-        bool has_window;
-        uint8_t *held;     /* for each block, the first tier in which this host has it, or 0 */
-        uint8_t *sources;  /* the answer: 1 + the owner to fetch it from, or 0 */
-        uint8_t *refusers; /* likewise, an owner that was found to lack it and must not be named */
-    } groups[MAX_GROUPS];
+struct source {
+    /*
+     * It is another host's. Such a source is asked once for a whole request, after the others, and
+     * gets half of the time. What it gives is evicted first, and is not written to the SSD.
+     */
+    bool is_remote;
 
-    /* The remote adds to these each time that it is made, and keeps them valid until forget(). */
-    struct peer *owners[QUERY_OWNERS];
-    uint32_t owner_count;
+    /* Answer with source_located(). */
+    void (*locate)(struct source *source, struct source_query *query);
 
-    /* The store's own. */
-    bool pending, abandoned;
-    uint32_t batches_out;
-    uint64_t pages_out[QUERY_OWNERS];
-    struct read_batch *open_batches[QUERY_OWNERS];
+    /* Answer each block with source_deliver(). */
+    void (*read)(struct source *source, struct read_batch *batch);
+
+    /* Nobody waits for it. Blocks that have not been started should be answered as not arrived. */
+    void (*cancel)(struct source *source, struct read_batch *batch);
+
+    /* meter_speed() of the holder's meter, unless the source knows better. */
+    struct read_speed (*estimate)(const struct holder *holder, int64_t now_ns);
+
+    /* These may be NULL. */
+    bool (*is_reachable)(struct source *source); /* false while a query would be in vain */
+    void (*forget)(struct source *source, const struct source_query *query); /* it is being freed */
 };
 
-/* A peer's pin on the leading blocks of a batch, from store_begin_remote_read() until
- * store_end_remote_read(). */
-struct remote_read {
-    struct read_batch batch;
-    uint8_t tiers;                             /* that may be used */
-    struct segment_list *segments[MAX_GROUPS]; /* what the batch's shapes point to */
+/* Returns the holder's number in this query, or 0 if it has too many. For whoever has the query. */
+uint8_t source_query_number(struct source_query *query, struct holder *holder);
 
-    /* The store's own; zeroed at first. */
-    TAILQ_ENTRY(remote_read) link;
-    bool reading, answered, ended;
-    uint32_t found, checked;
-    uint32_t slots[READ_BATCH_BLOCKS];
-};
+void source_located(struct source_query *query);
 
-struct remote {
-    /* False while there is no use in a query. */
-    bool (*is_reachable)(struct remote *remote);
+/*
+ * No byte can land in the pages of block `i` any more. If it has arrived, the source vouches for
+ * every byte. The last answer frees the batch.
+ */
+void source_deliver(struct read_batch *batch, uint32_t i, bool has_arrived);
 
-    /* Both are false if it was not taken. */
-    bool (*inquire)(struct remote *remote, struct source_query *query); /* store_query_done() */
-    bool (*fetch)(struct remote *remote, struct peer *owner,
-                  struct read_batch *batch); /* store_fetch_done() */
-    void (*forget)(struct remote *remote, const struct source_query *query);
+/* Answers all its blocks, of which the first `count` have arrived. */
+void source_deliver_leading(struct read_batch *batch, uint32_t count);
 
-    /* The tiers that hold this block may have changed. */
-    void (*changed)(struct remote *remote, const struct block_name *name);
+/* A `cancel` for a source that looks at `is_cancelled` before it starts a block. */
+void source_mark_cancelled(struct source *source, struct read_batch *batch);
 
-    /* A loan's batch is ready; and after its end, its memory may be freed. */
-    void (*lent)(struct remote *remote, struct remote_read *loan);
-    void (*settled)(struct remote *remote, struct remote_read *loan);
-};
+/* An `estimate` that takes the measured speed as it is. */
+struct read_speed source_measured_speed(const struct holder *holder, int64_t now_ns);

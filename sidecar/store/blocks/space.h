@@ -1,0 +1,96 @@
+/*
+ * Namespaces, the tenants that own them, and the tenants' shares of the pool. The struct is `space`
+ * because tools that also parse C++ trip over the full word. For the control thread.
+ */
+#pragma once
+
+#include "sidecar/store/blocks/table.h"
+
+#define MAX_TENANTS 32
+#define COMMON_SHARE 0
+#define REMEMBERED_SAVES 64
+
+_Static_assert(MAX_GROUPS == 1 << GROUP_BITS && MAX_NAMESPACES << GROUP_BITS <= UINT16_MAX + 1,
+               "a kind fits 16 bits");
+
+struct tenant_config {
+    char name[TENANT_NAME_BYTES];
+    uint32_t quota_pages; /* 0 for none. All together leave some of the pool. */
+};
+
+/*
+ * A quota is a share of its own, and all tenants without one have the rest in common. Any page may
+ * serve any share, but a full share evicts only its own blocks, so none is short because of
+ * another.
+ */
+struct share {
+    uint32_t number;
+    uint32_t pages, page_limit;
+    uint32_t pinned_pages; /* each page once, however many pins it has */
+};
+
+struct tenant {
+    const char *name;
+    struct share *share;
+    uint32_t spaces;
+    uint64_t evicted_blocks;
+};
+
+/* It lives while an instance uses it or a slot of the table names it. */
+struct space {
+    struct namespace_record *record;
+    struct tenant *tenant; /* NULL if it is from a pool file, and no longer has a socket */
+    struct share *share;
+    struct geometry *geometry; /* NULL until an instance enters it */
+    uint16_t first_kind;
+    uint32_t instances;
+    uint32_t slots;
+    uint64_t blocks, pages; /* published */
+    uint64_t left_at;       /* when its last instance went, in departures */
+
+    uint32_t drops;
+    bool is_dropping;  /* its blocks are misses, and are being removed */
+    bool is_displaced; /* that drop makes room for another namespace */
+    bool is_retired;   /* an engine said that none will enter it again */
+    bool wants_sweep, is_in_sweep;
+
+    /* The last keys of saves that found no room: what follows them could never hit. */
+    struct key cut_saves[REMEMBERED_SAVES];
+    /* The first blocks of saves that came before their parents. */
+    struct orphan {
+        struct key parent, key;
+        uint16_t kind;
+    } orphans[REMEMBERED_SAVES];
+};
+
+struct blocks;
+
+static inline uint32_t space_position(const struct space *space)
+{
+    return space->first_kind >> GROUP_BITS;
+}
+
+static inline uint16_t space_kind(const struct space *space, uint32_t group)
+{
+    return (uint16_t)(space->first_kind + group);
+}
+
+struct space *space_find(const struct blocks *blocks, const struct namespace_id *id);
+uint32_t spaces_per_tenant(const struct blocks *blocks);
+
+/* Takes up those that the table names. False if memory ran out. */
+bool spaces_restore(struct blocks *blocks);
+
+/* False if the tenant, or the table, has no room for another. */
+bool space_can_be_added(const struct blocks *blocks, const struct tenant *tenant);
+
+/* The one to give up so that the tenant can add another. NULL if all are in use. */
+struct space *space_to_displace(const struct blocks *blocks, const struct tenant *tenant);
+
+/* Finds or adds it, and takes the sealed geometry. NULL if there is no room or no memory. */
+struct space *space_enter(struct blocks *blocks, struct tenant *tenant,
+                          const struct namespace_id *id, struct geometry *geometry);
+void space_name(struct space *space, const char *model_name);
+void space_leave(struct blocks *blocks, struct space *space);
+void space_free_if_unused(struct blocks *blocks, struct space *space);
+void space_free(struct blocks *blocks, struct space *space);

@@ -1,0 +1,66 @@
+/* The store as its caller drives it: starting it, members joining, and their operations. */
+#pragma once
+
+#include "sidecar/store/ops/cluster.h"
+#include "sidecar/store/ops/request.h"
+#include "sidecar/store/ops/tier.h"
+#include "sidecar/store/ops/views.h"
+
+#define MAX_POOL_BYTES (4096 * GIB)
+#define MAX_LEASES_PER_MEMBER 65536
+#define MAX_LEASED_BLOCKS_PER_MEMBER (1U << 24)
+
+struct store_config {
+    const struct tenant_config *tenants; /* their places here are their numbers */
+    uint32_t tenant_count;
+    struct table_memory table;
+    uint32_t page_count;
+    uint32_t zone_count;
+    unsigned eviction;
+    int64_t lease_timeout_ns;
+    int64_t shard_timeout_ns;
+    uint64_t seed;
+    struct source *sources[MAX_SOURCES]; /* in the order of asking; any may be NULL */
+    struct tier *tier;                   /* where blocks are written; may be NULL */
+    struct cluster_hooks *cluster;       /* likewise */
+};
+
+/* NULL if memory ran out. Until store_restore() has ended, it may only be destroyed. */
+struct store *store_create(const struct store_config *config);
+
+/*
+ * Takes up a slice of the blocks that the table holds as published. Returns -EAGAIN until all have
+ * been, and then 0; or -ENOMEM.
+ */
+int store_restore(struct store *store);
+
+/* Both of those, for a caller with nothing to do meanwhile. */
+struct store *store_open(const struct store_config *config);
+
+/* Every member has left. */
+void store_destroy(struct store *store);
+
+/* Sets the time and does a step of housekeeping. Returns when to call it again, at the latest. */
+int64_t store_tick(struct store *store, int64_t now_ns);
+
+/* Evicts blocks that are not in use, and adds them to `*count`. True while there may be more. */
+bool store_evict_some(struct store *store, uint64_t *count);
+
+/*
+ * Makes a namespace's blocks misses at once, and fails its saves and leases in flight. Ticks then
+ * remove the blocks, and until they have, nothing is saved to it. Returns how many it had.
+ */
+uint64_t store_drop(struct store *store, const struct namespace_id *id);
+bool store_is_dropping(const struct store *store, const struct namespace_id *id);
+
+/* ---- Members: the workers and schedulers of instances ---- */
+
+/* -EAGAIN while an idle namespace is being removed to make room for this one: call it again. */
+int store_join(struct store *store, uint32_t tenant, const struct attach_spec *spec,
+               struct member **member, struct error *error);
+
+/* No engine will enter its namespace again. Once no instance uses that, its blocks go first. */
+void store_retire(struct store *store, struct member *member);
+
+/* Its requests have ended. Its leases end here. */
+void store_leave(struct store *store, struct member *member);

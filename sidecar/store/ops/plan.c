@@ -1,0 +1,119 @@
+/*
+ * What a round of reads aims at. The target is the longest hit that was found and that the read
+ * budget allows. A group with a window makes no use of a leading part unless it also holds the
+ * window there, so on the way to the target such windows are read too, at checkpoints.
+ */
+#include "sidecar/store/ops/search.h"
+
+/* A checkpoint's windows cost at most this part of what the other groups read since the last. */
+#define CHECKPOINT_COST_DIVISOR 4
+/* Each gap is as long as all before it, or this part of that if time is short. */
+#define HURRIED_GAP_DIVISOR 4
+
+static bool has_prefetch(struct search *search, bool stops_them)
+{
+    bool any = false;
+    struct search *prefetch;
+    LIST_FOREACH (prefetch, &search->store->prefetches, prefetch_link) {
+        if (prefetch->space->share != search->space->share)
+            continue;
+        if (stops_them && prefetch->held_pages > 0 && !prefetch->must_give_way) {
+            prefetch->must_give_way = true;
+            search->store->changes++;
+        }
+        any |= prefetch->must_give_way;
+    }
+    return any;
+}
+
+bool search_claim_room(struct search *search)
+{
+    return search->verb == VERB_LOOKUP && has_prefetch(search, true);
+}
+
+static uint32_t keys_within(const struct geometry *geometry, uint32_t most_keys, uint64_t pages)
+{
+    uint32_t low = 0, high = most_keys;
+    while (low < high) {
+        uint32_t middle = high - (high - low) / 2;
+        if (hit_pages(geometry, middle) <= pages)
+            low = middle;
+        else
+            high = middle - 1;
+    }
+    return low;
+}
+
+/* Whether the slowest holder that was named might not deliver all of it in half the time left. */
+static bool is_time_short(const struct search *search, uint64_t pages)
+{
+    const struct store *store = search->store;
+    int64_t left_ns = search->request->deadline_ns - store->now_ns;
+    for (uint32_t i = 0; search->answered >> i; i++) {
+        const struct source_query *query = search->queries[i];
+        for (uint32_t n = 0; search->answered >> i & 1 && n < query->holder_count; n++) {
+            if (reads_expected_ns(&store->reads, query->holders[n], pages) > left_ns / 2)
+                return true;
+        }
+    }
+    return false;
+}
+
+static void add_checkpoints(struct search *search, uint32_t in_ram, uint32_t target)
+{
+    const struct geometry *geometry = search->space->geometry;
+    uint64_t window_pages = 0, step_pages = 0;
+    for (uint32_t g = 0; g < geometry->group_count; g++) {
+        const struct group_geometry *group = &geometry->groups[g];
+        if (group->window)
+            window_pages += (uint64_t)MIN(group->window, target / group->span) * group->pages;
+        else
+            step_pages += (uint64_t)(geometry->key_step / group->span) * group->pages;
+    }
+    if (!window_pages || !step_pages)
+        return;
+    bool hurries =
+        is_time_short(search, (target - in_ram) / geometry->key_step * step_pages + window_pages);
+    uint64_t min_gap =
+        geometry->key_step *
+        divide_up(window_pages * (hurries ? 1 : CHECKPOINT_COST_DIVISOR), step_pages);
+    for (uint64_t aim = in_ram + min_gap;
+         aim < target && search->checkpoint_count < MAX_CHECKPOINTS - 1;
+         aim += MAX(min_gap, (aim - in_ram) / (hurries ? HURRIED_GAP_DIVISOR : 1))) {
+        uint32_t hit = hit_length(search, (uint32_t)aim, true, target);
+        if (hit > search->checkpoints[search->checkpoint_count - 1])
+            search->checkpoints[search->checkpoint_count++] = hit;
+    }
+}
+
+bool search_plan(struct search *search)
+{
+    struct request *request = search->request;
+    uint32_t in_ram = hit_length(search, search->limit, false, 0);
+    uint32_t target =
+        in_ram < search->limit ? hit_length(search, search->limit, true, in_ram) : in_ram;
+    request->found = MAX(request->found, target);
+    search->hoped_for = MAX(search->hoped_for, target);
+    uint64_t allowance = reads_allowance(search->space->share, search->held_pages);
+    if (target > in_ram && request->is_ram_only) {
+        search->setback = MISS_DEADLINE;
+        target = in_ram;
+    } else if (target > in_ram && hit_pages(search->space->geometry, target) > allowance) {
+        search->awaits_room =
+            search->store->now_ns < request->deadline_ns &&
+            (search->awaits_room ? has_prefetch(search, false) : search_claim_room(search));
+        if (search->awaits_room)
+            return false;
+        search->setback = MISS_NO_ROOM;
+        uint32_t affordable = keys_within(search->space->geometry, target, allowance);
+        target = MAX(in_ram, hit_length(search, affordable, true, target));
+    }
+    search->awaits_room = false;
+    search->checkpoints[0] = in_ram;
+    search->checkpoint_count = 1;
+    if (target > in_ram) {
+        add_checkpoints(search, in_ram, target);
+        search->checkpoints[search->checkpoint_count++] = target;
+    }
+    return true;
+}

@@ -1,0 +1,60 @@
+#include "sidecar/store/ops/fill.h"
+
+struct store_stats store_stats(const struct store *store)
+{
+    const struct blocks *blocks = &store->blocks;
+    struct policy_stats policy = policy_stats(store->policy);
+    struct store_stats stats = store->stats;
+    stats.pool_bytes = blocks->page_count * PAGE_BYTES;
+    stats.used_bytes = stats.pool_bytes - pages_free(blocks->pages) * PAGE_BYTES;
+    stats.blocks = blocks->published;
+    stats.incomplete_blocks = blocks->filling;
+    stats.pins = blocks->pins;
+    stats.namespaces = blocks->space_count;
+    stats.ssd_pending_reads = store->reads.pending_blocks[false];
+    stats.peer_pending_blocks = store->reads.pending_blocks[true];
+    stats.unfetched_blocks = store->reads.failed_blocks[true];
+    stats.ssd_pending_writes = policy.queued_writes + store->writes_out;
+    stats.ssd_dropped_writes = policy.dropped_writes;
+    stats.bookkeeping_bytes = sizeof *store + sizeof(struct table_image) +
+                              blocks->table.slots_backed * sizeof(union slot) +
+                              store->fills_made * sizeof(struct fill) +
+                              index_bytes(&blocks->index) + policy.bytes;
+    return stats;
+}
+
+bool store_view_namespace(const struct store *store, uint32_t position, struct namespace_view *view)
+{
+    const struct space *space = store->blocks.spaces[position];
+    if (!space)
+        return false;
+    *view = (struct namespace_view){
+        .id = &space->record->id,
+        .tenant = space->record->tenant,
+        .label = space->record->label,
+        .geometry = space->geometry,
+        .blocks = space->blocks,
+        .bytes = space->pages * PAGE_BYTES,
+        .instances = space->instances,
+    };
+    return true;
+}
+
+struct tenant_view store_view_tenant(const struct store *store, uint32_t number)
+{
+    const struct tenant *tenant = &store->blocks.tenants[number];
+    struct tenant_view view = {
+        .room_bytes = tenant->share->page_limit * PAGE_BYTES,
+        .namespaces = tenant->spaces,
+        .evicted_blocks = tenant->evicted_blocks,
+        .misses = &store->tenant_misses[number],
+    };
+    for (uint32_t i = 0; i < store->blocks.spaces_end; i++) {
+        const struct space *space = store->blocks.spaces[i];
+        if (space && space->tenant == tenant) {
+            view.blocks += space->blocks;
+            view.used_bytes += space->pages * PAGE_BYTES;
+        }
+    }
+    return view;
+}

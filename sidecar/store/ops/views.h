@@ -1,0 +1,107 @@
+/* Looking into the store. A view is valid until the store next changes. For the control thread. */
+#pragma once
+
+#include "sidecar/store/blocks/blocks.h"
+#include "sidecar/store/ops/miss.h"
+
+struct store;
+struct member;
+
+/* Totals since the start. */
+#define STORE_COUNTERS(X)                                                                          \
+    X(lookups)                                                                                     \
+    X(refused_lookups)  /* the client holds too many leases */                                     \
+    X(late_lookups)     /* answered at their deadline, with reads unfinished */                    \
+    X(late_inquiries)   /* the lookup went on without the directory's answer */                    \
+    X(unfetched_blocks) /* asked of a peer in vain */                                              \
+    X(lent_ram_blocks)                                                                             \
+    X(lent_ssd_blocks)                                                                             \
+    X(reclaim_hints)                                                                               \
+    X(expired_leases)                                                                              \
+    X(saves)                                                                                       \
+    X(saved_blocks) /* counted once per shard */                                                   \
+    X(duplicate_blocks)                                                                            \
+    X(dropped_saves) /* cut short for lack of room */                                              \
+    X(published_blocks)                                                                            \
+    X(expired_blocks) /* a shard never came */                                                     \
+    X(loads)                                                                                       \
+    X(loaded_blocks)                                                                               \
+    X(failed_loads)                                                                                \
+    X(evicted_blocks)                                                                              \
+    X(evicted_bytes)                                                                               \
+    X(ssd_dropped_writes)                                                                          \
+    X(restored_blocks) /* from the pool file */                                                    \
+    X(damaged_blocks)  /* in the pool file, and left out */
+
+/* The present state. */
+#define STORE_GAUGES(X)                                                                            \
+    X(pool_bytes)                                                                                  \
+    X(used_bytes)                                                                                  \
+    X(blocks)                                                                                      \
+    X(incomplete_blocks)                                                                           \
+    X(pins)                                                                                        \
+    X(leases)                                                                                      \
+    X(instances)                                                                                   \
+    X(namespaces)                                                                                  \
+    X(ssd_pending_reads)                                                                           \
+    X(ssd_pending_writes)                                                                          \
+    X(peer_pending_blocks)                                                                         \
+    X(loans)                                                                                       \
+    X(staged_bytes)                                                                                \
+    X(bookkeeping_bytes)
+
+struct store_stats {
+#define X(name) uint64_t name;
+    STORE_COUNTERS(X)
+    STORE_GAUGES(X)
+#undef X
+};
+
+struct store_stats store_stats(const struct store *store);
+
+struct instance_view {
+    const char *name;
+    const char *model; /* its name, or else the factor "model", or else NULL */
+    uint32_t tenant;
+    const struct namespace_id *namespace_id; /* NULL until the last shard has attached */
+    const struct geometry *geometry;
+    uint64_t missing_shards; /* a bit each */
+    uint64_t lookups, asked_keys, hit_keys;
+    const struct misses *misses;
+};
+
+struct member_view {
+    struct instance_view instance;
+    uint32_t leases;
+};
+
+struct member_view store_view_member(const struct member *member);
+void store_visit_instances(const struct store *store,
+                           void (*visit)(void *context, const struct instance_view *view),
+                           void *context);
+
+/* How many of the blocks that an instance never found saved are in another namespace. */
+uint32_t store_count_misses_held(const struct store *store, const struct misses *misses,
+                                 const struct namespace_id *id);
+
+struct namespace_view {
+    const struct namespace_id *id;
+    const char *tenant;
+    const char *label;
+    const struct geometry *geometry; /* NULL if no instance has used it since the start */
+    uint64_t blocks, bytes;
+    uint32_t instances;
+};
+
+/* False if there is no namespace at this position, of MAX_NAMESPACES. */
+bool store_view_namespace(const struct store *store, uint32_t position,
+                          struct namespace_view *view);
+
+struct tenant_view {
+    uint64_t room_bytes; /* its quota, or what the tenants without one have in common */
+    uint64_t used_bytes, blocks, evicted_blocks;
+    uint32_t namespaces;
+    const struct miss_counts *misses;
+};
+
+struct tenant_view store_view_tenant(const struct store *store, uint32_t number);

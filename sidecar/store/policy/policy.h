@@ -1,0 +1,114 @@
+/*
+ * The policy: which block is evicted, which is written to the SSD and when, and which of a peer's
+ * blocks is promoted. It is told what happens to blocks, and is asked for victims and for blocks to
+ * write. It changes no block's state, pins or pages. For the control thread.
+ */
+#pragma once
+
+#include "sidecar/store/blocks/blocks.h"
+
+/* The values of --eviction. Each is a file that defines `NAME_eviction`; see eviction.h. */
+#define EVICTIONS(X) X(lru) X(reuse)
+#define DEFAULT_EVICTION "reuse"
+
+#define EVICTION_CHOICE(name) "|" #name
+#define EVICTION_NAMES (&EVICTIONS(EVICTION_CHOICE)[1])
+
+enum eviction_number {
+#define X(name) EVICTION_##name,
+    EVICTIONS(X)
+#undef X
+};
+
+#define SSD_CLOCK_TICKS 8 /* in the time that the SSD takes to replace all that it holds */
+
+const char *eviction_name(unsigned eviction);
+
+struct policy;
+
+/* The tenants have been added. NULL if memory ran out. */
+struct policy *policy_create(struct blocks *blocks, unsigned eviction, bool has_ssd);
+void policy_destroy(struct policy *policy);
+
+struct policy_stats {
+    uint64_t queued_writes, dropped_writes, bytes;
+};
+
+struct policy_stats policy_stats(const struct policy *policy);
+
+/* ---- What it is told ---- */
+
+/* A request's way through its blocks. Each is less recent than the one before. */
+struct policy_cursor {
+    uint64_t began_at;
+    uint32_t previous[2]; /* the block used last, and the reclaimable one. Pinned, or 0. */
+};
+
+/* A save or a lookup begins. They are the policy's clock. */
+struct policy_cursor policy_begin_request(struct policy *policy);
+
+struct admission {
+    uint32_t before;    /* of a save: the block that it follows, or 0 */
+    uint32_t keys_left; /* of a save: with this one's */
+};
+
+/* For a block that was just reserved. Its flags say whether it is read, and from where. */
+void policy_admit(struct policy *policy, uint32_t id, struct admission admission);
+
+/* Makes a pinned block recent, as a save or a read does. It is no hit. */
+void policy_touch(struct policy *policy, struct policy_cursor *cursor, uint32_t id);
+
+/*
+ * A lookup hits `ids[0]`, and perhaps some of the `count` that follow it in its chain and have its
+ * flags. Returns how many were taken.
+ */
+uint32_t policy_hit(struct policy *policy, struct policy_cursor *cursor, const uint32_t *ids,
+                    uint32_t count);
+void policy_hit_by_peer(struct policy *policy, struct policy_cursor *cursor, uint32_t id);
+
+void policy_note_published(struct policy *policy, uint32_t id);
+void policy_note_dropped(struct policy *policy, uint32_t id);
+
+/* It lost its last pin or child, and is in no recency list. */
+void policy_note_idle(struct policy *policy, uint32_t id);
+
+/* A block from the pool file. They are first all noted, then all listed, the oldest first. */
+void policy_note_restored(struct policy *policy, uint32_t id);
+void policy_list_restored(struct policy *policy, uint32_t id);
+
+/* A namespace from the pool file got its geometry, so its blocks can now be written. */
+void policy_note_writable(struct policy *policy);
+
+/* Other hosts hold the block too. False if that changes nothing. */
+bool policy_hint_reclaimable(struct policy *policy, uint32_t id);
+
+/* Whether no engine will enter the block's namespace again. */
+void policy_hint_dead(struct policy *policy, uint32_t id, bool is_dead);
+
+/* ---- What it remembers of blocks that are not in RAM ---- */
+
+enum loss {
+    LOSS_EVICTED,
+    LOSS_EXPIRED, /* a shard never came */
+    LOSS_NO_ROOM, /* it was never stored */
+    LOSS_DROPPED,
+    LOSS_UNKNOWN,
+};
+
+void policy_note_loss(struct policy *policy, uint32_t id, enum loss loss);
+void policy_note_no_room(struct policy *policy, const struct space *space, uint32_t group,
+                         struct key key);
+enum loss policy_recall(const struct policy *policy, const struct space *space, uint32_t group,
+                        struct key key);
+
+/* ---- What it is asked ---- */
+
+/* The next block to evict. 0 if every block is in use, or if the budget ran out first. */
+uint32_t policy_victim(struct policy *policy, const struct share *share, int *budget);
+
+/* The next block that may need writing. 0 if there is none, or if the budget ran out first. */
+uint32_t policy_next_write(struct policy *policy, uint32_t ssd_clock, int *budget);
+
+/* Takes that block off the queue. `age_ticks` is that of a readable copy, or else UINT32_MAX. */
+bool policy_decide_write(struct policy *policy, uint32_t id, uint32_t age_ticks);
+void policy_note_failed_write(struct policy *policy, uint32_t id);
