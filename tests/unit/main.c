@@ -15,6 +15,7 @@ static void add_reuse_tests(TCase *tests)
     add_store_tests(tests);
     add_store_property_tests(tests);
     add_remote_tests(tests);
+    add_read_tests(tests);
     add_restore_tests(tests);
 }
 
@@ -31,6 +32,8 @@ int main(void)
         {"store", add_store_tests},
         {"store properties", add_store_property_tests},
         {"remote", add_remote_tests},
+        {"reads", add_read_tests},
+        {"slices", add_slice_tests},
         {"plan", add_plan_tests},
         {"restore", add_restore_tests},
         {"reuse", add_reuse_tests},

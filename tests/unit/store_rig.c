@@ -32,6 +32,13 @@ void rig_start(struct rig *rig, uint32_t page_count)
     ck_assert_ptr_nonnull(rig->store);
 }
 
+void rig_reopen(struct rig *rig)
+{
+    store_destroy(rig->store);
+    rig->store = store_open(&rig->config);
+    ck_assert_ptr_nonnull(rig->store);
+}
+
 void rig_pass_time(struct rig *rig, int64_t ns)
 {
     rig->now_ns += ns;
@@ -63,13 +70,22 @@ struct member *rig_join(struct rig *rig, struct rig_engine engine)
     }
     struct member *member = NULL;
     struct error error = {""};
-    ck_assert_msg(store_join(rig->store, 0, &spec, &member, &error) == 0, "%s", error.text);
+    int code;
+    while ((code = store_join(rig->store, engine.tenant, &spec, &member, &error)) == -EAGAIN)
+        store_tick(rig->store, rig->now_ns);
+    ck_assert_msg(code == 0, "%s", error.text);
     return member;
 }
 
 struct member *rig_join_plain(struct rig *rig, const char *instance, uint64_t block_bytes)
 {
     return rig_join(rig, (struct rig_engine){instance, .groups = {{1, 0, block_bytes}}});
+}
+
+struct key rig_key(uint64_t chain, uint32_t place)
+{
+    uint64_t name = chain << 32 | (uint32_t)(place + 1);
+    return (struct key){mix64(name), name};
 }
 
 struct rig_request *rig_request(enum step (*step)(struct store *, struct request *, int *),
@@ -81,7 +97,7 @@ struct rig_request *rig_request(enum step (*step)(struct store *, struct request
     made->keys = calloc(count + 1, sizeof *made->keys);
     made->blocks = calloc((size_t)RIG_MAX_GROUPS * count + 1, sizeof *made->blocks);
     for (uint32_t i = 0; i <= count; i++)
-        made->keys[i] = (struct key){mix64(chain << 32 | (first + i)), chain << 32 | (first + i)};
+        made->keys[i] = rig_key(chain, first + i - 1);
     for (uint32_t i = 0; i < RIG_MAX_GROUPS * count; i++)
         made->blocks[i] = i;
     made->request = (struct request){.member = member,

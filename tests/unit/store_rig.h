@@ -24,6 +24,7 @@ struct rig_engine {
     const char *instance;
     uint32_t shard, shard_count;
     struct rig_group groups[RIG_MAX_GROUPS]; /* ends at a span of 0 */
+    uint32_t tenant;
 };
 
 /* A request and the arrays that it points to. */
@@ -39,6 +40,9 @@ extern unsigned rig_eviction;
 
 void rig_start(struct rig *rig, uint32_t page_count);
 
+/* Opens the same table again, after `config` was changed. */
+void rig_reopen(struct rig *rig);
+
 /* Checks that no pin or lease is left. */
 void rig_stop(struct rig *rig);
 
@@ -47,6 +51,8 @@ struct member *rig_join(struct rig *rig, struct rig_engine engine);
 
 /* One shard, one group of full attention. */
 struct member *rig_join_plain(struct rig *rig, const char *instance, uint64_t block_bytes);
+
+struct key rig_key(uint64_t chain, uint32_t place);
 
 /* For keys `first` to `first + count` of a chain. Every group's block list counts up from 0. */
 struct rig_request *rig_request(enum step (*step)(struct store *, struct request *, int *),

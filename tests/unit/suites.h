@@ -13,6 +13,8 @@ void add_pages_tests(TCase *tests);
 void add_store_tests(TCase *tests);
 void add_store_property_tests(TCase *tests);
 void add_remote_tests(TCase *tests);
+void add_read_tests(TCase *tests);
+void add_slice_tests(TCase *tests);
 void add_plan_tests(TCase *tests);
 void add_restore_tests(TCase *tests);
 void add_generation_tests(TCase *tests);

@@ -57,11 +57,6 @@ static uint32_t pages_of(uint32_t group)
     return 1 + group;
 }
 
-static struct key key_at(uint64_t chain, uint64_t place)
-{
-    return (struct key){mix64(chain << 32 | (place + 1)), chain << 32 | (place + 1)};
-}
-
 static struct debt *owe(enum debt_kind kind, void *thing)
 {
     ck_assert_uint_lt(world.debt_count, MAX_PENDING);
@@ -310,7 +305,7 @@ static void begin_remote_read(void)
         read->batch.shapes[g] = (struct block_shape){pages_of(g), read->segments[g]};
     }
     for (uint32_t at = roll(CHAIN_KEYS); at < CHAIN_KEYS; at++)
-        read->batch.blocks[read->batch.count++] = (struct batch_block){key_at(chain, at), roll(2)};
+        read->batch.blocks[read->batch.count++] = (struct batch_block){rig_key(chain, at), roll(2)};
     world.open_remote_reads++;
     store_begin_remote_read(world.rig.store, read);
 }
@@ -318,7 +313,7 @@ static void begin_remote_read(void)
 static void begin_something(void)
 {
     uint32_t choice = roll(4);
-    struct key key = key_at(roll(CHAINS), roll(CHAIN_KEYS));
+    struct key key = rig_key(roll(CHAINS), roll(CHAIN_KEYS));
     if (choice == 0) {
         begin_remote_read();
     } else if (choice == 1) {
@@ -347,7 +342,7 @@ static void check_directory(void)
     for (uint32_t i = 0; i < 2 * CHAINS * CHAIN_KEYS; i++) {
         uint32_t chain = i / 2 % CHAINS;
         uint32_t at = i / 2 / CHAINS;
-        struct block_name name = {&world.id, i % 2, key_at(chain, at)};
+        struct block_name name = {&world.id, i % 2, rig_key(chain, at)};
         uint8_t *told = &world.told[name.group][chain][at];
         uint8_t in_ram = store_tiers_of(world.rig.store, &name) & IN_RAM;
         if (*told != 2 && *told != in_ram)
@@ -369,12 +364,11 @@ static void start_world(uint64_t seed)
         .random = seed,
     };
     rig_start(&world.rig, POOL_PAGES);
-    store_destroy(world.rig.store);
     world.rig.config.sources[0] = &world.disk;
     world.rig.config.sources[1] = &world.cluster;
     world.rig.config.cluster = &world.hooks;
     world.rig.config.tier = &world.tier;
-    world.rig.store = store_open(&world.rig.config);
+    rig_reopen(&world.rig);
     world.member =
         rig_join(&world.rig, (struct rig_engine){"one", .groups = {{1, 0, 4096}, {1, 2, 8192}}});
     world.id = *store_view_member(world.member).instance.namespace_id;

@@ -12,13 +12,6 @@ enum {
 
 static struct rig rig;
 
-static void restart(void)
-{
-    store_destroy(rig.store);
-    rig.store = store_open(&rig.config);
-    ck_assert_ptr_nonnull(rig.store);
-}
-
 /* Only if no page is lost, or held twice, does one block of the pool's size fit. */
 static void assert_all_pages_come_free(void)
 {
@@ -49,7 +42,7 @@ START_TEST(recency_and_the_order_of_a_prefix_survive_a_restart)
     }
     rig_hit(&rig, engine, 1, 10);
     store_leave(rig.store, engine);
-    restart();
+    rig_reopen(&rig);
     engine = rig_join_plain(&rig, "a", 4096);
     rig_save(&rig, engine, 4, 0, 13);
     ck_assert_uint_eq(rig_hit(&rig, engine, 2, 10), 0);
@@ -70,7 +63,7 @@ START_TEST(a_kill_at_any_instruction_leaves_a_sound_table)
     for (uint32_t kills = 0; kills < 300; kills++) {
         pid_t child = fork();
         if (child == 0) {
-            restart();
+            rig_reopen(&rig);
             if (kills % 2) {
                 churn(~(uint64_t)kills, 50);
                 raise(SIGSTOP);
@@ -85,7 +78,7 @@ START_TEST(a_kill_at_any_instruction_leaves_a_sound_table)
         clock_sleep(random_below(&seed, 3 * MILLISECOND));
         kill(child, SIGKILL);
         waitpid(child, NULL, 0);
-        restart();
+        rig_reopen(&rig);
         ck_assert_uint_eq(store_stats(rig.store).damaged_blocks, 0);
         restored += store_stats(rig.store).restored_blocks;
         if (kills % 10 == 0)
@@ -105,7 +98,7 @@ START_TEST(a_damaged_table_gives_no_page_twice_and_loses_none)
         uint32_t *words = (uint32_t *)&image->slots[1 + random_below(&seed, image->slots_made - 1)];
         words[random_below(&seed, 16)] = random_below(&seed, i % 4 ? PAGES : UINT32_MAX);
     }
-    restart();
+    rig_reopen(&rig);
     ck_assert_uint_gt(store_stats(rig.store).damaged_blocks, 0);
     churn(seed, 100);
     assert_all_pages_come_free();

@@ -1,6 +1,8 @@
 /* The store as its caller drives it: starting it, members joining, and their operations. */
 #pragma once
 
+#include <errno.h>
+
 #include "sidecar/store/ops/cluster.h"
 #include "sidecar/store/ops/request.h"
 #include "sidecar/store/ops/tier.h"
