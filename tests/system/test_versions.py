@@ -98,6 +98,17 @@ def test_the_new_library_goes_without_what_the_old_sidecar_lacks(old, sidecars, 
     assert (cache.status().attaches, sidecar["protocol_violations"]) == (1, 0)
 
 
+def test_the_features_follow_the_sidecar_through_a_downgrade(old, sidecar, engines):
+    engine = engines(sidecar)
+    assert engine.cache.probe(KEYS, timeout=60).wait().known
+    sidecar.build = old
+    sidecar.restart()
+    engine.await_attach(2)
+    assert not engine.cache.probe(KEYS).wait().known
+    assert engine.save(KEYS) == engine.fetch(KEYS) == 12
+    assert sidecar["protocol_violations"] == 0
+
+
 @pytest.mark.parametrize("older", ["ipcctl", "kvringd"])
 def test_ipcctl_works_with_the_other_releases_sidecar(old, sidecars, engines, ssd, older):
     sidecar = sidecars(*ssd, build=old if older == "kvringd" else BUILD).await_recovery()
