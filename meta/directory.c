@@ -104,7 +104,7 @@ static bool owners_are_sound(const struct plan_question *question, const struct 
     return true;
 }
 
-/* Without gaps, keys outside the legs must be the asker's own. */
+/* Without gaps, keys outside the legs must be the requester's own. */
 static bool may_pass_over(const struct plan_question *question, uint32_t first, uint32_t end)
 {
     return question->with_gaps || first == end || !memchr(question->held + first, 0, end - first);

@@ -1,8 +1,9 @@
 /*
  * Where to fetch a prefix from: the question that a sidecar puts to the directory, and the answer.
  *
- * For each key the source is the first of these that holds it: the asker's RAM, a peer's RAM, the
- * asker's SSD, a peer's SSD. Among peers that are equal in this, the plan takes few and long legs.
+ * For each key the source is the first of these that holds it: the requester's RAM, a peer's RAM,
+ * the requester's SSD, a peer's SSD. Among peers that are equal in this, the plan takes few and
+ * long legs.
  */
 #pragma once
 
@@ -17,11 +18,11 @@ struct plan_question {
     const struct namespace_id *id;
     uint32_t group;
     const struct key *keys;
-    const uint8_t *held; /* for each key, the tiers in which the asker has it */
+    const uint8_t *held; /* for each key, the tiers in which the requester has it */
     uint32_t key_count;
     uint8_t tiers;  /* of peers, that may be used */
     bool with_gaps; /* a key without a source is passed over, and does not end the plan */
-    /* Owners to leave out: the asker itself, and peers that it cannot reach. */
+    /* Owners to leave out: the requester itself, and peers that it cannot reach. */
     const struct address *excluded;
     uint32_t excluded_count;
 };
@@ -38,5 +39,6 @@ struct plan {
     uint32_t owner_count;
     uint32_t leg_count;
     struct address owners[PLAN_OWNERS];
-    struct plan_leg legs[PLAN_KEYS]; /* in order; keys outside them are the asker's own, or gaps */
+    struct plan_leg
+        legs[PLAN_KEYS]; /* in order; keys outside them are the requester's own, or gaps */
 };

@@ -9,7 +9,7 @@
 
 #define RIVALS_PER_CHOICE 32 /* keeps the work for a key constant, however many hold it */
 #define NOBODY UINT32_MAX
-#define NO_PEER 0 /* in place of a tier: the asker's own key, or a gap */
+#define NO_PEER 0 /* in place of a tier: the requester's own key, or a gap */
 
 enum standing {
     UNKNOWN,

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.skipif(
 )
 
 KEYS = chain("a", 12)
-LARGE = {"blocks": 12, "piece": 128 << 10}  # four such blocks fill a parcel
+LARGE = {"blocks": 12, "piece": 128 << 10}  # four such blocks fill a batch
 
 
 def card(number):

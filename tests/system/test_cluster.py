@@ -50,15 +50,18 @@ def test_ipcctl_shows_both_ends_of_a_connection(cluster):
 @BOTH_DIRECTORIES
 def test_a_prefix_is_put_together_from_the_best_source_of_each_block(cluster):
     keys = chain("a", 20)
-    in_ram, on_ssd, asker = cluster.host(), cluster.host(ssd="3MiB"), cluster.host(ssd="3MiB")
+    in_ram, on_ssd, requester = cluster.host(), cluster.host(ssd="3MiB"), cluster.host(ssd="3MiB")
     on_ssd.save(keys[:16] + keys[17:])
     on_ssd.evict()
-    asker.save(keys[3:10])
-    asker.evict()
-    asker.save(keys[:1] + keys[14:15])
+    requester.save(keys[3:10])
+    requester.evict()
+    requester.save(keys[:1] + keys[14:15])
     in_ram.save(keys[:6])
-    assert asker.fetch(keys) == Sources(ram=2, peer_ram=5, ssd=4, peer_ssd=5)
-    assert sorted((o["ram_blocks"], o["ssd_blocks"]) for o in asker.owners()) == [(0, 5), (5, 0)]
+    assert requester.fetch(keys) == Sources(ram=2, peer_ram=5, ssd=4, peer_ssd=5)
+    assert sorted((o["ram_blocks"], o["ssd_blocks"]) for o in requester.owners()) == [
+        (0, 5),
+        (5, 0),
+    ]
 
 
 @pytest.mark.parametrize(("tiers", "found"), [("ram", {"peer_ram": 4}), ("ssd", {"peer_ssd": 12})])

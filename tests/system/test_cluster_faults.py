@@ -13,7 +13,7 @@ from harness.sidecar import eventually
 from kvring import Sources
 
 KEYS = chain("a", 12)
-LARGE = {"blocks": 12, "piece": 256 << 10}  # two such blocks fill a parcel
+LARGE = {"blocks": 12, "piece": 256 << 10}  # two such blocks fill a batch
 BOTH_DIRECTORIES = pytest.mark.parametrize("cluster", ["kvring", "redis"], indirect=True)
 
 # Where things lie in a grant: a pin of three numbers, the namespace, a count, then each block.

@@ -50,7 +50,7 @@ class World:
         self.server, self.stack = server, stack
         self.namespace = os.urandom(32)
         self.keys = [os.urandom(16) for _ in range(4096)]
-        self.asker = self.connect()
+        self.requester = self.connect()
 
     def connect(self):
         secret_file = getattr(self.server, "secret_file", None)
@@ -65,7 +65,7 @@ class World:
         return host.publish([(self.namespace, 0, self.keys[i], tiers) for i in places])
 
     def plan(self, count, **options):
-        return self.asker.plan(self.namespace, self.keys[:count], **options)
+        return self.requester.plan(self.namespace, self.keys[:count], **options)
 
 
 @pytest.fixture
@@ -93,7 +93,7 @@ def test_namespaces_and_groups_never_mix(world):
     twin, key = world.namespace[:-1] + bytes([world.namespace[-1] ^ 1]), world.keys[:1]
     world.host("a").publish([(world.namespace, 0, *key, RAM), (twin, 1, *key, RAM)])
     kinds = itertools.product([world.namespace, twin], [0, 1])
-    assert [world.asker.plan(id_, key, group=g).key_count for id_, g in kinds] == [1, 0, 0, 1]
+    assert [world.requester.plan(id_, key, group=g).key_count for id_, g in kinds] == [1, 0, 0, 1]
 
 
 def test_sources_go_by_own_ram_then_peer_ram_then_own_ssd_then_peer_ssd(world):
@@ -201,7 +201,7 @@ def test_what_cannot_be_sent_is_refused_by_the_client(world):
         (lambda: world.connect().begin("a:1", 0), "lifetime"),
         (lambda: world.host("a", [0], tiers=4), "unknown tiers"),
         (lambda: world.host("a", [0] * 4097), "4096"),
-        (lambda: world.asker.plan(world.namespace, world.keys * 2), "4096"),
+        (lambda: world.requester.plan(world.namespace, world.keys * 2), "4096"),
     ]:
         with pytest.raises(DirectoryError, match=complaint):
             attempt()
@@ -278,7 +278,7 @@ def test_plans_and_hints_agree_with_a_model(world, seed):
 
 def test_a_frozen_server_costs_a_caller_only_its_deadline(world):
     hosts = [world.host(name, range(200)) for name in "ab"]
-    for connection in (*hosts, world.asker):
+    for connection in (*hosts, world.requester):
         connection.timeout = 0.1
     secret_file = getattr(world.server, "secret_file", None)
     with world.server.frozen():
@@ -298,7 +298,7 @@ def test_a_frozen_server_costs_a_caller_only_its_deadline(world):
 def assert_refill_is_forced_and_works(world, host):
     with pytest.raises(DirectoryError):
         host.heartbeat()
-    world.asker = world.connect()
+    world.requester = world.connect()
     world.host("a", range(200), SSD)
     assert world.plan(200) == (200, [(0, 200, "a:1", SSD)])
 

@@ -140,24 +140,24 @@ def test_more_cancels_than_the_ring_has_room_for_all_arrive(on_ssd):
 
 
 def test_a_peers_blocks_are_probed_without_the_peer_and_prefetched_from_it(cluster):
-    owner, asker = cluster.host(ssd="3MiB"), cluster.host()
+    owner, requester = cluster.host(ssd="3MiB"), cluster.host()
     owner.save(KEYS)
     owner.evict()
     owner.fetch(KEYS[:8])
     owner.sidecar.ask("flush")
-    asker.save(KEYS[:2])
-    cache, before = asker.engine.cache, traces(asker.sidecar)
+    requester.save(KEYS[:2])
+    cache, before = requester.engine.cache, traces(requester.sidecar)
 
     estimate = cache.probe(KEYS, timeout=60).wait()
     assert (estimate.count, estimate.ram_count) == (12, 2)
     assert estimate.bytes == Sources(ram=2 * BLOCK, peer_ram=6 * BLOCK, peer_ssd=4 * BLOCK)
-    assert (traces(asker.sidecar), asker.owner()["transport"]) == (before, None)
-    assert asker.engine.fetch(KEYS, timeout=60, ram_only=True) == 2
+    assert (traces(requester.sidecar), requester.owner()["transport"]) == (before, None)
+    assert requester.engine.fetch(KEYS, timeout=60, ram_only=True) == 2
     assert (owner["lent_ram_blocks"], owner["lent_ssd_blocks"]) == (0, 0)
 
     assert cache.prefetch(KEYS, timeout=60).wait() == 12
     with owner.sidecar.frozen():
-        assert asker.fetch(KEYS) == Sources(ram=2, peer_ram=6, peer_ssd=4)
+        assert requester.fetch(KEYS) == Sources(ram=2, peer_ram=6, peer_ssd=4)
 
 
 def test_a_probe_that_waits_for_the_directory_ends_by_its_timeout_or_a_cancel(cluster):
@@ -174,16 +174,16 @@ def test_a_probe_that_waits_for_the_directory_ends_by_its_timeout_or_a_cancel(cl
 
 
 def test_a_cancel_ends_a_lookup_that_waits_for_a_peer(cluster, relay):
-    owner, asker = cluster.host_behind(relay), cluster.host()
+    owner, requester = cluster.host_behind(relay), cluster.host()
     owner.save(KEYS)
-    asker.save(KEYS[:2])
+    requester.save(KEYS[:2])
     relay.hold(frames.BYTES)
-    lookup = asker.engine.cache.lookup(KEYS, timeout=LONG)
+    lookup = requester.engine.cache.lookup(KEYS, timeout=LONG)
     eventually(lambda: relay.held)
     assert lookup.cancel()
-    eventually(lambda: asker["cancelled_operations"] == 1, timeout=10)
+    eventually(lambda: requester["cancelled_operations"] == 1, timeout=10)
     relay.release()
-    eventually(lambda: (asker["pins"], asker["leases"], owner["loans"]) == (0, 0, 0))
+    eventually(lambda: (requester["pins"], requester["leases"], owner["loans"]) == (0, 0, 0))
 
 
 @pytest.mark.parametrize(

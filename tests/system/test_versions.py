@@ -134,13 +134,13 @@ def test_old_and_new_sidecars_fetch_from_each_other(
     cluster.directory.build = old if directory == "old" else BUILD
     mounts.enter_context(cluster.directory)
     hosts = [cluster.host(ssd="3MiB", build=old), cluster.host(ssd="3MiB")]
-    for name, (owner, asker) in enumerate([hosts, hosts[::-1]]):
+    for name, (owner, requester) in enumerate([hosts, hosts[::-1]]):
         in_ram, on_ssd = chain((name, "ram"), 12), chain((name, "ssd"), 12)
         owner.save(on_ssd)
         owner.evict()
         owner.save(in_ram)
-        assert asker.fetch(in_ram) == Sources(peer_ram=12)
-        assert asker.fetch(on_ssd) == Sources(peer_ssd=12)
+        assert requester.fetch(in_ram) == Sources(peer_ram=12)
+        assert requester.fetch(on_ssd) == Sources(peer_ssd=12)
 
 
 @pytest.fixture
