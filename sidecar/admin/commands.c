@@ -51,15 +51,15 @@ static int list_channels(struct call *call, struct error *error)
     return code;
 }
 
-static int ask_control(struct call *call, admin_task_function *function, struct error *error)
+static int gather(struct call *call, report_function *report, struct error *error)
 {
-    return admin_task_run(call->admin, function, &call->question, &call->result, error);
+    return report(call->admin, &call->question, &call->result, error);
 }
 
 static int describe_status(struct call *call, struct error *error)
 {
     struct admin *admin = call->admin;
-    int code = ask_control(call, report_status, error);
+    int code = gather(call, report_status, error);
     if (code != 0 || call->question.viewer != ADMIN)
         return code;
     json_t *problems = json_array();
@@ -83,17 +83,17 @@ static int check_health(struct call *call, struct error *error)
 
 static int list_clients(struct call *call, struct error *error)
 {
-    return ask_control(call, report_clients, error);
+    return gather(call, report_clients, error);
 }
 
 static int list_tenants(struct call *call, struct error *error)
 {
-    return ask_control(call, report_tenants, error);
+    return gather(call, report_tenants, error);
 }
 
 static int explain(struct call *call, struct error *error)
 {
-    int code = ask_control(call, why_report, error);
+    int code = gather(call, why_report, error);
     if (code == 0 && *call->question.argument && json_array_size(call->result) == 0)
         return FAIL(error, ENOENT, "no instance '%.200s' is attached; see `ipcctl clients`",
                     call->question.argument);
@@ -102,13 +102,13 @@ static int explain(struct call *call, struct error *error)
 
 static int follow(struct call *call, struct error *error)
 {
-    return trace_report(call->admin, &call->question, &call->result, error);
+    return gather(call, trace_report, error);
 }
 
 /* A ring does not know whose a namespace is, so one that is only there is shown to the admin. */
 static int list_namespaces(struct call *call, struct error *error)
 {
-    int code = ask_control(call, report_namespaces, error);
+    int code = gather(call, report_namespaces, error);
     if (code == 0)
         ssd_report_namespaces(call->admin->ssd, call->result, call->question.viewer == ADMIN);
     return code;

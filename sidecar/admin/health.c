@@ -11,31 +11,28 @@
 
 #define CHECKS_PER_TIMEOUT 6
 
-static json_t *find_stuck_copies(struct admin *admin, void *viewer)
+/* Keeps the first such client. Ids begin at 1. */
+static void find_stuck_copies(struct admin *admin, const struct client *client, void *argument)
 {
-    const struct client *client;
-    TAILQ_FOREACH (client, &admin->server->control.clients, link) {
-        int64_t load_ns = client->sources[COPY_LOAD].moved_ns;
-        int64_t save_ns = client->sources[COPY_SAVE].moved_ns;
-        int64_t still_ns = clock_now_ns() - MAX(load_ns, save_ns);
-        if (client->copies_in_flight == 0 || still_ns < (int64_t)admin->config.copy_timeout_ns)
-            continue;
-        return tenant_may_see(*(uint32_t *)viewer, client->tenant)
-                   ? json_sprintf("the copies of client %llu have not moved for --copy-timeout",
-                                  (unsigned long long)client->id)
-                   : json_string("some copies have not moved for --copy-timeout");
-    }
-    return json_null();
+    struct client_ref *stuck = argument;
+    if (stuck->id || client->copies_in_flight == 0)
+        return;
+    int64_t load_ns = client->sources[COPY_LOAD].moved_ns;
+    int64_t save_ns = client->sources[COPY_SAVE].moved_ns;
+    if (clock_now_ns() - MAX(load_ns, save_ns) >= (int64_t)admin->config.copy_timeout_ns)
+        *stuck = client_ref_of(client);
 }
 
 int health_check(struct admin *admin, uint32_t viewer, struct error *error)
 {
-    json_t *problem = NULL;
-    int code = admin_task_run(admin, find_stuck_copies, &viewer, &problem, error);
-    if (code == 0 && json_is_string(problem))
-        code = FAIL(error, ETIMEDOUT, "%s", json_string_value(problem));
-    json_decref(problem);
-    return code;
+    struct client_ref stuck = {0};
+    int code = admin_task_visit_clients(admin, ADMIN, find_stuck_copies, &stuck, error);
+    if (code != 0 || !stuck.id)
+        return code;
+    if (!tenant_may_see(viewer, stuck.tenant))
+        return FAIL(error, ETIMEDOUT, "some copies have not moved for --copy-timeout");
+    return FAIL(error, ETIMEDOUT, "the copies of client %llu have not moved for --copy-timeout",
+                (unsigned long long)stuck.id);
 }
 
 struct health_watch health_start_watch(const struct admin *admin)

@@ -32,27 +32,39 @@ static json_t *describe_pool(const struct admin *admin)
     return object;
 }
 
+/* A report in the making. */
+struct gathering {
+    uint32_t viewer;
+    uint32_t next;                                      /* tenant or namespace */
+    uint64_t queued[MAX_TENANTS], running[MAX_TENANTS]; /* operations */
+    json_t *list;
+};
+
+static void count_operations(struct admin *admin, const struct client *client, void *argument)
+{
+    (void)admin;
+    struct gathering *gathering = argument;
+    uint64_t queued = client->channel->submissions.tail - client->submissions.position;
+    gathering->queued[client->tenant] += queued <= RING_SLOTS ? queued : 0;
+    gathering->running[client->tenant] += client->ops_in_flight;
+}
+
 /* Of all the tenants that a viewer may see. */
 struct activity {
     uint64_t clients, queued, running;
     struct client_counters counters;
 };
 
-static struct activity add_up(const struct control *control, uint32_t viewer)
+static struct activity add_up(const struct control *control, const struct gathering *gathering,
+                              uint32_t viewer)
 {
     struct activity sum = {0};
-    const struct client *client;
-    TAILQ_FOREACH (client, &control->clients, link) {
-        if (!tenant_may_see(viewer, client->tenant))
-            continue;
-        uint64_t queued = client->channel->submissions.tail - client->submissions.position;
-        sum.clients++;
-        sum.queued += queued <= RING_SLOTS ? queued : 0;
-        sum.running += client->ops_in_flight;
-    }
     for (uint32_t tenant = 0; tenant < MAX_TENANTS; tenant++) {
         if (!tenant_may_see(viewer, tenant))
             continue;
+        sum.clients += control->tenants[tenant].clients;
+        sum.queued += gathering->queued[tenant];
+        sum.running += gathering->running[tenant];
 #define X(name) sum.counters.name += control->tenants[tenant].counters.name;
         CLIENT_COUNTERS(X)
 #undef X
@@ -68,7 +80,8 @@ static void put_activity(json_t *object, json_t *counters, struct activity activ
     put_client_counters(counters, &activity.counters);
 }
 
-static void put_tenant(json_t *object, json_t *counters, const struct admin *admin, uint32_t tenant)
+static void put_tenant(json_t *object, json_t *counters, const struct admin *admin,
+                       const struct gathering *gathering, uint32_t tenant)
 {
     const struct tenant_config *config = &admin->server->tenants->all[tenant];
     struct tenant_view view = store_view_tenant(admin->store, tenant);
@@ -80,25 +93,34 @@ static void put_tenant(json_t *object, json_t *counters, const struct admin *adm
     json_put_count(object, "blocks", view.blocks);
     json_put_count(object, "namespaces", view.namespaces);
     json_put_count(counters, "evicted_blocks", view.evicted_blocks);
-    put_activity(object, counters, add_up(&admin->server->control, tenant));
+    put_activity(object, counters, add_up(&admin->server->control, gathering, tenant));
 }
 
-json_t *report_tenants(struct admin *admin, void *question)
+static bool add_next_tenant(struct admin *admin, void *argument)
 {
-    json_t *tenants = json_array();
-    for (uint32_t tenant = 0; tenant < admin->server->tenants->count; tenant++) {
-        if (!tenant_may_see(((struct question *)question)->viewer, tenant))
-            continue;
+    struct gathering *gathering = argument;
+    uint32_t tenant = gathering->next++;
+    if (tenant_may_see(gathering->viewer, tenant)) {
         json_t *object = json_object();
-        put_tenant(object, object, admin, tenant);
+        put_tenant(object, object, admin, gathering, tenant);
         json_object_set_new(object, "misses",
                             why_list_causes(store_view_tenant(admin->store, tenant).misses));
-        json_array_append_new(tenants, object);
+        json_array_append_new(gathering->list, object);
     }
-    return tenants;
+    return gathering->next < admin->server->tenants->count;
 }
 
-static void put_everything(json_t *status, json_t *counters, const struct admin *admin)
+int report_tenants(struct admin *admin, const struct question *question, json_t **result,
+                   struct error *error)
+{
+    struct gathering gathering = {question->viewer, .list = *result = json_array()};
+    int code =
+        admin_task_visit_clients(admin, question->viewer, count_operations, &gathering, error);
+    return code ? code : admin_task_repeat(admin, add_next_tenant, &gathering, error);
+}
+
+static void put_everything(json_t *status, json_t *counters, const struct admin *admin,
+                           const struct gathering *gathering)
 {
     const struct listeners *listeners = &admin->server->listeners;
     struct store_stats stats = store_stats(admin->store);
@@ -107,7 +129,7 @@ static void put_everything(json_t *status, json_t *counters, const struct admin 
 #define X(name) json_put_count(counters, #name, stats.name);
     STORE_COUNTERS(X)
 #undef X
-    put_activity(status, counters, add_up(&admin->server->control, ADMIN));
+    put_activity(status, counters, add_up(&admin->server->control, gathering, ADMIN));
     json_put_count(counters, "protocol_violations", admin->server->control.violations);
 #define X(name) json_put_count(status, #name, stats.name);
     STORE_GAUGES(X)
@@ -115,9 +137,9 @@ static void put_everything(json_t *status, json_t *counters, const struct admin 
     json_object_set_new(status, "pool", describe_pool(admin));
 }
 
-json_t *report_status(struct admin *admin, void *question)
+static json_t *describe_status(struct admin *admin, void *argument)
 {
-    uint32_t viewer = ((struct question *)question)->viewer;
+    const struct gathering *gathering = argument;
     char boot_id[17];
     snprintf(boot_id, sizeof boot_id, "%016" PRIx64, admin->server->boot_id);
     json_t *status = json_object();
@@ -125,13 +147,25 @@ json_t *report_status(struct admin *admin, void *question)
     json_put_text(status, "version", KVRING_VERSION);
     json_put_text(status, "boot_id", boot_id);
     json_put_seconds(status, "uptime_seconds", clock_now_ns() - admin->started_ns);
-    if (viewer == ADMIN)
-        put_everything(status, counters, admin);
+    if (gathering->viewer == ADMIN)
+        put_everything(status, counters, admin, gathering);
     else
-        put_tenant(status, counters, admin, viewer);
+        put_tenant(status, counters, admin, gathering, gathering->viewer);
     json_object_set_new(status, "counters", counters);
-    json_object_set_new(status, "warnings", advice_list(&admin->server->control, viewer));
     return status;
+}
+
+int report_status(struct admin *admin, const struct question *question, json_t **result,
+                  struct error *error)
+{
+    struct gathering gathering = {question->viewer};
+    int code =
+        admin_task_visit_clients(admin, question->viewer, count_operations, &gathering, error);
+    if (code == 0)
+        code = admin_task_run(admin, describe_status, &gathering, result, error);
+    if (code == 0)
+        json_object_set_new(*result, "warnings", advice_list(admin->server, question->viewer));
+    return code;
 }
 
 static const char *memory_route(const struct attach_spec *spec)
@@ -153,7 +187,7 @@ json_t *report_shards(uint64_t shards)
     return numbers;
 }
 
-static json_t *describe_client(const struct admin *admin, const struct client *client)
+static void add_client(struct admin *admin, const struct client *client, void *list)
 {
     const struct attach_spec *spec = &client->spec;
     struct member_view member = store_view_member(client->member);
@@ -179,18 +213,14 @@ static json_t *describe_client(const struct admin *admin, const struct client *c
     json_put_count(object, "in_flight", client->ops_in_flight);
     json_put_count(object, "leases", member.leases);
     put_client_counters(object, &client->counters);
-    return object;
+    json_array_append_new(list, object);
 }
 
-json_t *report_clients(struct admin *admin, void *question)
+int report_clients(struct admin *admin, const struct question *question, json_t **result,
+                   struct error *error)
 {
-    json_t *clients = json_array();
-    const struct client *client;
-    TAILQ_FOREACH (client, &admin->server->control.clients, link) {
-        if (tenant_may_see(((struct question *)question)->viewer, client->tenant))
-            json_array_append_new(clients, describe_client(admin, client));
-    }
-    return clients;
+    *result = json_array();
+    return admin_task_visit_clients(admin, question->viewer, add_client, *result, error);
 }
 
 static void put_geometry(json_t *object, const struct geometry *geometry)
@@ -224,25 +254,34 @@ bool report_may_show(const struct admin *admin, uint32_t viewer, const struct na
     return viewer == ADMIN || strcmp(view->tenant, admin->server->tenants->all[viewer].name) == 0;
 }
 
-json_t *report_namespaces(struct admin *admin, void *question)
+static json_t *describe_namespace(const struct namespace_view *view)
 {
-    json_t *namespaces = json_array();
-    for (uint32_t position = 0; position < MAX_NAMESPACES; position++) {
-        struct namespace_view view;
-        if (!store_view_namespace(admin->store, position, &view) ||
-            !report_may_show(admin, ((struct question *)question)->viewer, &view))
-            continue;
-        json_t *object = json_object();
-        json_put_text(object, "namespace", namespace_id_text(view.id).text);
-        json_put_text(object, "tenant", view.tenant);
-        report_put_model(object, view.label);
-        json_put_text(object, "label", view.label);
-        json_put_count(object, "instances", view.instances);
-        json_put_count(object, "blocks", view.blocks);
-        json_put_count(object, "used_bytes", view.bytes);
-        if (view.geometry)
-            put_geometry(object, view.geometry);
-        json_array_append_new(namespaces, object);
-    }
-    return namespaces;
+    json_t *object = json_object();
+    json_put_text(object, "namespace", namespace_id_text(view->id).text);
+    json_put_text(object, "tenant", view->tenant);
+    report_put_model(object, view->label);
+    json_put_text(object, "label", view->label);
+    json_put_count(object, "instances", view->instances);
+    json_put_count(object, "blocks", view->blocks);
+    json_put_count(object, "used_bytes", view->bytes);
+    if (view->geometry)
+        put_geometry(object, view->geometry);
+    return object;
+}
+
+static bool add_next_namespace(struct admin *admin, void *argument)
+{
+    struct gathering *gathering = argument;
+    struct namespace_view view;
+    if (store_view_namespace(admin->store, gathering->next++, &view) &&
+        report_may_show(admin, gathering->viewer, &view))
+        json_array_append_new(gathering->list, describe_namespace(&view));
+    return gathering->next < MAX_NAMESPACES;
+}
+
+int report_namespaces(struct admin *admin, const struct question *question, json_t **result,
+                      struct error *error)
+{
+    struct gathering gathering = {question->viewer, .list = *result = json_array()};
+    return admin_task_repeat(admin, add_next_namespace, &gathering, error);
 }

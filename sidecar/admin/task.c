@@ -7,6 +7,7 @@
 #include "base/thread.h"
 
 #define TIMEOUT_NS (2 * SECOND)
+#define SLICE_NS (100 * MICROSECOND)
 
 struct admin_task {
     struct event event;
@@ -78,4 +79,60 @@ int admin_task_run(struct admin *admin, admin_task_function *function, void *arg
     *result = task->result;
     free(task);
     return *result ? 0 : FAIL_MEMORY(error);
+}
+
+struct repetition {
+    admin_step_function *step;
+    void *argument;
+};
+
+static json_t *run_slice(struct admin *admin, void *argument)
+{
+    const struct repetition *repetition = argument;
+    int64_t end_ns = clock_now_ns() + SLICE_NS;
+    while (repetition->step(admin, repetition->argument)) {
+        if (clock_now_ns() >= end_ns)
+            return json_true();
+    }
+    return json_false();
+}
+
+int admin_task_repeat(struct admin *admin, admin_step_function *step, void *argument,
+                      struct error *error)
+{
+    struct repetition repetition = {step, argument};
+    int code = 0;
+    for (json_t *has_more = json_true(); code == 0 && json_is_true(has_more);)
+        code = admin_task_run(admin, run_slice, &repetition, &has_more, error);
+    return code;
+}
+
+struct client_walk {
+    struct client_list list;
+    uint32_t next;
+    admin_client_visitor *visit;
+    void *argument;
+};
+
+static bool visit_next_client(struct admin *admin, void *argument)
+{
+    struct client_walk *walk = argument;
+    if (walk->next == walk->list.count)
+        return false;
+    const struct client *client =
+        control_find_client(&admin->server->control, walk->list.refs[walk->next++]);
+    if (client)
+        walk->visit(admin, client, walk->argument);
+    return true;
+}
+
+int admin_task_visit_clients(struct admin *admin, uint32_t viewer, admin_client_visitor *visit,
+                             void *argument, struct error *error)
+{
+    struct client_walk walk = {.visit = visit, .argument = argument};
+    int code = connections_list_clients(&admin->server->connections, viewer, &walk.list, error);
+    if (code == 0)
+        code = admin_task_repeat(admin, visit_next_client, &walk, error);
+    free(walk.list.refs);
+    return code;
 }

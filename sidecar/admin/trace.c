@@ -39,6 +39,7 @@ int trace_report(struct admin *admin, const struct question *question, json_t **
     struct journal_reading *reading = malloc(sizeof *reading);
     if (!reading)
         return FAIL_MEMORY(error);
+    explicit_bzero(reading, sizeof *reading); /* so that this thread takes its page faults */
     reading->viewer = question->viewer;
     reading->after_ns = strtoll(question->argument, NULL, 10);
     int code = admin_task_run(admin, read_journal, reading, result, error);

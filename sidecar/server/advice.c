@@ -48,12 +48,14 @@ static struct error describe_pieces(const struct client *client)
     return said;
 }
 
-static void list_small_pieces(const struct control *control, uint32_t viewer, json_t *warnings)
+static void list_small_pieces(const struct server *server, uint32_t viewer, json_t *warnings)
 {
-    const struct client *listed[MAX_LISTED_INSTANCES], *client;
+    const struct client *listed[MAX_LISTED_INSTANCES];
     uint32_t count = 0;
-    TAILQ_FOREACH (client, &control->clients, link) {
-        bool is_new = has_small_pieces(client) && tenant_may_see(viewer, client->tenant);
+    const struct connection *connection;
+    TAILQ_FOREACH (connection, &server->connections.all, link) {
+        const struct client *client = connection->client;
+        bool is_new = client && has_small_pieces(client) && tenant_may_see(viewer, client->tenant);
         for (uint32_t i = 0; is_new && i < count; i++)
             is_new = !same_instance(listed[i], client);
         if (is_new && count < MAX_LISTED_INSTANCES) {
@@ -65,52 +67,59 @@ static void list_small_pieces(const struct control *control, uint32_t viewer, js
 
 /* ---- A small pool ---- */
 
-static const struct tenant_config *config_of(const struct control *control, uint32_t tenant)
+static const struct tenant_config *config_of(const struct server *server, uint32_t tenant)
 {
-    return &CONTAINER_OF(control, struct server, control)->tenants->all[tenant];
+    return &server->tenants->all[tenant];
 }
 
 /* Tenants without a quota have their room in common. */
-static bool share_room(const struct control *control, uint32_t left, uint32_t right)
+static bool share_room(const struct server *server, uint32_t left, uint32_t right)
 {
     return left == right ||
-           (!config_of(control, left)->quota_pages && !config_of(control, right)->quota_pages);
+           (!config_of(server, left)->quota_pages && !config_of(server, right)->quota_pages);
 }
 
-/* False if the tenant's room is no smaller than the engines that use it. */
-static bool describe_pool(const struct control *control, uint32_t tenant, uint32_t viewer,
+/* False if the room of this client's tenant is no smaller than the engines that use it. */
+static bool describe_pool(const struct server *server, const struct client *user, uint32_t viewer,
                           struct error *said)
 {
+    uint32_t tenant = user->tenant;
     uint64_t kv_bytes = 0;
-    const struct client *client;
-    TAILQ_FOREACH (client, &control->clients, link) {
-        if (!client->advice.is_replica && tenant_may_see(viewer, client->tenant) &&
-            share_room(control, tenant, client->tenant))
+    const struct connection *connection;
+    TAILQ_FOREACH (connection, &server->connections.all, link) {
+        const struct client *client = connection->client;
+        if (client && !client->advice.is_replica && tenant_may_see(viewer, client->tenant) &&
+            share_room(server, tenant, client->tenant))
             kv_bytes += client->advice.kv_bytes;
     }
-    uint64_t room_bytes = store_view_tenant(control->store, tenant).room_bytes;
-    if (room_bytes >= kv_bytes)
+    if (user->room_bytes >= kv_bytes)
         return false;
-    const struct tenant_config *config = config_of(control, tenant);
+    const struct tenant_config *config = config_of(server, tenant);
     bool has_quota = config->quota_pages;
     error_set(said,
               "%s%s has %s for engines whose own KV memory is %s, so it holds little that they do "
               "not, and will rarely hit; raise %s well above that",
               has_quota ? "the quota of tenant " : "the pool", has_quota ? config->name : "",
-              units_format_size(room_bytes).text, units_format_size(kv_bytes).text,
+              units_format_size(user->room_bytes).text, units_format_size(kv_bytes).text,
               has_quota ? "the quota" : "--pool-size");
     return true;
 }
 
-static void list_small_pools(const struct control *control, uint32_t viewer, json_t *warnings)
+static void list_small_pools(const struct server *server, uint32_t viewer, json_t *warnings)
 {
+    const struct client *users[MAX_TENANTS] = {0}; /* one of each tenant */
+    const struct connection *connection;
+    TAILQ_FOREACH (connection, &server->connections.all, link) {
+        if (connection->client)
+            users[connection->client->tenant] = connection->client;
+    }
     bool common_is_listed = false;
     for (uint32_t tenant = 0; tenant < MAX_TENANTS; tenant++) {
-        if (!control->tenants[tenant].clients || !tenant_may_see(viewer, tenant))
+        if (!users[tenant] || !tenant_may_see(viewer, tenant))
             continue;
-        bool is_common = !config_of(control, tenant)->quota_pages;
+        bool is_common = !config_of(server, tenant)->quota_pages;
         struct error said;
-        if (!(is_common && common_is_listed) && describe_pool(control, tenant, viewer, &said))
+        if (!(is_common && common_is_listed) && describe_pool(server, users[tenant], viewer, &said))
             json_array_append_new(warnings, json_string(said.text));
         common_is_listed |= is_common;
     }
@@ -118,12 +127,13 @@ static void list_small_pools(const struct control *control, uint32_t viewer, jso
 
 /* ---- Coming and going ---- */
 
-void advice_join(struct control *control, struct client *client)
+void advice_join(const struct server *server, struct client *client)
 {
     struct advice *advice = &client->advice;
-    const struct client *other;
-    TAILQ_FOREACH (other, &control->clients, link) {
-        if (!same_instance(other, client))
+    const struct connection *connection;
+    TAILQ_FOREACH (connection, &server->connections.all, link) {
+        const struct client *other = connection->client;
+        if (!other || !same_instance(other, client))
             continue;
         advice->is_replica |= same_shard(other, client);
         advice->warned_of_pieces |= other->advice.warned_of_pieces;
@@ -135,27 +145,30 @@ void advice_join(struct control *control, struct client *client)
     }
     struct error said;
     if (!advice->warned_of_pool && advice->kv_bytes &&
-        describe_pool(control, client->tenant, ADMIN, &said)) {
+        describe_pool(server, client, ADMIN, &said)) {
         log_warning("with instance '%s', %s", client->spec.instance, said.text);
         advice->warned_of_pool = true;
     }
 }
 
-void advice_leave(struct control *control, const struct client *client)
+void advice_leave(const struct server *server, const struct client *client)
 {
-    struct client *other;
-    TAILQ_FOREACH (other, &control->clients, link) {
-        if (!client->advice.is_replica && same_shard(other, client)) {
+    const struct connection *connection;
+    TAILQ_FOREACH (connection, &server->connections.all, link) {
+        struct client *other = connection->client;
+        if (other && !client->advice.is_replica && same_shard(other, client)) {
             other->advice.is_replica = false;
             return;
         }
     }
 }
 
-json_t *advice_list(const struct control *control, uint32_t viewer)
+json_t *advice_list(struct server *server, uint32_t viewer)
 {
     json_t *warnings = json_array();
-    list_small_pools(control, viewer, warnings);
-    list_small_pieces(control, viewer, warnings);
+    pthread_mutex_lock(&server->connections.lock);
+    list_small_pools(server, viewer, warnings);
+    list_small_pieces(server, viewer, warnings);
+    pthread_mutex_unlock(&server->connections.lock);
     return warnings;
 }

@@ -9,13 +9,13 @@
 #include "shmipc/attach.h"
 
 struct client;
-struct control;
+struct server;
 
 /* A client's part in them. */
 struct advice {
     uint64_t kv_bytes;
     uint64_t gpu_piece_bytes; /* 0 for host memory */
-    /* The control thread's. */
+    /* Under the connections' lock. */
     bool is_replica; /* another client of its instance and shard is counted in its place */
     bool warned_of_pieces, warned_of_pool;
 };
@@ -23,9 +23,9 @@ struct advice {
 /* Any thread. */
 struct advice advice_measure(const struct attach_spec *spec);
 
-/* For the control thread, while the client is in its list. */
-void advice_join(struct control *control, struct client *client);
-void advice_leave(struct control *control, const struct client *client);
+/* For the client's connection thread, which holds the connections' lock. */
+void advice_join(const struct server *server, struct client *client);
+void advice_leave(const struct server *server, const struct client *client);
 
-/* For the control thread. A tenant learns nothing of other tenants' engines. */
-json_t *advice_list(const struct control *control, uint32_t viewer);
+/* For any thread but the control thread. A tenant learns nothing of other tenants' engines. */
+json_t *advice_list(struct server *server, uint32_t viewer);

@@ -36,6 +36,12 @@ struct client_counters {
 #undef X
 };
 
+/* Names a client for another thread, and stays safe to use when the client has left. */
+struct client_ref {
+    uint64_t id;
+    uint32_t tenant, index;
+};
+
 struct connection;
 
 TAILQ_HEAD(op_list, op);
@@ -44,7 +50,9 @@ struct client {
     /* Fixed once it joins. */
     uint64_t id;
     uint32_t tenant;
-    struct ucred peer; /* for display only */
+    uint32_t index;      /* in its tenant's table of clients */
+    uint64_t room_bytes; /* its tenant's share of the pool */
+    struct ucred peer;   /* for display only */
     int64_t since_ns;
     struct message attach; /* `spec` borrows its payload */
     struct attach_spec spec;
@@ -66,7 +74,9 @@ struct client {
     _Atomic bool closing; /* copy workers read it too */
 
     /* The control thread's own. */
-    TAILQ_ENTRY(client) link;
+    bool is_polled;
+    TAILQ_ENTRY(client) link; /* while it is polled */
+    int64_t worked_ns;
     struct member *member;
     struct ring_end submissions, completions;
     struct op_list runnable;
@@ -78,6 +88,11 @@ struct client {
 
     struct copy_source sources[COPY_DIRECTIONS];
 };
+
+static inline struct client_ref client_ref_of(const struct client *client)
+{
+    return (struct client_ref){client->id, client->tenant, client->index};
+}
 
 /* Takes the message, and maps what it describes. On failure nothing is left to free. */
 int client_create(struct client **client, const struct connection *connection,

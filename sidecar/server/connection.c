@@ -17,10 +17,20 @@
 
 static void publish_client(struct connection *connection, struct client *client)
 {
-    struct connections *connections = &connection->server->connections;
-    pthread_mutex_lock(&connections->lock);
+    struct server *server = connection->server;
+    pthread_mutex_lock(&server->connections.lock);
     connection->client = client;
-    pthread_mutex_unlock(&connections->lock);
+    advice_join(server, client);
+    pthread_mutex_unlock(&server->connections.lock);
+}
+
+static void withdraw_client(struct connection *connection)
+{
+    struct server *server = connection->server;
+    pthread_mutex_lock(&server->connections.lock);
+    advice_leave(server, connection->client);
+    connection->client = NULL;
+    pthread_mutex_unlock(&server->connections.lock);
 }
 
 static int welcome(const struct server *server, const struct client *client, struct error *error)
@@ -79,7 +89,7 @@ static int serve_client(struct connection *connection, struct message *attach, s
         if (welcome(server, client, error) == 0)
             wait_for_end(client);
         control_leave(client);
-        publish_client(connection, NULL);
+        withdraw_client(connection);
         log_info("client %" PRIu64 " detached", client->id);
     }
     code = client->code;
@@ -190,6 +200,21 @@ void connections_accept(struct server *server, struct listener *listener)
         message_say_goodbye(socket_fd, code, error.text);
         close(socket_fd);
     }
+}
+
+int connections_list_clients(struct connections *connections, uint32_t viewer,
+                             struct client_list *list, struct error *error)
+{
+    pthread_mutex_lock(&connections->lock);
+    *list = (struct client_list){calloc(connections->count + 1, sizeof *list->refs)};
+    const struct connection *connection;
+    TAILQ_FOREACH (connection, &connections->all, link) {
+        const struct client *client = connection->client;
+        if (list->refs && client && tenant_may_see(viewer, client->tenant))
+            list->refs[list->count++] = client_ref_of(client);
+    }
+    pthread_mutex_unlock(&connections->lock);
+    return list->refs ? 0 : FAIL_MEMORY(error);
 }
 
 bool connections_close_all(struct connections *connections, int64_t deadline_ns)

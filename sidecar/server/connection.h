@@ -16,7 +16,7 @@ struct connection {
     TAILQ_ENTRY(connection) link;
 };
 
-/* The control thread never takes this lock, so ipcctl can see the rings while it is stuck. */
+/* The control thread never takes this lock, so ipcctl can see the rings while it is stalled. */
 struct connections {
     pthread_mutex_t lock;
     pthread_cond_t emptied;
@@ -25,6 +25,18 @@ struct connections {
     uint64_t last_id;
     _Atomic bool stopping;
 };
+
+struct client_list {
+    struct client_ref *refs;
+    uint32_t count;
+};
+
+/*
+ * The attached clients that a viewer may see, oldest first. For any thread but the control thread.
+ * The caller frees `refs`.
+ */
+int connections_list_clients(struct connections *connections, uint32_t viewer,
+                             struct client_list *list, struct error *error);
 
 /* These three are for the main thread. */
 void connections_init(struct connections *connections);

@@ -101,6 +101,12 @@ static void finish(struct op *op, enum outcome outcome)
     free(op);
 }
 
+static void make_runnable(struct op *op)
+{
+    TAILQ_INSERT_TAIL(&op->client->runnable, op, link);
+    control_poll_client(op->client);
+}
+
 /* ---- Copies. The three hooks run on a worker's thread. ---- */
 
 static bool copy_may_start(struct copy_job *job)
@@ -132,7 +138,7 @@ static void deliver_copy_end(struct event *event)
         COUNT(op->client, loaded_bytes, op->job.plan.bytes);
     else if (op->job.outcome == OUTCOME_DONE)
         COUNT(op->client, saved_bytes, op->job.plan.bytes);
-    TAILQ_INSERT_TAIL(&op->client->runnable, op, link);
+    make_runnable(op);
 }
 
 static void copy_ended(struct copy_job *job)
@@ -329,7 +335,7 @@ bool ops_resume_waiting(struct control *control)
     bool any = !TAILQ_EMPTY(&control->waiting);
     for (struct op *op; (op = TAILQ_FIRST(&control->waiting));) {
         TAILQ_REMOVE(&control->waiting, op, link);
-        TAILQ_INSERT_TAIL(&op->client->runnable, op, link);
+        make_runnable(op);
     }
     return any;
 }

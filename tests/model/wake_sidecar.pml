@@ -1,6 +1,9 @@
 /*
- * Two client threads submit while the control thread goes to sleep: send_entry() in client/op.c,
- * run() and wait_for_work() in sidecar/server/control.c, and shmipc/doorbell.c.
+ * Two threads of a client submit while the control thread stops polling that client: send_entry()
+ * in client/op.c, "Polled and idle clients" in sidecar/server/control.c, and shmipc/doorbell.c.
+ *
+ * Clients share no flag and no doorbell, so one stands for all. A control thread that is busy with
+ * others and looks at the doorbells now and then is, to this client, one that sleeps on them.
  *
  * A plain store waits in its thread's buffer for as long as it likes. A fence waits until the
  * buffer is empty. Nothing times out, so a lost wake-up is an invalid end state.
@@ -8,6 +11,7 @@
  */
 #define THREADS 2
 #define ENTRIES 2 /* of each thread */
+#define RESUMED 2 /* operations that become runnable with no entry, as when a copy ends */
 
 byte pushed; /* the cells' indices, as one count */
 bit sidecar_sleeps;
@@ -63,24 +67,58 @@ active [THREADS] proctype client()
     sidecar_position >= mine
 }
 
-#define has_work (pushed > sidecar_position)
+#define has_entry (pushed > sidecar_position)
+
+bit is_polled = 1;
+
+inline control_poll_client()
+{
+    is_polled = 1;
+    sidecar_stores ! 0
+}
+
+inline try_to_idle()
+{
+    sidecar_stores ! 1;
+#ifndef WITHOUT_SLEEPER_FENCE
+    empty(sidecar_stores);
+#endif
+    if
+#ifndef WITHOUT_LAST_LOOK
+    :: has_entry -> sidecar_stores ! 0
+#endif
+    :: else -> is_polled = 0
+    fi
+}
 
 active proctype control()
 {
+    byte resumed;
+end:
     do
-    :: has_work -> sidecar_position++ /* ring_pop() */
-    :: else ->                        /* polling has found nothing */
-        sidecar_stores ! 1;
-#ifndef WITHOUT_SLEEPER_FENCE
-        empty(sidecar_stores);
-#endif
+    :: is_polled ->
         if
-#ifndef WITHOUT_LAST_LOOK
-        :: has_work
+        :: has_entry -> sidecar_position++ /* ring_pop() */
+        :: else -> try_to_idle()
+        fi
+    :: atomic { edge -> edge = 0 } /* answer_doorbells(), which other clients cause too */
+        if
+        :: !is_polled ->
+#ifdef WITHOUT_POLLING_AFTER_A_LATE_RING
+            if
+            :: has_entry -> control_poll_client()
+            :: else /* the client has cleared the flag, and will not ring again */
+            fi
+#else
+            control_poll_client()
 #endif
-        :: else ->
-end:        atomic { edge -> edge = 0 } /* epoll_wait() */
-        fi;
-        sidecar_stores ! 0
+        :: else
+        fi
+    :: !is_polled && resumed < RESUMED -> /* make_runnable() in sidecar/server/op.c */
+        resumed++;
+        if
+        :: control_poll_client()
+        :: resumed = RESUMED /* or none ever does */
+        fi
     od
 }

@@ -46,6 +46,7 @@ def test_no_interleaving_breaks_the_protocol(folder, model, switches):
         ("wake_sidecar", "WITHOUT_WAKER_FENCE", LOST_WAKE_UP),
         ("wake_sidecar", "WITHOUT_SLEEPER_FENCE", LOST_WAKE_UP),
         ("wake_sidecar", "WITHOUT_LAST_LOOK", LOST_WAKE_UP),
+        ("wake_sidecar", "WITHOUT_POLLING_AFTER_A_LATE_RING", LOST_WAKE_UP),
         ("wake_client", "WITHOUT_WAKER_FENCE", LOST_WAKE_UP),
         ("wake_client", "WITHOUT_LAST_LOOK", LOST_WAKE_UP),
         ("wake_client", "WITHOUT_COUNT", LOST_WAKE_UP),
