@@ -27,7 +27,7 @@ struct bench_options {
     uint64_t pool_bytes;
     uint64_t pieces;
     uint64_t tokens_per_block;
-    uint64_t hosts, requests, concurrency, recompute_ns;
+    uint64_t hosts, clients, requests, concurrency, recompute_ns;
     const char *peer_tiers;
 };
 
@@ -35,6 +35,7 @@ struct bench_options {
 typedef void benchmark(const struct bench_options *options, json_t *report);
 benchmark bench_ipc, bench_copy, bench_lookup, bench_replay, bench_ssd, bench_restart, bench_gpu;
 benchmark bench_peer, bench_cluster, bench_meta, bench_size, bench_index, bench_crowd;
+benchmark bench_bystander, bench_absent;
 
 __attribute__((noreturn, format(printf, 1, 2))) void die(const char *format, ...);
 

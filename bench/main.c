@@ -5,7 +5,8 @@
 #include "bench/fleet.h"
 #include "sidecar/store/store.h"
 
-#define BENCHMARK_NAMES "ipc|copy|lookup|replay|ssd|restart|gpu|peer|cluster|meta|size|index|crowd"
+#define BENCHMARK_NAMES                                                                            \
+    "ipc|copy|lookup|replay|ssd|restart|gpu|peer|cluster|meta|size|index|crowd|bystander|absent"
 
 #ifndef KVRING_CUDA
 void bench_gpu(const struct bench_options *options, json_t *report)
@@ -18,9 +19,9 @@ void bench_gpu(const struct bench_options *options, json_t *report)
 int main(int argc, char **argv)
 {
     static benchmark *const benchmarks[] = {
-        bench_ipc,     bench_copy,  bench_lookup, bench_replay,  bench_ssd,
-        bench_restart, bench_gpu,   bench_peer,   bench_cluster, bench_meta,
-        bench_size,    bench_index, bench_crowd};
+        bench_ipc,     bench_copy,  bench_lookup, bench_replay,    bench_ssd,
+        bench_restart, bench_gpu,   bench_peer,   bench_cluster,   bench_meta,
+        bench_size,    bench_index, bench_crowd,  bench_bystander, bench_absent};
     struct bench_options chosen = {0};
     bool as_json = false;
     const struct option_spec options[] = {
@@ -28,12 +29,13 @@ int main(int argc, char **argv)
         {"rounds", OPTION_COUNT, &chosen.rounds, "N", "9",
          "How often a measure and its baseline take turns.", 1, 10000},
         {"blocks", OPTION_COUNT, &chosen.blocks, "N", NULL,
-         "Blocks in the pool, or to move. Default: 1GiB of them for copy, crowd and ssd, 512MiB "
-         "for "
-         "peer, 5000 for replay, 1000 for cluster, 128 for gpu, 10000000 for meta, else 1000000.",
+         "Blocks in the pool, or to move. Default: 1GiB of them for copy, crowd and ssd, "
+         "512MiB for peer, 5000 for replay, 1000 for cluster, 128 for gpu, 10000000 for meta, "
+         "else 1000000.",
          1, UINT32_MAX / 4},
         {"block-size", OPTION_SIZE, &chosen.block_bytes, "SIZE", NULL,
-         "Default: 2MiB for copy, crowd and peer, 16KiB for replay and cluster, 2MiB and 64KiB for "
+         "Default: 2MiB for copy, crowd, bystander and peer, 16KiB for replay and cluster, 2MiB "
+         "and 64KiB for "
          "ssd, and 128KiB a token for size.",
          8, GIB},
         {"pieces", OPTION_COUNT, &chosen.pieces, "N", "64", "Scattered pieces in a block.", 1,
@@ -43,15 +45,18 @@ int main(int argc, char **argv)
         {"tokens-per-block", OPTION_COUNT, &chosen.tokens_per_block, "N", "512",
          "Tokens for each of the trace's hash_ids.", 1},
         {"pool-size", OPTION_SIZE, &chosen.pool_bytes, "SIZE", NULL,
-         "replay: in place of --blocks.", 4096},
+         "replay: in place of --blocks. bystander: the pool of the SSD hit, by default 1GiB.",
+         4096},
         {"ssd-blocks", OPTION_COUNT, &chosen.ssd_blocks, "N", NULL,
          "replay: add an SSD ring for this many records, and let it catch up after each request.",
          1, UINT32_MAX},
         {"ssd-dir", OPTION_TEXT, &chosen.ssd_dir, "DIR", "/var/tmp",
-         "ssd, replay: where to make a temporary folder for the ring."},
+         "ssd, replay, bystander, absent: where to make a temporary folder for the ring."},
         {"hosts", OPTION_COUNT, &chosen.hosts, "N", NULL,
          "replay, cluster: sidecars that take the requests in turn. Default: 1, and 4 for cluster.",
          1, MAX_HOSTS},
+        {"clients", OPTION_COUNT, &chosen.clients, "N", "1000", "bystander: the idle clients.", 1,
+         1000},
         {"peer-tiers", OPTION_TEXT, &chosen.peer_tiers, "TIERS", "all",
          "replay: passed to kvringd."},
         {"requests", OPTION_COUNT, &chosen.requests, "N", NULL,
@@ -76,19 +81,21 @@ int main(int argc, char **argv)
         .name = "kvring-bench",
         .usage =
             "BENCHMARK [OPTION]...\nMeasures a sidecar that it starts itself.\n\nBenchmarks:\n"
-            "  ipc     an empty round trip, beside a Unix socket and a futex\n"
-            "  copy    save and load, beside memcpy and bare streaming stores\n"
-            "  lookup  1,024 keys among a million, beside Redis; bookkeeping a block\n"
-            "  index   lookups in the store alone, among a million keys and among ten million\n"
-            "  crowd   64 clients beside one, and a small load beside a bulk copy\n"
-            "  size    the hit ratio of a trace against the sizes of RAM and SSD, in seconds\n"
-            "  replay  the hit ratio of a trace, with every loaded byte checked\n"
-            "  ssd     reads and writes of the SSD ring, beside fio; its index a block\n"
-            "  restart from SIGKILL to the next hit, with a million blocks in a pool file\n"
-            "  gpu     driver calls for a load; on a GPU, each method, and what auto chooses\n"
-            "  peer    a fetch from another sidecar's RAM and SSD, beside a socket copy\n"
-            "  cluster a replay on several sidecars, without and with SSD owners\n"
-            "  meta    kvring-meta and Redis as the directory, with --blocks entries",
+            "  ipc       an empty round trip, beside a Unix socket and a futex\n"
+            "  copy      save and load, beside memcpy and bare streaming stores\n"
+            "  lookup    1,024 keys among a million, beside Redis; bookkeeping a block\n"
+            "  index     lookups in the store alone, among a million keys and among ten million\n"
+            "  crowd     64 clients beside one, and a small load beside a bulk copy\n"
+            "  bystander a small hit's p99 beside a drop, idle clients and a huge SSD hit\n"
+            "  absent    a key that is nowhere, with a million SSD records and with none\n"
+            "  size      the hit ratio of a trace against the sizes of RAM and SSD, in seconds\n"
+            "  replay    the hit ratio of a trace, with every loaded byte checked\n"
+            "  ssd       reads and writes of the SSD ring, beside fio; its index a block\n"
+            "  restart   from SIGKILL to the next hit, with a million blocks in a pool file\n"
+            "  gpu       driver calls for a load; on a GPU, each method, and what auto chooses\n"
+            "  peer      a fetch from another sidecar's RAM and SSD, beside a socket copy\n"
+            "  cluster   a replay on several sidecars, without and with SSD owners\n"
+            "  meta      kvring-meta and Redis as the directory, with --blocks entries",
         .options = options,
         .max_words = 1,
     };

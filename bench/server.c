@@ -10,6 +10,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "base/json.h"
 #include "base/net/address.h"
 #include "shmipc/command.h"
 #include "shmipc/endpoint.h"
@@ -112,16 +113,38 @@ static bool spawn(struct server *server)
     return true;
 }
 
-json_t *sidecar_ask(const struct server *sidecar, const char *command)
+json_t *sidecar_ask_about(const struct server *sidecar, const char *command, const char *argument)
 {
     struct error error;
     json_t *result;
     int socket_fd = command_connect(sidecar->socket, &error);
     if (socket_fd < 0 ||
-        command_ask_json(socket_fd, command, "", &result, 2 * COMMAND_WORK_NS, &error) != 0)
+        command_ask_json(socket_fd, command, argument, &result, 2 * COMMAND_WORK_NS, &error) != 0)
         die("%s", error.text);
     close(socket_fd);
     return result;
+}
+
+json_t *sidecar_ask(const struct server *sidecar, const char *command)
+{
+    return sidecar_ask_about(sidecar, command, "");
+}
+
+uint64_t sidecar_ssd_records(const struct server *sidecar)
+{
+    for (;; clock_sleep(10 * MILLISECOND)) {
+        json_t *rings = sidecar_ask(sidecar, "ssd");
+        uint64_t records = 0;
+        bool recovers = false;
+        for (size_t i = 0; i < json_array_size(rings); i++) {
+            const json_t *ring = json_array_get(rings, i);
+            records += json_count(ring, "generations");
+            recovers |= strcmp(json_text(ring, "state"), "recovering") == 0;
+        }
+        json_decref(rings);
+        if (!recovers)
+            return records;
+    }
 }
 
 void sidecar_tell(const struct server *sidecar, const char *command)

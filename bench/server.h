@@ -29,6 +29,10 @@ struct server sidecar_start_with_ssd(uint64_t pool_bytes, const struct scratch *
 
 /* The JSON answer to one of ipcctl's commands. The caller owns it. */
 json_t *sidecar_ask(const struct server *sidecar, const char *command);
+json_t *sidecar_ask_about(const struct server *sidecar, const char *command, const char *argument);
+
+/* The records on its SSD, once every ring has recovered. */
+uint64_t sidecar_ssd_records(const struct server *sidecar);
 
 /* For a command such as "flush", whose answer is of no interest. */
 void sidecar_tell(const struct server *sidecar, const char *command);

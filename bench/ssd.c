@@ -76,14 +76,20 @@ static void write_all(struct ssd_bench *bench, uint64_t round)
     add_rate(bench, &bench->write, start_ns);
 }
 
+static void check_whole(const struct ssd_bench *bench, const struct kvr_result *hit)
+{
+    if (hit->hit_blocks[KVR_SOURCE_SSD] != bench->count)
+        die("only %u of %u blocks came back from the SSD", hit->hit_blocks[KVR_SOURCE_SSD],
+            bench->count);
+}
+
 static void read_all(struct ssd_bench *bench)
 {
     sidecar_tell(&bench->sidecar, "evict");
     int64_t start_ns = clock_now_ns();
     struct kvr_result hit = engine_lookup(&bench->engine, bench->keys, bench->count);
     add_rate(bench, &bench->read, start_ns);
-    if (hit.count != bench->count)
-        die("only %u of %u blocks came back from the SSD", hit.count, bench->count);
+    check_whole(bench, &hit);
     hit.count = MIN(hit.count, bench->engine.shape.block_count);
     for (uint32_t i = 0; i < hit.count; i++)
         engine_fill(&bench->engine, i, ~(uint64_t)i);
@@ -123,6 +129,7 @@ static void probe_while_reading(struct ssd_bench *bench)
     do
         probe(&prober, bench->keys, &bench->busy_probe);
     while (kvr_wait(bench->engine.client, op, 0, &hit) != 0);
+    check_whole(bench, &hit);
     kvr_release(bench->engine.client, hit.lease);
     sidecar_tell(&bench->sidecar, "flush");
     while (bench->idle_probe.count < bench->busy_probe.count)
@@ -167,10 +174,12 @@ static json_t *measure_size(const struct bench_options *options, uint64_t block_
     uint64_t count = options->blocks ? options->blocks : WORKING_SET_BYTES / block_bytes;
     count = MIN(MAX(count, PROBE_KEYS), KVR_MAX_KEYS);
     uint64_t stored_bytes = count * (round_up(block_bytes, 4096) + 4096);
+    /* A hit that is read may hold only 70% of the pool. */
+    uint64_t pool_bytes = stored_bytes * 3 / 2 + MIB;
     struct ssd_bench bench = {
         .scratch = &scratch,
         /* Room for two sets, or blocks would grow old, and be written again, as they are read. */
-        .sidecar = sidecar_start_with_ssd(stored_bytes + MIB, &scratch, 2 * stored_bytes + 2 * MIB),
+        .sidecar = sidecar_start_with_ssd(pool_bytes, &scratch, 2 * stored_bytes + 2 * MIB),
         .block_bytes = block_bytes,
         .count = (uint32_t)count,
         .keys = must_allocate(count, sizeof *bench.keys),

@@ -8,10 +8,10 @@ import platform
 import re
 from pathlib import Path
 
-from report import eviction, limits, peers, standings
+from report import contention, eviction, limits, peers, standings
 from report.tables import bench, rewrite
 
-_PARTS = ("limits", "copies", "peers", "eviction")
+_PARTS = ("limits", "contention", "copies", "peers", "eviction")
 
 
 def _machine() -> str:
@@ -26,7 +26,13 @@ def main() -> None:
     parser.add_argument("--docs", type=Path, default=Path("docs"))
     parser.add_argument("--trace", type=Path, help="without it, its figures are left as they are")
     parser.add_argument("--rounds", type=int, choices=range(2, 100), metavar="N", default=9)
-    parser.add_argument("--only", nargs="+", choices=_PARTS, default=_PARTS)
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        choices=_PARTS,
+        default=_PARTS,
+        help="leave the other tables as they are",
+    )
     options = parser.parse_args()
     if options.trace and not options.trace.is_file():
         parser.error(f"--trace {options.trace} is not a file")
@@ -35,6 +41,8 @@ def main() -> None:
     rewrite(page, "machine", _machine())
     if "limits" in options.only:
         rewrite(page, "limits", limits.latencies(options.rounds))
+    if "contention" in options.only:
+        rewrite(page, "contention", contention.latencies(options.rounds))
     if "copies" in options.only:
         rewrite(page, "copies", limits.copies(options.rounds))
     if "eviction" in options.only:

@@ -41,9 +41,9 @@ def _lookups(rounds: int) -> Iterator[list[str]]:
         (
             "a chain of 1,024 keys",
             "`lookup`: a prompt of 1,024 keys among a million, times faster",
-            "≥ 10",
+            "≥ 15",
         ),
-        ("1,024 unrelated keys", "The same for unrelated keys", ""),
+        ("1,024 unrelated keys", "The same for unrelated keys", "≥ 5"),
     ]:
         part = lookup[name]
         redis = f"Redis `EXISTS`, {_micros(part['Redis EXISTS, us'])}"

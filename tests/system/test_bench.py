@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import pytest
 
 from harness.sidecar import BUILD, run
-from report import peers, standings
+from report import contention, peers, standings
 from report.contender import Case
 from report.shapes import SHAPES
 
@@ -105,6 +105,32 @@ def test_the_ssd_benchmark_runs_and_leaves_nothing_behind(folder):
     report = bench("ssd", "--rounds", 1, "--blocks", 64, "--block-size", "64K", "--ssd-dir", folder)
     assert report["blocks"][0]["kvring read, GB/s"][1] > 0
     assert not list(folder.iterdir())
+
+
+TINY = ("--blocks", 2048, "--clients", 3, "--pool-size", "4MiB", "--block-size", "64K")
+
+
+def test_a_bystander_is_timed_beside_each_disturbance(folder):
+    report = bench("bystander", "--rounds", 2, *TINY, "--ssd-dir", folder)
+    assert [part["requests beside it"] >= 2 for part in report.values()] == [True] * 3
+    assert report["a drop"]["dropped blocks"] == 2048
+    large_hit = report["an SSD hit of twice the pool"]
+    assert 32 < large_hit["read blocks"] < 64 == large_hit["stored blocks"] / 2
+    assert not list(folder.iterdir())
+
+
+def test_an_absent_key_is_judged_by_the_worst_start(folder):
+    report = bench("absent", "--rounds", 2, "--blocks", 2048, "--ssd-dir", folder)
+    ratios = [start["with / without"] for start in report["starts"].values()]
+    assert len(ratios) == 3
+    assert report["with / without, at the worst start"] == max(ratios)
+    assert not list(folder.iterdir())
+
+
+def test_the_table_of_contention_has_a_row_for_each_measure(folder, monkeypatch):
+    monkeypatch.setenv("PATH", f"{BUILD}/bin:{os.environ['PATH']}")
+    rows = contention.latencies(1, *TINY, "--ssd-dir", folder).splitlines()[2:]
+    assert [row.count("µs") for row in rows] == [2] * 4
 
 
 def test_a_ring_large_enough_for_a_trace_hits_as_an_endless_cache_does(folder):
