@@ -12,6 +12,8 @@
 #define UNMAPPED_PER_TIDY (2 * MIB)
 #define ENTRY_LOOKAHEAD 24
 #define BLOCK_LOOKAHEAD 12
+#define MAX_SLOT_STEP 16
+#define SLOT_LOOKAHEAD 32
 
 static size_t array_bytes(const struct index_array *array)
 {
@@ -99,6 +101,73 @@ uint32_t index_find_in_sequence(const struct index *index, uint16_t kind, const 
         __builtin_prefetch(table_block(index->table, array->entries[at].block), 1);
     }
     return index_find(index, kind, *key);
+}
+
+/* In three passes, so that the cache misses of all the keys overlap. */
+static void find_batch(const struct index *index, const struct index_walk *walk, uint32_t *ids,
+                       uint32_t count)
+{
+    const struct index_array array = index->current;
+    const union slot *slots = index->table->slots;
+    uint32_t hashes[INDEX_WALK_KEYS];
+    for (uint32_t i = 0; i < count; i++) {
+        hashes[i] = hash_of(index, walk->kind, walk->key[i * walk->key_step]);
+        __builtin_prefetch(&array.entries[hashes[i] >> array.shift]);
+    }
+    for (uint32_t i = 0; i < count; i++) {
+        uint32_t at = hashes[i] >> array.shift;
+        while (array.entries[at].hash != hashes[i] && array.entries[at].block)
+            at = (at + 1) & array.mask;
+        ids[i] = array.entries[at].block;
+        __builtin_prefetch(&slots[ids[i]], 1);
+    }
+    for (uint32_t i = 0; i < count; i++) {
+        const struct block *block = &slots[ids[i]].block;
+        struct key key = walk->key[i * walk->key_step];
+        bool is_sure =
+            ids[i] ? key_equal(block->key, key) && block->kind == walk->kind : !index->old.entries;
+        if (!is_sure)
+            ids[i] = index_find(index, walk->kind, key);
+    }
+}
+
+/*
+ * Blocks that were saved together mostly lie at even steps in the table. A published block is the
+ * one that the index has for its key, so a right guess needs no index. Returns how many were right.
+ */
+static uint32_t guess_slots(const struct index *index, const struct index_walk *walk, uint32_t *ids,
+                            uint32_t count)
+{
+    const union slot *slots = index->table->slots;
+    const uint32_t slot_count = index->table->memory.image->slots_made;
+    const uint32_t step = walk->last - walk->before_last; /* wraps if they go down */
+    if (!walk->last || step + MAX_SLOT_STEP > 2 * MAX_SLOT_STEP)
+        return 0;
+    uint32_t i = 0;
+    for (uint32_t id = walk->last + step; i < count && id < slot_count; id += step) {
+        const struct block *block = &slots[id].block;
+        __builtin_prefetch(&slots[MIN(id + SLOT_LOOKAHEAD * step, slot_count - 1)], 1);
+        if (block_state(block) != BLOCK_PUBLISHED || block->kind != walk->kind ||
+            !key_equal(block->key, walk->key[i * walk->key_step]))
+            break;
+        ids[i++] = id;
+    }
+    return i;
+}
+
+uint32_t index_find_next(const struct index *index, struct index_walk *walk,
+                         uint32_t ids[static INDEX_WALK_KEYS], uint32_t most)
+{
+    uint32_t count = MIN(most, INDEX_WALK_KEYS);
+    uint32_t guessed = guess_slots(index, walk, ids, count);
+    if (guessed > 0)
+        count = guessed;
+    else
+        find_batch(index, walk, ids, count);
+    walk->key += count * walk->key_step;
+    walk->before_last = count > 1 ? ids[count - 2] : walk->last;
+    walk->last = ids[count - 1];
+    return count;
 }
 
 static bool unmap_some(struct index *index, size_t most_bytes)

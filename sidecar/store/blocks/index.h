@@ -42,6 +42,20 @@ uint32_t index_find(const struct index *index, uint16_t kind, struct key key);
 uint32_t index_find_in_sequence(const struct index *index, uint16_t kind, const struct key *key,
                                 size_t stride, const struct key *end);
 
+#define INDEX_WALK_KEYS 64U
+
+/* A walk over key[0], key[key_step], ... of one kind. */
+struct index_walk {
+    const struct key *key;
+    size_t key_step;
+    uint16_t kind;
+    uint32_t before_last, last; /* the blocks of the keys before; only a hint, and 0 if unknown */
+};
+
+/* Finds the next keys as index_find() would: at least one, and at most `most`. Returns how many. */
+uint32_t index_find_next(const struct index *index, struct index_walk *walk,
+                         uint32_t ids[static INDEX_WALK_KEYS], uint32_t most);
+
 /* False if memory ran out. */
 bool index_insert(struct index *index, uint32_t id);
 

@@ -46,20 +46,15 @@ static uint32_t entry_of(const struct search *search, uint32_t id)
     return search->verb != VERB_PROBE && block_is_being_read(block) ? id | COMING : 0;
 }
 
-static void scan_group(struct search *search, uint32_t g)
+/* Enters what the index has for `count` blocks of a group, from `at` on. */
+static void enter_blocks(struct search *search, uint32_t g, uint32_t at, const uint32_t *ids,
+                         uint32_t count)
 {
-    const struct group_geometry *group = search_group(search, g);
-    struct blocks *blocks = &search->store->blocks;
     struct lease_group *entries = &search->lease->groups[g];
-    const struct key *keys_end = search->request->keys + search->limit;
-    uint16_t kind = space_kind(search->space, g);
-    uint32_t at = search->finding.first_key / group->span;
-    uint32_t end = search->finding.end_key / group->span;
     uint32_t pins = 0;
     bool lacks = false;
-    for (const struct key *key = search_key(search, g, at); at < end; at++, key += group->span) {
-        uint32_t id = index_find_in_sequence(&blocks->index, kind, key, group->span, keys_end);
-        uint32_t entry = entry_of(search, id);
+    for (uint32_t i = 0; i < count; i++, at++) {
+        uint32_t entry = entry_of(search, ids[i]);
         lacks |= !entry;
         if (at < entries->end) {
             search_set_entry(search, g, at, entry);
@@ -67,14 +62,30 @@ static void scan_group(struct search *search, uint32_t g)
         }
         entries->blocks[at] = entry;
         if (entry && search->verb != VERB_PROBE) {
-            block_pin(blocks, id);
+            block_pin(&search->store->blocks, ids[i]);
             pins++;
         }
     }
-    entries->end = MAX(entries->end, end);
-    search->held_pages += (uint64_t)pins * group->pages;
+    entries->end = MAX(entries->end, at);
+    search->held_pages += (uint64_t)pins * search_group(search, g)->pages;
     search->finding.chunk_lacks |= lacks;
     search->finding.ram_lacks |= lacks;
+}
+
+static void scan_group(struct search *search, uint32_t g)
+{
+    const uint32_t *entries = search->lease->groups[g].blocks;
+    uint32_t span = search_group(search, g)->span;
+    uint32_t at = search->finding.first_key / span, end = search->finding.end_key / span;
+    struct index_walk walk = {search_key(search, g, at), span, space_kind(search->space, g)};
+    if (at >= 2) {
+        walk.before_last = entry_id(entries[at - 2]);
+        walk.last = entry_id(entries[at - 1]);
+    }
+    for (uint32_t ids[INDEX_WALK_KEYS], count; at < end; at += count) {
+        count = index_find_next(&search->store->blocks.index, &walk, ids, end - at);
+        enter_blocks(search, g, at, ids, count);
+    }
 }
 
 static void scan_chunk(struct search *search, int *budget)

@@ -1,6 +1,8 @@
 /* A lookup finds a hit, fetches it, uses it, and keeps its pins as a lease. */
 #include "sidecar/store/ops/search.h"
 
+#define LINK_LOOKAHEAD 12
+
 enum phase {
     PHASE_FIND,
     PHASE_FETCH,
@@ -52,6 +54,19 @@ static uint32_t use_blocks(struct search *search, const uint32_t *ids, uint32_t 
     return count;
 }
 
+/*
+ * A block that is used by itself touches its parent and its neighbours in a recency list.
+ * Unless this is inlined first, gcc takes it for a call without effect and removes it.
+ */
+__attribute__((always_inline)) static inline void prefetch_links(const struct blocks *blocks,
+                                                                 uint32_t id)
+{
+    const struct block *block = block_at(blocks, id);
+    __builtin_prefetch(block_at(blocks, block->parent));
+    __builtin_prefetch(block_at(blocks, block->colder), 1);
+    __builtin_prefetch(block_at(blocks, block->hotter), 1);
+}
+
 static enum step use_hit(struct search *search, int *budget)
 {
     const struct geometry *geometry = search->space->geometry;
@@ -69,9 +84,11 @@ static enum step use_hit(struct search *search, int *budget)
             uint32_t at;
             if (!hit_needs_block(group, *position, count, &at))
                 continue;
+            const uint32_t *ids = &search->lease->groups[g].blocks[at];
+            if ((at + LINK_LOOKAHEAD + 1) * group->span <= count)
+                prefetch_links(&search->store->blocks, ids[LINK_LOOKAHEAD]);
             uint32_t most = is_one_chain ? MIN(count - at, (uint32_t)*budget) : 1;
-            uint32_t more =
-                use_blocks(search, &search->lease->groups[g].blocks[at], most, !group->window) - 1;
+            uint32_t more = use_blocks(search, ids, most, !group->window) - 1;
             *position += more;
             *budget -= (int)more;
         }
