@@ -1,5 +1,7 @@
 #include "sidecar/ssd/generations.h"
 
+#include "base/thread.h"
+
 #define FIRST_BUCKETS 1024
 
 /* liburcu is not built with ThreadSanitizer, which must be told of the order that it gives. */
@@ -35,21 +37,78 @@ void generations_unregister_thread(void)
     urcu_memb_unregister_thread();
 }
 
+/* ---- Growth ---- */
+
+/*
+ * liburcu's own CDS_LFHT_AUTO_RESIZE can stop for good. It queues the work and only then sets
+ * `resize_initiated`, which the worker clears when it ends. If the worker ends first, the flag
+ * stays set and no resize is queued again. So the table is resized from here.
+ */
+static void grow(struct generations *generations, int64_t max_load)
+{
+    pthread_mutex_lock(&generations->growth_lock);
+    while (generations->entries > max_load * generations->buckets) {
+        cds_lfht_resize(generations->table, 2 * (unsigned long)generations->buckets);
+        generations->buckets = 2 * generations->buckets;
+    }
+    pthread_mutex_unlock(&generations->growth_lock);
+}
+
+static void *grow_when_asked(void *argument)
+{
+    struct generations *generations = argument;
+    generations_register_thread();
+    while (sem_wait(&generations->growth_wanted) != 0 || !generations->is_stopping) {
+        generations->is_growth_asked = false;
+        grow(generations, 1);
+    }
+    generations_unregister_thread();
+    return NULL;
+}
+
+/*
+ * Not on the read side. Doubling a large table takes long enough to delay a ring's reads, so a
+ * ring does it itself only if it has outrun the table's thread, as it may in recovery.
+ */
+static void count_new_entry(struct generations *generations)
+{
+    int64_t entries = ++generations->entries, buckets = generations->buckets;
+    if (entries > MAX_ENTRIES_PER_BUCKET * buckets)
+        grow(generations, MAX_ENTRIES_PER_BUCKET);
+    else if (entries > buckets && !atomic_exchange(&generations->is_growth_asked, true))
+        sem_post(&generations->growth_wanted);
+}
+
 bool generations_init(struct generations *generations, struct key seed,
                       struct generation_listener listener)
 {
-    *generations = (struct generations){.seed = seed, .listener = listener};
+    *generations = (struct generations){.seed = seed,
+                                        .listener = listener,
+                                        .buckets = FIRST_BUCKETS,
+                                        .growth_lock = PTHREAD_MUTEX_INITIALIZER};
+    sem_init(&generations->growth_wanted, 0, 0);
     generations->table =
-        cds_lfht_new_flavor(FIRST_BUCKETS, FIRST_BUCKETS, 0,
-                            CDS_LFHT_AUTO_RESIZE | CDS_LFHT_ACCOUNTING, &urcu_memb_flavor, NULL);
+        cds_lfht_new_flavor(FIRST_BUCKETS, FIRST_BUCKETS, 0, 0, &urcu_memb_flavor, NULL);
+    struct error ignored;
+    if (generations->table && thread_start(&generations->growth_thread, "ssd-table",
+                                           grow_when_asked, generations, &ignored) != 0) {
+        cds_lfht_destroy(generations->table, NULL);
+        generations->table = NULL;
+    }
     return generations->table != NULL;
 }
 
 void generations_free(struct generations *generations)
 {
-    if (generations->table)
-        cds_lfht_destroy(generations->table, NULL);
+    if (!generations->table)
+        return;
+    generations->is_stopping = true;
+    sem_post(&generations->growth_wanted);
+    pthread_join(generations->growth_thread, NULL);
+    cds_lfht_destroy(generations->table, NULL);
 }
+
+/* ---- Entries ---- */
 
 static unsigned long hash_of(const struct generations *generations, const struct block_name *name)
 {
@@ -135,6 +194,8 @@ bool generations_commit(struct generations *generations, struct generation_entry
     if (committed)
         announce(generations, entry, true);
     leave_read_side();
+    if (committed && !held)
+        count_new_entry(generations);
     return committed;
 }
 
@@ -149,5 +210,6 @@ bool generations_retire(struct generations *generations, const struct block_name
     if (retired)
         announce(generations, held, false);
     leave_read_side();
+    generations->entries -= retired;
     return retired;
 }

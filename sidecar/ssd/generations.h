@@ -7,12 +7,17 @@
  */
 #pragma once
 
+#include <pthread.h>
+#include <semaphore.h>
+
 #define URCU_INLINE_SMALL_FUNCTIONS
 #include <urcu/urcu-memb.h>
 /* After the flavour. */
 #include <urcu/rculfhash.h>
 
 #include "sidecar/store/store.h"
+
+#define MAX_ENTRIES_PER_BUCKET 4 /* on average, when a commit returns */
 
 /* What many records of one ring have in common, so that an entry need not repeat it. */
 struct record_kind {
@@ -43,6 +48,14 @@ struct generations {
     struct cds_lfht *table;
     struct key seed;
     struct generation_listener listener;
+
+    /* A thread of its own doubles the buckets whenever they are fewer than the entries. */
+    _Atomic int64_t entries; /* lags, so it can dip below 0 */
+    _Atomic int64_t buckets;
+    _Atomic bool is_growth_asked, is_stopping;
+    sem_t growth_wanted;
+    pthread_mutex_t growth_lock;
+    pthread_t growth_thread;
 };
 
 bool generations_init(struct generations *generations, struct key seed,

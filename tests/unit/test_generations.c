@@ -1,4 +1,6 @@
 #include <pthread.h>
+#include <sched.h>
+#include <stdlib.h>
 
 #include "sidecar/ssd/format.h"
 #include "sidecar/ssd/log_entries.h"
@@ -34,6 +36,7 @@ static void stop(void)
 {
     log_entries_free(&rings[0]);
     log_entries_free(&rings[1]);
+    generations_free(&table);
     generations_unregister_thread();
 }
 
@@ -116,6 +119,73 @@ START_TEST(a_reader_without_a_lock_never_sees_a_freed_or_foreign_entry)
     ck_assert(!torn);
 }
 
+/*
+ * liburcu keeps the entries and the buckets in one list, with flags in the low bits of its links.
+ * A search for an absent key walks from its bucket towards the next.
+ */
+__attribute__((no_sanitize("thread"))) static size_t
+longest_chain(const struct generation_entry *entries, size_t count)
+{
+    size_t longest = 0, length = 0;
+    struct cds_lfht_iter first;
+    urcu_memb_read_lock();
+    cds_lfht_first(table.table, &first);
+    for (const struct cds_lfht_node *node = cds_lfht_iter_get_node(&first); node;
+         node = (const struct cds_lfht_node *)((uintptr_t)node->next & ~(uintptr_t)7)) {
+        bool is_entry = (uintptr_t)node - (uintptr_t)entries < count * sizeof *entries;
+        length = is_entry ? length + 1 : 0;
+        longest = MAX(longest, length);
+    }
+    urcu_memb_read_unlock();
+    return longest;
+}
+
+static void commit_range(struct generation_entry *entries, size_t first, size_t end)
+{
+    static struct record_kind kind = {{{1}}, .pages = 1};
+    for (size_t i = first; i < end; i++) {
+        entries[i] = (struct generation_entry){.begin = i, .kind = &kind};
+        key_fold(&entries[i].key, &i, sizeof i, 1);
+        generations_commit(&table, &entries[i], NULL);
+    }
+}
+
+#define FIRST_RECORDS 4096
+#define RECORDS 200000
+
+/* Any thread that this one wakes on its processor runs at once, and to its end. */
+static void *commit_first_records(void *entries)
+{
+    sched_setscheduler(0, SCHED_IDLE, &(struct sched_param){0});
+    generations_register_thread();
+    commit_range(entries, 0, FIRST_RECORDS);
+    generations_unregister_thread();
+    return NULL;
+}
+
+START_TEST(chains_stay_short_though_a_resize_overtakes_the_commit_that_caused_it)
+{
+    cpu_set_t one;
+    CPU_ZERO(&one);
+    CPU_SET((unsigned)sched_getcpu(), &one);
+    stop();
+    ck_assert_int_eq(sched_setaffinity(0, sizeof one, &one), 0);
+    start();
+    struct generation_entry *entries = calloc(RECORDS, sizeof *entries);
+    pthread_t ring;
+    pthread_create(&ring, NULL, commit_first_records, entries);
+    pthread_join(ring, NULL);
+    commit_range(entries, FIRST_RECORDS, RECORDS);
+    size_t longest = longest_chain(entries, RECORDS);
+    ck_assert_uint_gt(longest, 0);
+    ck_assert_uint_lt(longest, 6 * MAX_ENTRIES_PER_BUCKET);
+    for (size_t i = 0; i < RECORDS; i++)
+        generations_retire(&table, &(struct block_name){&space, 0, entries[i].key},
+                           entry_generation(&entries[i]));
+    generations_wait_for_readers();
+    free(entries);
+}
+
 START_TEST(a_drop_holds_even_after_its_tombstone_has_made_way)
 {
     static struct drop_state state;
@@ -138,5 +208,6 @@ void add_generation_tests(TCase *tests)
     tcase_add_loop_test(tests, nothing_that_befalls_an_old_generation_touches_a_newer_one, 0, 2);
     tcase_add_test(tests, a_rewrite_on_another_ring_replaces_only_the_generation_that_it_names);
     tcase_add_test(tests, a_reader_without_a_lock_never_sees_a_freed_or_foreign_entry);
+    tcase_add_test(tests, chains_stay_short_though_a_resize_overtakes_the_commit_that_caused_it);
     tcase_add_test(tests, a_drop_holds_even_after_its_tombstone_has_made_way);
 }
