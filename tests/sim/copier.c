@@ -90,7 +90,7 @@ static void finish(struct copy *copy, enum outcome outcome)
 static void copy_block(struct sim_event *event)
 {
     struct copy *copy = CONTAINER_OF(event, struct copy, event);
-    if (event->host->is_dying || strikes(world.odds.copy_error)) {
+    if (event->host->is_dying || copy->request->is_cancelled || strikes(world.odds.copy_error)) {
         counts.failed_copies++;
         finish(copy, copy->next_block ? OUTCOME_DEVICE_ERROR : OUTCOME_CANCELLED);
         return;
@@ -122,9 +122,9 @@ void copier_submit(struct host *host, const struct model *model, uint32_t shard,
         .region = {(uint64_t)malloc(memory.bytes), memory.bytes},
         .layout = {memory.spec, &copy->region, attach_layer_count(memory.spec)},
     };
-    if (plan_make(&copy->plan, &copy->layout, &request->transfer, world.page_count * PAGE_BYTES,
-                  &error) != 0)
-        promise_broken(2, "the store's own transfer was refused: %s", error.text);
+    int code = plan_make(&copy->plan, &copy->layout, &request->transfer,
+                         world.page_count * PAGE_BYTES, &error);
+    PROMISE(2, code == 0, "the store's own transfer was refused: %s", error.text);
     promises_hold_pages(host, request->transfer.extents, request->transfer.extent_count, 1);
     event_add(&copy->event, (struct sim_event){copy_block, host, true}, soon_unless_stalled());
 }

@@ -17,7 +17,7 @@ struct publisher_state {
     uint32_t batch_count;
 };
 
-struct asking {
+struct pending_query {
     struct sim_event event;
     struct source_query *query;
 };
@@ -148,14 +148,15 @@ void publisher_stop(struct host *host)
     dirty_free(&host->publisher->dirty);
 }
 
-/* ---- Asking ---- */
+/* ---- Queries ---- */
 
-static uint8_t enlist(struct host *asker, struct source_query *query, const struct address *owner)
+static uint8_t holder_number(struct host *requester, struct source_query *query,
+                             const struct address *owner)
 {
     uint32_t i = 0;
     while (strcmp(hosts[i].address.text, owner->text) != 0)
         i++;
-    return source_query_number(query, &asker->peers[i]);
+    return source_query_number(query, &requester->peers[i]);
 }
 
 static void plan_group(struct host *host, struct source_query *query, uint32_t g)
@@ -177,7 +178,7 @@ static void plan_group(struct host *host, struct source_query *query, uint32_t g
     for (const struct plan_leg *leg = plan.legs; leg < plan.legs + plan.leg_count; leg++) {
         PROMISE(8, strcmp(plan.owners[leg->owner].text, host->address.text) != 0,
                 "a plan sends a host to itself");
-        memset(group->holders + leg->first, enlist(host, query, &plan.owners[leg->owner]),
+        memset(group->holders + leg->first, holder_number(host, query, &plan.owners[leg->owner]),
                leg->count);
         memset(group->tiers + leg->first, leg->tier, leg->count);
     }
@@ -185,13 +186,13 @@ static void plan_group(struct host *host, struct source_query *query, uint32_t g
 
 static void answer(struct sim_event *event)
 {
-    struct asking *asking = CONTAINER_OF(event, struct asking, event);
+    struct pending_query *pending = CONTAINER_OF(event, struct pending_query, event);
     bool is_lost = event->host->is_dying || strikes(world.odds.lost_message);
-    for (uint32_t g = 0; !is_lost && g < asking->query->group_count; g++)
-        plan_group(event->host, asking->query, g);
-    source_located(asking->query);
+    for (uint32_t g = 0; !is_lost && g < pending->query->group_count; g++)
+        plan_group(event->host, pending->query, g);
+    source_located(pending->query);
     event_remove(event);
-    free(asking);
+    free(pending);
 }
 
 void directory_locate_blocks(struct source *source, struct source_query *query)
@@ -200,9 +201,9 @@ void directory_locate_blocks(struct source *source, struct source_query *query)
         source_located(query);
         return;
     }
-    struct asking *asking = must_calloc(sizeof *asking);
-    asking->query = query;
-    event_add(&asking->event,
+    struct pending_query *pending = must_calloc(sizeof *pending);
+    pending->query = query;
+    event_add(&pending->event,
               (struct sim_event){answer, CONTAINER_OF(source, struct host, cluster), true},
               soon_unless_stalled());
 }

@@ -17,6 +17,8 @@ struct disk_io {
     uint64_t offset;
 };
 
+static void (*read_from_rings)(struct source *source, struct read_batch *batch);
+
 /* The rings yield after each batch, and here there is no other thread to yield to. */
 int sched_yield(void)
 {
@@ -87,14 +89,26 @@ static void advance_io(struct sim_event *event)
     free(going);
 }
 
+/* After an error the records of an I/O are read again one by one, cancelled or not. */
+static void check_reads_are_wanted(struct io *io, const struct host *host)
+{
+    if (io->kind != IO_READ || world.odds.disk_error || host->is_dying || io->ring->recovery)
+        return;
+    const struct io_batch *records = CONTAINER_OF(io, struct io_batch, io);
+    for (uint32_t i = 0; i < records->job_count; i++)
+        SAFETY(!records->jobs[i]->batch->is_cancelled, "a disk started a cancelled read");
+}
+
 static void submit(struct io_engine *engine, struct io *io)
 {
     struct disk *disk = CONTAINER_OF(engine, struct disk, engine);
     struct disk_io *going = must_calloc(sizeof *going);
     *going = (struct disk_io){.disk = disk, .io = io, .offset = io->offset};
+    check_reads_are_wanted(io, disk->host);
     hold_pool_pages(disk->host, io, 1);
     event_add(&going->event, (struct sim_event){advance_io, disk->host, true},
-              soon_unless_stalled());
+              io->kind == IO_READ && !io->ring->recovery ? after_read_latency()
+                                                         : soon_unless_stalled());
 }
 
 static bool nothing_has_ended(struct io_engine *engine)
@@ -176,6 +190,12 @@ static void open_ring(struct host *host, struct disk *disk)
     event_add(&disk->turn, (struct sim_event){take_turn, host}, soon());
 }
 
+static void check_and_read(struct source *source, struct read_batch *batch)
+{
+    batches_check(CONTAINER_OF(source, struct host, ssd.source), batch);
+    read_from_rings(source, batch);
+}
+
 void disks_open(struct host *host)
 {
     host->ssd = (struct ssd){.store_events = &host->events, .drop_lock = PTHREAD_MUTEX_INITIALIZER};
@@ -186,6 +206,8 @@ void disks_open(struct host *host)
         open_ring(host, &host->disks[i]);
     /* As if the pool were larger, or hardly two writes could overlap. */
     ssd_tier_init(&host->ssd, 4 * PAGE_BYTES * world.page_count);
+    read_from_rings = host->ssd.source.read;
+    host->ssd.source.read = check_and_read;
 }
 
 void disks_close(struct host *host)

@@ -8,7 +8,7 @@
 
 #include "tests/sim/sim.h"
 
-#define FATE_EVERY_NS (20 * MILLISECOND)
+#define FAULT_INTERVAL_NS (20 * MILLISECOND)
 #define IMAGE_BYTES (sizeof(struct table_image) + WATCHED_SLOTS * sizeof(union slot))
 
 struct host hosts[HOSTS];
@@ -22,9 +22,10 @@ static bool always_backed(void *context, uint64_t offset, uint64_t bytes)
 void host_tick(struct host *host)
 {
     int64_t wake_ns = store_tick(host->store, world.now_ns);
+    batches_note_waits(host);
     event_schedule(&host->control, event_queue_is_empty(&host->events) ? wake_ns : soon());
     if (store_changes(host->store) != host->changes_seen)
-        engines_wake_waiting(host);
+        ops_wake_waiting(host);
     host->changes_seen = store_changes(host->store);
 }
 
@@ -43,7 +44,7 @@ static void take_control_turn(struct sim_event *event)
 
 static void boot(struct host *host)
 {
-    static struct tenant_config tenants[] = {{"default"}, {"other"}};
+    static struct tenant_config tenants[TENANTS] = {{"default"}, {"limited"}, {"other"}};
     tenants[1].quota_pages = world.quota_pages;
     uint64_t published = promises_count_published(host);
     network_start(host);
@@ -84,7 +85,7 @@ static void wind_down(struct host *host)
             disk->turn.happen(&disk->turn);
         bool had_events = event_queue_deliver(&host->events);
         host_tick(host);
-        engines_wake_waiting(host);
+        ops_wake_waiting(host);
         quiet = events_rush(host) || had_events ? 0 : quiet + 1;
     }
     engines_detach(host);
@@ -123,7 +124,7 @@ static void crash(struct host *host)
     ++*(is_power_cut ? &counts.power_cuts : &counts.kills);
 }
 
-static void meet_fate(struct sim_event *event)
+static void inject_fault(struct sim_event *event)
 {
     struct host *host = event->host;
     if (!host->store) {
@@ -137,7 +138,7 @@ static void meet_fate(struct sim_event *event)
         counts.drops++;
     }
     if (!world.is_calm)
-        event_schedule(event, world.now_ns + below(2 * FATE_EVERY_NS));
+        event_schedule(event, world.now_ns + below(2 * FAULT_INTERVAL_NS));
 }
 
 void host_begin(struct host *host)
@@ -147,15 +148,15 @@ void host_begin(struct host *host)
         .image = must_calloc(table_bytes(world.page_count)),
     };
     snprintf(host->address.text, sizeof host->address.text, "host-%td:1", host - hosts);
-    TAILQ_INIT(&host->waiting);
+    TAILQ_INIT(&host->ops);
     disks_make(host);
-    event_add(&host->fate, (struct sim_event){meet_fate, host}, soon());
+    event_add(&host->faults, (struct sim_event){inject_fault, host}, soon());
 }
 
 void host_end(struct host *host)
 {
     kill_process(host);
-    event_remove(&host->fate);
+    event_remove(&host->faults);
     disks_free(host);
     free(host->pool);
     free(host->image);

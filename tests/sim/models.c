@@ -2,17 +2,49 @@
 #include "tests/sim/sim.h"
 
 #define MAX_SEGMENTS 3
-#define SHARED_KEYS 2 /* chains begin in one of four ways */
+#define SHARED_KEYS 2 /* the chains of random prompts begin in one of four ways */
 
 struct model models[MODELS] = {
-    {"plain", 0, 1, 1, {{1, 0, 2, 2048}}},
-    {"hybrid", 0, 2, 2, {{1, 0, 2, 1000}, {2, 2, 1, 3000}}},
-    {"large", 1, 1, 1, {{1, 0, 3, 3000}}},
+    [MODEL_PLAIN] = {"plain", 0, 1, 1, {{1, 0, 2, 2048}}},
+    [MODEL_HYBRID] = {"hybrid", 0, 2, 2, {{1, 0, 2, 1000}, {2, 2, 1, 3000}}},
+    [MODEL_LARGE] = {"large", 1, 1, 1, {{1, 0, 3, 3000}}},
+    [MODEL_SMALL] = {"small", 2, 1, 1, {{1, 0, 1, 512}}},
 };
+
+uint32_t model_key_step(const struct model *model)
+{
+    return model->groups[model->group_count - 1].span;
+}
+
+static uint32_t count_pages(const struct model *model, uint32_t keys, bool only_windows)
+{
+    uint64_t pages = 0;
+    for (const struct model_group *group = model->groups;
+         group < model->groups + model->group_count; group++) {
+        uint64_t shard_bytes =
+            round_up((uint64_t)group->segments * group->segment_bytes, CACHE_LINE_BYTES);
+        uint32_t blocks = keys / group->span;
+        if (only_windows && group->window)
+            blocks = MIN(blocks, group->window);
+        pages += blocks * divide_up(model->shard_count * shard_bytes, PAGE_BYTES);
+    }
+    return (uint32_t)pages;
+}
+
+uint32_t model_pages(const struct model *model, uint32_t keys)
+{
+    return count_pages(model, keys, false);
+}
+
+uint32_t model_hit_pages(const struct model *model, uint32_t keys)
+{
+    return count_pages(model, keys, true);
+}
 
 struct key chain_key(uint32_t chain, uint32_t at)
 {
-    uint64_t number = (at < SHARED_KEYS ? chain % 4 : chain) * CHAIN_KEYS + at + 1;
+    uint64_t number =
+        (at < SHARED_KEYS && chain < CHAINS ? chain % 4 : chain) * CHAIN_KEYS + at + 1;
     return (struct key){mix64(number), number};
 }
 

@@ -151,7 +151,7 @@ static void read_block(struct fetch *fetch)
     }
 }
 
-static void give_back(struct fetch *fetch)
+static void end_fetch(struct fetch *fetch)
 {
     struct host *host = fetch->event.host;
     struct read_batch *batch = fetch->batch;
@@ -177,7 +177,7 @@ static void advance_fetch(struct sim_event *event)
         event_hasten(&fetch->served->event, soon_unless_stalled());
         event_schedule(event, world.now_ns + LONGEST_STALL_NS);
     } else {
-        give_back(fetch);
+        end_fetch(fetch);
     }
 }
 
@@ -185,6 +185,7 @@ static void submit_fetch(struct source *source, struct read_batch *batch)
 {
     struct host *host = CONTAINER_OF(source, struct host, cluster);
     struct host *owner = &hosts[batch->holder - host->peers];
+    batches_check(host, batch);
     if (strikes(world.odds.lost_message)) {
         source_deliver_leading(batch, 0);
         return;
@@ -209,7 +210,7 @@ static void submit_fetch(struct source *source, struct read_batch *batch)
     event_add(&fetch->event, (struct sim_event){advance_fetch, host, true},
               world.now_ns + LONGEST_STALL_NS);
     event_add(&served->event, (struct sim_event){advance_served, owner, true},
-              soon_unless_stalled());
+              after_read_latency());
 }
 
 static bool is_reachable(struct source *source)

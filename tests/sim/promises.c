@@ -8,15 +8,16 @@
 #include <stdlib.h>
 
 #include "base/log.h"
+#include "sidecar/store/ops/state.h"
 #include "tests/sim/sim.h"
 
 uint64_t logged_errors;
 
-void promise_broken(unsigned number, const char *format, ...)
+void rule_broken(const char *rule, const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
-    printf("promise %u is broken at event %" PRIu64 ": ", number, world.events);
+    printf("%s is broken at event %" PRIu64 ": ", rule, world.events);
     vprintf(format, arguments);
     printf("\nTo see it again: --seed %" PRIu64 " --seeds 1\n", world.seed);
     va_end(arguments);
@@ -28,7 +29,7 @@ void promise_broken(unsigned number, const char *format, ...)
 void invariant_broken(const char *file, int line, const char *what)
 {
     (void)file, (void)line;
-    promise_broken(1, "%s", what);
+    rule_broken("promise 1", "%s", what);
 }
 
 /* In place of base/log.c. */
@@ -89,6 +90,65 @@ static uint64_t pages_of(const struct table *table, uint32_t id)
     return pages;
 }
 
+const struct share *promises_share_of(const struct host *host, uint32_t id)
+{
+    const struct blocks *blocks = &host->store->blocks;
+    const struct block *block = block_at(blocks, id);
+    if (block_state(block) == BLOCK_FREE || block_state(block) == BLOCK_EXTENTS)
+        return NULL;
+    return block_state(block) == BLOCK_BUFFER ? &blocks->shares[COMMON_SHARE]
+                                              : space_of(blocks, block)->share;
+}
+
+/* The reads' budget is worked out from these counts. */
+static void check_shares(const struct host *host)
+{
+    const struct blocks *blocks = &host->store->blocks;
+    uint32_t pages[1 + TENANTS] = {0}, pinned[1 + TENANTS] = {0};
+    for (uint32_t id = 1; id < blocks_slot_count(blocks); id++) {
+        const struct share *share = promises_share_of(host, id);
+        if (share)
+            pages[share->number] += block_pages(blocks, id);
+        if (share && promises_is_pinned(block_at(blocks, id)))
+            pinned[share->number] += block_pages(blocks, id);
+    }
+    for (uint32_t i = 0; i < blocks->share_count; i++) {
+        const struct share *share = &blocks->shares[i];
+        SAFETY(share->pages == pages[i] && pages[i] <= share->page_limit,
+               "a share's count of pages is off, or is beyond its limit");
+        SAFETY(share->pinned_pages == pinned[i], "a share's count of pinned pages is off");
+    }
+}
+
+/* A dropped block that is pinned may be in flight, or may have been answered. */
+static void check_reads_in_flight(const struct host *host)
+{
+    const struct blocks *blocks = &host->store->blocks;
+    uint64_t counted = 0, least = 0, dropped = 0;
+    for (uint32_t i = 0; i < world.ring_count; i++)
+        counted += host->ssd.holders[i].pages_out;
+    for (uint32_t i = 0; i < HOSTS; i++)
+        counted += host->peers[i].pages_out;
+    for (uint32_t id = 1; id < blocks_slot_count(blocks); id++) {
+        const struct block *block = block_at(blocks, id);
+        enum block_state state = block_state(block);
+        if (block_is_being_read(block) ||
+            (state == BLOCK_BUFFER && block->buffer == BUFFER_READING))
+            least += block_pages(blocks, id);
+        else if (state == BLOCK_DROPPED && block->flags & BLOCK_FROM_SOURCE)
+            dropped += block_pages(blocks, id);
+        if (!block_is_being_read(block))
+            continue;
+        uint32_t indexed = index_find(&blocks->index, block->kind, block->key);
+        const struct block *rival = block_at(blocks, indexed);
+        counts.shared_reads += block->pins > 2;
+        counts.saves_beside_reads +=
+            block_state(rival) == BLOCK_FILLING && !block_is_being_read(rival);
+    }
+    SAFETY(least <= counted && counted <= least + dropped,
+           "the holders' count of pages in flight is off");
+}
+
 void promises_check_step(struct host *host)
 {
     const struct table table = {.slots = host->image->slots};
@@ -107,7 +167,7 @@ void promises_check_step(struct host *host)
         uint64_t pages = pages_of(&table, id);
         PROMISE(3, !(owned & pages), "a page belongs to two blocks");
         owned |= pages;
-        pinned |= block->pins || state == BLOCK_BUFFER ? pages : 0;
+        pinned |= promises_is_pinned(block) ? pages : 0;
         pins += block->pins;
         published += state == BLOCK_PUBLISHED;
     }
@@ -121,6 +181,9 @@ void promises_check_step(struct host *host)
             published == stats.blocks &&
                 MAX(stats.ssd_pending_reads, stats.peer_pending_blocks) <= slot_count,
             "a count is off, so something ended twice or not at all");
+    check_shares(host);
+    check_reads_in_flight(host);
+    host->pinned_pages = pinned;
 }
 
 static void check_nothing_is_held(const struct host *host)

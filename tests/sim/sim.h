@@ -14,17 +14,18 @@
 #define RINGS 2
 #define POOL_PAGES 64 /* at most, so that a set of pages is one word */
 #define WATCHED_SLOTS 512
-#define MODELS 3
+#define TENANTS 3
 #define SHARDS 2
 #define GROUPS 2
 #define CHAINS 16
-#define CHAIN_KEYS 8
+#define CHAIN_KEYS 32
 #define TIMEOUT_NS (300 * MILLISECOND) /* of leases, shards and remote reads */
 #define LONGEST_STALL_NS (3 * SECOND)
 
-/* ---- world.c: the clock and the dice ---- */
+/* ---- world.c: the clock and the random numbers ---- */
 
 struct host;
+struct op;
 
 struct sim_event {
     void (*happen)(struct sim_event *event);
@@ -42,6 +43,7 @@ struct world {
     struct {
         uint32_t stall, disk_error, rot, copy_error, lost_message, crash, drop;
     } odds;
+    uint32_t read_latency_ns; /* of disks and peers. A long one makes searches queue. */
     uint32_t host_count, ring_count, page_count, quota_pages, eviction;
 };
 
@@ -49,7 +51,13 @@ struct world {
 #define SIM_COUNTS(X) \
     X(checked_loads) X(ram_hits) X(ssd_hits) X(peer_ram_hits) X(peer_ssd_hits) X(evictions) \
     X(late_lookups) X(expired_leases) X(failed_copies) X(disk_errors) X(stale_reads) \
-    X(damaged_records) X(disk_outages) X(lost_pins) X(kills) X(power_cuts) X(drops) X(epochs)
+    X(damaged_records) X(disk_outages) X(lost_pins) X(kills) X(power_cuts) X(drops) X(epochs) \
+    X(probed_keys) X(prefetched_batches) X(ram_only_lookups) X(hits_beyond_the_pool) \
+    X(cancelled_probes) X(cancelled_prefetches) X(cancelled_lookups) X(cancelled_loads) \
+    X(cancelled_saves) X(cancelled_reads) X(reads_left_running) X(shared_reads) \
+    X(saves_beside_reads) X(waiting_saves) X(retirements) X(turns_within_a_tenant) \
+    X(turns_between_tenants) X(passed_prefetches) X(prefetches_that_gave_way) X(ssd_trials) \
+    X(peer_trials) X(large_read_trials) X(retire_trials)
 // clang-format on
 
 struct counts {
@@ -63,6 +71,9 @@ extern struct counts counts;
 
 /* Returns after so many events, and after all has come to rest and been checked. */
 void world_run(uint64_t seed, uint64_t events);
+
+/* The next event. False if none is due by then. */
+bool world_step(int64_t until_ns);
 
 /* An event happens once each time that it is scheduled, and may then remove itself. */
 void event_add(struct sim_event *event, struct sim_event what, int64_t due_ns);
@@ -93,6 +104,11 @@ static inline int64_t soon_unless_stalled(void)
     return strikes(world.odds.stall) ? world.now_ns + below(LONGEST_STALL_NS >> below(12)) : soon();
 }
 
+static inline int64_t after_read_latency(void)
+{
+    return soon_unless_stalled() + world.read_latency_ns;
+}
+
 void *must_calloc(size_t bytes);
 
 /* ---- host.c: a sidecar's process, and what outlives it ---- */
@@ -110,6 +126,14 @@ struct disk {
     uint64_t discarded;       /* as of the last retirement */
 };
 
+enum model_number {
+    MODEL_PLAIN,
+    MODEL_HYBRID,
+    MODEL_LARGE, /* its tenant may have a quota */
+    MODEL_SMALL,
+    MODELS,
+};
+
 struct host {
     struct address address;
     char *pool;
@@ -123,17 +147,18 @@ struct host {
     struct source cluster;
     struct cluster_hooks hooks;
     struct holder peers[HOSTS];
-    struct sim_event control, fate, user;
+    struct sim_event control, faults, user;
     uint64_t changes_seen, last_lease;
 
-    struct member *members[MODELS][SHARDS];
-    uint32_t ops[MODELS];
-    TAILQ_HEAD(, op) waiting;
+    struct member *members[MODELS][SHARDS]; /* NULL while that engine is away */
+    uint32_t op_counts[MODELS];
+    TAILQ_HEAD(, op) ops;
 
     struct publisher_state *publisher;
 
     uint16_t movers[POOL_PAGES]; /* copies, I/Os and transfers that may touch each page */
     uint64_t moving_pages;
+    uint64_t pinned_pages; /* after the last event */
     uint64_t verified[WATCHED_SLOTS];
 };
 
@@ -146,7 +171,7 @@ void host_end(struct host *host);
 void host_tick(struct host *host);
 void host_wake_threads(struct host *host);
 
-/* ---- engines.c: what users do; copier.c: moving their bytes ---- */
+/* ---- models.c; engines.c and ops.c: what users do; copier.c: moving their bytes ---- */
 
 struct model {
     const char *name;
@@ -158,6 +183,12 @@ struct model {
 };
 
 extern struct model models[MODELS];
+
+uint32_t model_key_step(const struct model *model);
+
+/* The pages of all the blocks of so many keys, and of those that a hit of that length needs. */
+uint32_t model_pages(const struct model *model, uint32_t keys);
+uint32_t model_hit_pages(const struct model *model, uint32_t keys);
 
 struct key chain_key(uint32_t chain, uint32_t at);
 
@@ -174,10 +205,12 @@ struct engine_memory {
 
 struct engine_memory model_memory(const struct model *model, uint32_t shard);
 
+void engine_attach(struct host *host, uint32_t model);
+void engine_retire(struct host *host, uint32_t model);
 void engines_attach(struct host *host);
 void engines_detach(struct host *host);
 void engines_act(struct sim_event *user);
-void engines_wake_waiting(struct host *host);
+void ops_wake_waiting(struct host *host);
 
 /* Moves a request's transfer some time later, sets its outcome, and schedules `then`. */
 void copier_submit(struct host *host, const struct model *model, uint32_t shard,
@@ -206,12 +239,34 @@ uint8_t directory_tiers_of(const struct host *host, const struct block_name *nam
 
 void network_start(struct host *host);
 
+/* ---- batches.c and trials.c ---- */
+
+/* For each batch that a source is given, and after each event. */
+void batches_check(struct host *host, const struct read_batch *batch);
+void batches_note_waits(struct host *host);
+
+void trials_run(void);
+
 /* ---- promises.c ---- */
 
-__attribute__((noreturn, format(printf, 2, 3))) void promise_broken(unsigned number,
-                                                                    const char *format, ...);
+__attribute__((noreturn, format(printf, 2, 3))) void rule_broken(const char *rule,
+                                                                 const char *format, ...);
 
-#define PROMISE(number, holds, ...) ((holds) ? (void)0 : promise_broken(number, __VA_ARGS__))
+#define RULE(rule, holds, ...) ((holds) ? (void)0 : rule_broken(rule, __VA_ARGS__))
+#define PROMISE(number, ...) RULE("promise " #number, __VA_ARGS__)
+
+/* The rules of the verbs and of the read scheduler, which sidecar/store/README.md states. */
+#define SAFETY(...) RULE("safety", __VA_ARGS__)
+#define FAIRNESS(...) RULE("fairness", __VA_ARGS__)
+#define PROGRESS(...) RULE("progress", __VA_ARGS__)
+
+/* Of the block or the buffer in a slot. NULL if it holds neither. */
+const struct share *promises_share_of(const struct host *host, uint32_t id);
+
+static inline bool promises_is_pinned(const struct block *block)
+{
+    return block->pins || block_state(block) == BLOCK_BUFFER;
+}
 
 /* From now until the same call with -1, these pages may be read or written. */
 void promises_hold_pages(struct host *host, const struct extent *extents, uint32_t count, int step);

@@ -66,8 +66,7 @@ bool events_rush(const struct host *host)
     return any;
 }
 
-/* False if nothing is due by then. */
-static bool step(int64_t until_ns)
+bool world_step(int64_t until_ns)
 {
     uint32_t next = 0;
     for (uint32_t i = 1; i < event_count; i++)
@@ -104,11 +103,23 @@ static void choose_setting(void)
     world.odds.lost_message = choose_odds(16);
     world.odds.crash = choose_odds(2);
     world.odds.drop = choose_odds(2);
+    world.read_latency_ns = below(2) ? below(4 * MILLISECOND) : 0;
     world.host_count = 1 + below(HOSTS);
     world.ring_count = below(4) ? 1 + below(RINGS) : 0;
     world.page_count = 24 + below(POOL_PAGES - 24 + 1);
     world.quota_pages = below(2) * world.page_count / 3;
     world.eviction = below(2) ? EVICTION_reuse : EVICTION_lru;
+}
+
+static void come_to_rest(void)
+{
+    uint64_t event_limit = world.events + 1000000;
+    for (int64_t until_ns = world.now_ns + CALM_NS; world_step(until_ns);)
+        PROMISE(6, world.events < event_limit, "the cluster never comes to rest");
+    for (uint32_t i = 0; i < event_count; i++)
+        PROMISE(4, !events[i]->is_work, "an operation never ended");
+    for (uint32_t i = 0; i < world.host_count; i++)
+        promises_check_rest(&hosts[i]);
 }
 
 void world_run(uint64_t seed, uint64_t event_limit)
@@ -119,15 +130,12 @@ void world_run(uint64_t seed, uint64_t event_limit)
     for (uint32_t i = 0; i < world.host_count; i++)
         host_begin(&hosts[i]);
     while (world.events < event_limit)
-        step(NEVER);
+        world_step(NEVER);
 
     world.is_calm = true;
-    for (int64_t until_ns = world.now_ns + CALM_NS; step(until_ns);)
-        PROMISE(6, world.events < event_limit + 1000000, "the cluster never comes to rest");
-    for (uint32_t i = 0; i < event_count; i++)
-        PROMISE(4, !events[i]->is_work, "an operation never ended");
-    for (uint32_t i = 0; i < world.host_count; i++)
-        promises_check_rest(&hosts[i]);
+    come_to_rest();
+    trials_run();
+    come_to_rest();
     for (uint32_t i = 0; i < world.host_count; i++)
         host_end(&hosts[i]);
     directory_end();

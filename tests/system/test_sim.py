@@ -1,6 +1,7 @@
 """The simulator keeps the promises, repeats itself, and notices faults that are planted for it."""
 
 import os
+import re
 import subprocess
 
 import pytest
@@ -10,38 +11,176 @@ from harness.sidecar import BUILD, ROOT
 IS_PLAIN = BUILD.name not in ("asan", "tsan")
 LIBRARIES = ["-lsodium", "-lxxhash", "-lurcu-cds", "-lurcu-memb", "-lurcu-common", "-ljansson"]
 
-# The file, a line of it, what takes its place, and the promise that then breaks.
+# The file, a line of it, what takes its place, and what the simulator must then say.
 PLANTED = {
     "no generation check on retiring": (
         "sidecar/ssd/generations.c",
         "generation_equal(entry_generation(held), expected) &&",
         "",
-        1,
+        "promise 1 is broken",
     ),
     "no generation check after a read": (
         "sidecar/ssd/reader.c",
         "if (!still_holds(ring, order, &copy)) {",
         "if (0) {",
-        3,
+        "promise 3 is broken",
     ),
     "a write over an unfinished one": (
         "sidecar/ssd/writer.c",
         "return !oldest ||",
         "return 1 ||",
-        3,
+        "promise 3 is broken",
     ),
     "a pin freed early": (
         "sidecar/store/ops/lease.c",
         "if (lease->owner || lease->loads)",
         "if (lease->owner)",
-        3,
+        "promise 3 is broken",
     ),
-    "publish before fill": ("sidecar/store/ops/fill.c", "if (whole)", "if (copied)", 1),
+    "publish before fill": (
+        "sidecar/store/ops/fill.c",
+        "if (whole)",
+        "if (copied)",
+        "promise 1 is broken",
+    ),
     "a lost directory removal": (
         "sidecar/store/ops/lifecycle.c",
         "block_announce(store, block);\n    } else {",
         "} else {",
-        8,
+        "promise 8 is broken",
+    ),
+    "a probe that pins": (
+        "sidecar/store/ops/find.c",
+        "search->verb != VERB_PROBE) {",
+        "1) {",
+        "safety .* a probe read, pinned or touched",
+    ),
+    "a prefetch that keeps its pins": (
+        "sidecar/store/ops/prefetch.c",
+        "search_trim(search, 0, budget)",
+        "search_trim(search, request->count, budget)",
+        "promise 5 .* outlived their owners",
+    ),
+    "a prefetch that counts as a use": (
+        "sidecar/store/ops/fetch.c",
+        "            if (!group->window)\n",
+        "policy_touch(search->store->policy, &cursor->policy, entry_id(*entry));"
+        "if (!group->window)",
+        "safety .* a prefetch counted as a use",
+    ),
+    "a RAM-only lookup that reads": (
+        "sidecar/store/ops/plan.c",
+        "target > in_ram && request->is_ram_only",
+        "0",
+        "safety .* RAM-only lookup started a read",
+    ),
+    "a cancel that is ignored": (
+        "sidecar/store/ops/search.c",
+        "return search->request->is_cancelled ||",
+        "return",
+        "a cancelled search",
+    ),
+    "reads that go on for nobody": (
+        "sidecar/store/reads/scheduler.c",
+        "cancels && !is_wanted(batch)",
+        "0",
+        "safety .* was not cancelled",
+    ),
+    "a cancel of a shared read": (
+        "sidecar/store/reads/scheduler.c",
+        "cancels && !is_wanted(batch)",
+        "cancels",
+        "safety .* still wanted",
+    ),
+    "a disk that ignores a cancel": (
+        "sidecar/ssd/reader.c",
+        "job->batch && job->batch->is_cancelled",
+        "0",
+        "safety .* a disk started a cancelled read",
+    ),
+    "a save that waits past its deadline": (
+        "sidecar/store/ops/save.c",
+        "MIN(request->deadline_ns, clock_after(",
+        "(clock_after(",
+        "promise 6 .* past its deadline",
+    ),
+    "a peer's buffer that stays counted": (
+        "sidecar/store/ops/remote_read.c",
+        "share->pinned_pages -= block_pages(&store->blocks, id);",
+        "",
+        "safety .* count of pinned pages",
+    ),
+    "a failed read that stays counted": (
+        "sidecar/store/reads/scheduler.c",
+        "holder->pages_out -= pages;",
+        "holder->pages_out -= has_arrived ? pages : 0;",
+        "safety .* pages in flight",
+    ),
+    "no bound at a holder": (
+        "sidecar/store/reads/scheduler.c",
+        "holder->pages_out + wanted < depth",
+        "1",
+        "promise 6 .* quarter of the pool",
+    ),
+    "a search that keeps the turn": (
+        "sidecar/store/reads/scheduler.c",
+        "TAILQ_INSERT_TAIL(&turns->lanes",
+        "TAILQ_INSERT_HEAD(&turns->lanes",
+        "fairness .* to its own tenant",
+    ),
+    "a tenant that keeps the turn": (
+        "sidecar/store/reads/scheduler.c",
+        "later ? later : turns->waiting",
+        "turns->waiting",
+        "fairness .* to another tenant",
+    ),
+    "prefetches as urgent as lookups": (
+        "sidecar/store/ops/search.c",
+        "verb == VERB_PREFETCH ? READ_AHEAD : READ_AWAITED",
+        "READ_AWAITED",
+        "fairness .* a prefetch passed a lookup",
+    ),
+    "a prefetch that keeps its room": (
+        "sidecar/store/ops/plan.c",
+        "search->verb == VERB_LOOKUP && has_prefetch(search, true)",
+        "0",
+        "fairness .* a large prefetch left no room",
+    ),
+    "a hit that takes all the room": (
+        "sidecar/store/reads/budget.c",
+        "LEFT_FREE_DIVISOR 4",
+        "LEFT_FREE_DIVISOR 1000",
+        "fairness .* a large lookup left no room",
+    ),
+    "no part for saves": (
+        "sidecar/store/reads/budget.c",
+        "SAVES_DIVISOR 8",
+        "SAVES_DIVISOR 1000",
+        "fairness .* kept for saves",
+    ),
+    "a retirement that is ignored": (
+        "sidecar/store/ops/instance.c",
+        "space->is_retired = true;",
+        "space->is_retired = false;",
+        "fairness .* retired namespace",
+    ),
+    "a search that is not woken": (
+        "sidecar/store/ops/store.c",
+        " + store->reads.answered_queries",
+        "",
+        "progress .* does not end|promise 4 .* never ended",
+    ),
+    "a save that hides a block from a read": (
+        "sidecar/store/ops/fetch.c",
+        "    if (!query)\n        return START_FAILED;",
+        "if (!query || id) return START_FAILED;",
+        "progress .* not hit whole",
+    ),
+    "all or nothing of a large hit": (
+        "sidecar/store/ops/plan.c",
+        "MAX(in_ram, hit_length(search, affordable, true, target))",
+        "in_ram",
+        "progress .* leading part",
     ),
 }
 
@@ -66,7 +205,7 @@ def test_a_seed_gives_the_same_run_again():
 @pytest.mark.skipif(not IS_PLAIN, reason="only for the plain build")
 @pytest.mark.parametrize("fault", PLANTED)
 def test_a_planted_fault_is_caught_and_its_seed_replays_it(folder, fault):
-    path, line, replacement, promise = PLANTED[fault]
+    path, line, replacement, verdict = PLANTED[fault]
     source = (ROOT / path).read_text()
     assert source.count(line) == 1
     (folder / "faulty.c").write_text(source.replace(line, replacement))
@@ -75,5 +214,5 @@ def test_a_planted_fault_is_caught_and_its_seed_replays_it(folder, fault):
     compiler = os.environ.get("CC", "cc")
     subprocess.run([compiler, "-D_GNU_SOURCE", "-I", ROOT, folder / "faulty.c", *parts], check=True)
     found = simulate("--seeds", 1000, program=folder / "sim").stdout
-    assert found.startswith(f"promise {promise} is broken")
+    assert re.search(verdict, found)
     assert simulate(*found.split()[-4:], program=folder / "sim").stdout == found

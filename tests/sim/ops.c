@@ -1,0 +1,120 @@
+/* Steps each operation as the control thread does: again, after its copy, or when it is woken. */
+#include "tests/sim/ops.h"
+
+#include <stdlib.h>
+
+static void advance(struct sim_event *event);
+
+static void name_blocks(struct op *op)
+{
+    const struct model *model = &models[op->asked.model];
+    uint32_t *block = op->blocks;
+    for (const struct model_group *group = model->groups;
+         group < model->groups + model->group_count; group++) {
+        uint32_t first = op->asked.first / group->span, end = op->asked.end / group->span;
+        for (uint32_t at = first; at < end; at++) {
+            bool is_too_old = group->window && at + group->window < end;
+            *block++ = op->asked.kind == LOAD && is_too_old ? NO_BLOCK : at - first;
+        }
+    }
+}
+
+struct op *op_begin(struct host *host, struct question asked)
+{
+    struct op *op = must_calloc(sizeof *op);
+    op->asked = asked;
+    for (uint32_t at = asked.first; at < asked.end; at++)
+        op->keys[at - asked.first] = chain_key(asked.chain, at);
+    name_blocks(op);
+    op->parent = chain_key(asked.chain, asked.first - 1);
+    op->request = (struct request){
+        .member = host->members[asked.model][asked.shard],
+        .keys = op->keys,
+        .parent = asked.names_parent && asked.first ? &op->parent : NULL,
+        .blocks = op->blocks,
+        .key_count = asked.end - asked.first,
+        .lease = asked.lease,
+        .deadline_ns = asked.has_deadline ? asked.deadline_ns : NEVER,
+        .is_ram_only = asked.is_ram_only,
+    };
+    host->op_counts[asked.model]++;
+    TAILQ_INSERT_TAIL(&host->ops, op, link);
+    event_add(&op->event, (struct sim_event){advance, host, true}, soon_unless_stalled());
+    return op;
+}
+
+static enum step step_store(struct host *host, struct op *op)
+{
+    int budget = below(2) ? WHOLE_BUDGET : 1 + (int)below(12);
+    if (op_searches(op))
+        return search_step(host, op, budget);
+    if (op->asked.kind == LOAD)
+        return store_load(host->store, &op->request, &budget);
+    if (op->asked.kind == SAVE)
+        return store_save(host->store, &op->request, &budget);
+    store_release(host->store, op->request.member, op->request.lease);
+    return STEP_DONE;
+}
+
+static void start_waiting(struct op *op)
+{
+    const struct request *request = &op->request;
+    PROMISE(6, world.now_ns < request->wake_ns && request->wake_ns <= request->deadline_ns,
+            "an operation waits past its deadline");
+    PROMISE(6, !op_searches(op) || !request->is_cancelled, "a cancelled search waits");
+    counts.waiting_saves += op->asked.kind == SAVE;
+    op->is_waiting = true;
+    event_schedule(&op->event, request->wake_ns);
+    if (op->asked.is_cancelled && !request->is_cancelled)
+        event_hasten(&op->event, op->asked.cancel_ns);
+}
+
+static void end(struct host *host, struct op *op)
+{
+    uint64_t *const cancelled[RELEASE] = {&counts.cancelled_probes, &counts.cancelled_prefetches,
+                                          &counts.cancelled_lookups, &counts.cancelled_loads,
+                                          &counts.cancelled_saves};
+    PROMISE(1, op->request.outcome != OUTCOME_OUTSIDE_LEASE, "a hit lacks a block that it needs");
+    if (op->request.outcome == OUTCOME_CANCELLED && op->request.is_cancelled && op->steps > 1)
+        ++*cancelled[op->asked.kind];
+    TAILQ_REMOVE(&host->ops, op, link);
+    if (op->asked.answer)
+        *op->asked.answer = op->request;
+    if (op->asked.ended && !host->is_dying)
+        op->asked.ended(host, op);
+    host->op_counts[op->asked.model]--;
+    event_remove(&op->event);
+    free(op);
+}
+
+static void advance(struct sim_event *event)
+{
+    struct op *op = CONTAINER_OF(event, struct op, event);
+    struct host *host = event->host;
+    struct request *request = &op->request;
+    op->is_waiting = false;
+    request->is_cancelled = op->asked.is_cancelled && world.now_ns >= op->asked.cancel_ns;
+    if (host->is_dying)
+        request->deadline_ns = MIN(request->deadline_ns, 1); /* long past */
+    enum step step = step_store(host, op);
+    op->steps++;
+    if (step == STEP_AGAIN)
+        event_schedule(event, soon());
+    else if (step == STEP_WAIT)
+        start_waiting(op);
+    else if (step == STEP_COPY)
+        copier_submit(host, &models[op->asked.model], op->asked.shard, request,
+                      op->asked.kind == LOAD, event);
+    else
+        end(host, op);
+}
+
+void ops_wake_waiting(struct host *host)
+{
+    struct op *op;
+    TAILQ_FOREACH (op, &host->ops, link) {
+        if (op->is_waiting)
+            event_hasten(&op->event, soon());
+        op->is_waiting = false;
+    }
+}
