@@ -39,6 +39,6 @@ struct plan {
     uint32_t owner_count;
     uint32_t leg_count;
     struct address owners[PLAN_OWNERS];
-    struct plan_leg
-        legs[PLAN_KEYS]; /* in order; keys outside them are the requester's own, or gaps */
+    /* In order. Keys outside them are the requester's own, or gaps. */
+    struct plan_leg legs[PLAN_KEYS];
 };
