@@ -23,6 +23,12 @@ static inline int64_t clock_now_ns(void)
     return clock_read_ns(CLOCK_MONOTONIC);
 }
 
+/* Unix time, which can be set back. Only for what must outlast the process or leave the host. */
+static inline int64_t clock_date_ms(void)
+{
+    return clock_read_ns(CLOCK_REALTIME) / MILLISECOND;
+}
+
 /* A negative or huge duration never ends. */
 static inline int64_t clock_after(int64_t now_ns, int64_t duration_ns)
 {

@@ -43,8 +43,10 @@ static const struct unit size_units[] = {
 };
 
 static const struct unit time_units[] = {
-    {"ns", 1},     {"us", MICROSECOND}, {"ms", MILLISECOND}, {"s", SECOND}, {"sec", SECOND},
-    {"m", MINUTE}, {"min", MINUTE},     {"h", 60 * MINUTE},  {NULL, 0},
+    {"ns", 1},       {"us", MICROSECOND}, {"ms", MILLISECOND},
+    {"s", SECOND},   {"sec", SECOND},     {"m", MINUTE},
+    {"min", MINUTE}, {"h", 60 * MINUTE},  {"d", 24 * 60 * MINUTE},
+    {NULL, 0},
 };
 
 static const struct unit no_units[] = {{NULL, 0}};

@@ -13,7 +13,7 @@
 /* GB is decimal; GiB, Gi, G and g are binary. A bare number counts bytes if it is 4096 or more. */
 int units_parse_size(const char *text, uint64_t *bytes, struct error *error);
 
-/* ns, us, ms, s, m or h. Only 0 may go without a unit. */
+/* ns, us, ms, s, m, h or d. Only 0 may go without a unit. */
 int units_parse_duration(const char *text, uint64_t *ns, struct error *error);
 
 int units_parse_count(const char *text, uint64_t *count, struct error *error);

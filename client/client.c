@@ -305,6 +305,7 @@ int kvr_get_status(kvr_client *client, struct kvr_status *status)
         .attaches = client->attaches,
         .protocol_version = client->agreement.version,
         .features = client->agreement.features,
+        .era = client_era(client),
     };
     text_copy(ours.instance, sizeof ours.instance, client->attach.instance);
     text_copy(ours.problem, sizeof ours.problem,

@@ -69,6 +69,12 @@ static inline bool client_is_served(const kvr_client *client)
     return client->connected && !client->stalled && !client->closing;
 }
 
+static inline uint32_t client_era(const kvr_client *client)
+{
+    bool is_shown = client->connected && client->agreement.features & FEATURE_ERASE;
+    return is_shown ? client->channel->label.era : 0;
+}
+
 static inline bool sidecar_knows(const kvr_client *client, enum opcode opcode)
 {
     return (opcode_feature(opcode) & ~client->agreement.features) == 0;

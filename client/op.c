@@ -24,7 +24,8 @@ _Static_assert(KVR_MAX_KEYS == MAX_KEYS && KVR_NO_BLOCK == NO_BLOCK &&
 _Static_assert((int)KVR_SOURCES == (int)HIT_SOURCES, "hit_blocks is copied as it lies");
 _Static_assert(KVR_FEATURE_PROBE == FEATURE_PROBE && KVR_FEATURE_PREFETCH == FEATURE_PREFETCH &&
                    KVR_FEATURE_RAM_ONLY == FEATURE_RAM_ONLY &&
-                   KVR_FEATURE_CANCEL == FEATURE_CANCEL && KVR_FEATURE_RETIRE == FEATURE_RETIRE,
+                   KVR_FEATURE_CANCEL == FEATURE_CANCEL && KVR_FEATURE_RETIRE == FEATURE_RETIRE &&
+                   KVR_FEATURE_ERASE == FEATURE_ERASE,
                "so are the features");
 
 static bool is_notice(enum opcode opcode)

@@ -75,10 +75,25 @@ static int check_flags(enum opcode opcode, const struct kvr_request *request, st
     return 0;
 }
 
+static int check_terms(enum opcode opcode, const struct kvr_request *request, struct error *error)
+{
+    if (opcode != OP_SAVE && (request->erase_tag || request->ttl_ns || request->era))
+        return FAIL(error, EINVAL,
+                    "an erase tag, a time to live and an era are for a save, not a %s",
+                    opcode_name(opcode));
+    if (request->erase_tag && strnlen(request->erase_tag, MAX_TAG_BYTES + 1) - 1 >= MAX_TAG_BYTES)
+        return FAIL(error, EINVAL, "an erase tag has 1 to %d bytes", MAX_TAG_BYTES);
+    if (request->ttl_ns < 0 || request->era > UINT32_MAX)
+        return FAIL(error, EINVAL,
+                    "a time to live of %" PRId64 " ns in era %" PRIu64 " is impossible",
+                    request->ttl_ns, request->era);
+    return 0;
+}
+
 static int check(const struct attach_request *attach, enum opcode opcode,
                  const struct kvr_request *request, struct error *error)
 {
-    if (check_flags(opcode, request, error))
+    if (check_flags(opcode, request, error) || check_terms(opcode, request, error))
         return -EINVAL;
     if ((uint64_t)request->key_count + request->first_key > MAX_KEYS)
         return FAIL(error, E2BIG, "%" PRIu64 " keys are more than the limit of %u a request",
@@ -105,7 +120,7 @@ uint64_t request_key_bytes(const struct kvr_request *request, uint32_t key_count
 
 /* The lengths of the parts of a submission's arguments, in their order. */
 struct parts {
-    size_t blocks, sizes, parent;
+    size_t blocks, sizes, parent, tag;
 };
 
 static struct parts parts_of(const kvr_client *client, const struct submission *entry)
@@ -116,6 +131,7 @@ static struct parts parts_of(const kvr_client *client, const struct submission *
         .blocks = block_count * sizeof(uint32_t),
         .sizes = entry->opcode != OP_LOAD && entry->key_bytes == 0 ? entry->count : 0,
         .parent = entry->parent_bytes,
+        .tag = entry->opcode == OP_SAVE ? entry->tag_bytes : 0,
     };
 }
 
@@ -141,8 +157,14 @@ static struct submission entry_of(const kvr_client *client, enum opcode opcode,
             (uint8_t)(opcode == OP_SAVE && request->parent ? request->parent_bytes : 0);
         entry.args_bytes = (uint32_t)request_key_bytes(request, entry.count);
     }
+    if (opcode == OP_SAVE) {
+        entry.tag_bytes = request->erase_tag ? (uint32_t)strlen(request->erase_tag) : 0;
+        entry.ttl_ns = request->ttl_ns;
+        entry.era =
+            request->era && client_era(client) ? (uint32_t)request->era : client_era(client);
+    }
     struct parts parts = parts_of(client, &entry);
-    entry.args_bytes += (uint32_t)(parts.blocks + parts.sizes + parts.parent);
+    entry.args_bytes += (uint32_t)(parts.blocks + parts.sizes + parts.parent + parts.tag);
     return entry;
 }
 
@@ -172,25 +194,33 @@ static void write_arguments(const kvr_client *client, const struct op *op,
     unsigned char *at = put(start, request->blocks, parts.blocks);
     at = put(at, request->key_sizes, parts.sizes);
     at = put(at, request->parent, parts.parent);
+    at = put(at, request->erase_tag, parts.tag);
     put(at, request->keys, op->entry.args_bytes - (size_t)(at - start));
     if (op->entry.opcode == OP_LOAD)
         leave_out_before_windows(&client->attach.engine, request->key_count, (uint32_t *)start);
 }
 
-struct kvr_request request_of(const kvr_client *client, const struct op *op)
+struct kvr_request request_of(const kvr_client *client, const struct op *op,
+                              char tag[static MAX_TAG_BYTES + 1])
 {
     struct parts parts = parts_of(client, &op->entry);
     const unsigned char *start = op->staged_arguments;
+    bool is_save = op->entry.opcode == OP_SAVE;
+    memcpy(tag, start + parts.blocks + parts.sizes + parts.parent, parts.tag);
+    tag[parts.tag] = '\0';
     return (struct kvr_request){
         .blocks = (const uint32_t *)start,
         .key_sizes = start + parts.blocks,
         .parent = parts.parent ? start + parts.blocks + parts.sizes : NULL,
-        .keys = start + parts.blocks + parts.sizes + parts.parent,
+        .keys = start + parts.blocks + parts.sizes + parts.parent + parts.tag,
         .key_bytes = op->entry.key_bytes,
         .key_count = op->entry.count,
         .parent_bytes = op->entry.parent_bytes,
-        .first_key = op->entry.first,
-        .lease = {op->boot_id, op->entry.lease},
+        .first_key = is_save ? 0 : op->entry.first,
+        .lease = {op->boot_id, is_save ? 0 : op->entry.lease},
+        .erase_tag = parts.tag ? tag : NULL,
+        .ttl_ns = is_save ? op->entry.ttl_ns : 0,
+        .era = op->entry.era,
         .timeout_ns = op->entry.timeout_ns,
     };
 }
@@ -213,6 +243,11 @@ struct op *request_submit(kvr_client *client, enum opcode opcode, const struct k
         op_return(client, op, -EOPNOTSUPP, 0,
                   opcode == OP_PROBE ? "the sidecar cannot probe; upgrade kvringd"
                                      : "the sidecar cannot prefetch; upgrade kvringd");
+        return op;
+    }
+    if ((request->erase_tag || request->ttl_ns) && !(client->agreement.features & FEATURE_ERASE)) {
+        op_return(client, op, -EOPNOTSUPP, 0,
+                  "the sidecar could not erase these blocks or let them expire; upgrade kvringd");
         return op;
     }
     /* A lease number means something only to the sidecar that gave it. */

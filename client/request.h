@@ -8,6 +8,7 @@ struct op *request_submit(kvr_client *client, enum opcode opcode, const struct k
                           enum op_owner owner);
 
 /* The request that a staged operation was submitted as. It points into the operation. */
-struct kvr_request request_of(const kvr_client *client, const struct op *op);
+struct kvr_request request_of(const kvr_client *client, const struct op *op,
+                              char tag[static MAX_TAG_BYTES + 1]);
 
 uint64_t request_key_bytes(const struct kvr_request *request, uint32_t key_count);

@@ -257,7 +257,8 @@ void *staging_thread_main(void *argument)
             continue;
         }
         op->place = PLACE_STAGING;
-        struct kvr_request request = request_of(client, op);
+        char tag[MAX_TAG_BYTES + 1];
+        struct kvr_request request = request_of(client, op, tag);
         pthread_mutex_unlock(&client->lock);
         struct kvr_result result = stage(client, op, &request);
         pthread_mutex_lock(&client->lock);

@@ -31,13 +31,16 @@
 #define FEATURE_RAM_ONLY 4U
 #define FEATURE_CANCEL 8U
 #define FEATURE_RETIRE 16U
+#define FEATURE_ERASE 32U /* a save has a tag, a time to live and an era */
 #define ALL_FEATURES                                                                               \
-    (FEATURE_PROBE | FEATURE_PREFETCH | FEATURE_RAM_ONLY | FEATURE_CANCEL | FEATURE_RETIRE)
+    (FEATURE_PROBE | FEATURE_PREFETCH | FEATURE_RAM_ONLY | FEATURE_CANCEL | FEATURE_RETIRE |       \
+     FEATURE_ERASE)
 
 #define MIN_KEY_BYTES 8
 #define MAX_KEY_BYTES 64
 #define MAX_KEYS (1U << 17)           /* in one request */
 #define MAX_REQUEST_BLOCKS (1U << 20) /* in one request, over all groups */
+#define MAX_TAG_BYTES 4096
 #define MAX_SHARDS 64
 #define MAX_GROUPS 64
 #define MAX_RUNS 16384 /* in one layout, over all groups */
@@ -77,6 +80,7 @@ enum opcode {
  *   blocks  save, load          per group, count / span indices of 32 bits
  *   sizes   save, the searches  one byte per key, only if key_bytes is 0
  *   parent  save                parent_bytes
+ *   tag     save                tag_bytes
  *   keys    save, the searches  end to end
  */
 struct submission {
@@ -86,11 +90,17 @@ struct submission {
     uint8_t key_bytes;
     uint8_t parent_bytes;
     uint32_t count; /* keys */
-    uint32_t first; /* load: keys of the lease to pass over */
+    union {
+        uint32_t first;     /* load: keys of the lease to pass over */
+        uint32_t tag_bytes; /* save */
+    };
     uint32_t args_offset;
     uint32_t args_bytes;
-    uint32_t unused;
-    uint64_t lease;
+    uint32_t era; /* save: what the label had when its data came to be, or 0 */
+    union {
+        uint64_t lease;
+        int64_t ttl_ns; /* save; 0 for none */
+    };
     int64_t timeout_ns;   /* relative, as the two sides may not share a clock */
     int64_t submitted_ns; /* on the client's clock; the sidecar never acts on it */
 };
@@ -166,6 +176,7 @@ struct channel_label {
     /* These lie in padding of release 0.1, which neither writes nor reads them. */
     struct protocol_support sidecar_supports; /* written before the welcome */
     struct protocol_support client_supports;  /* written before the first submission */
+    _Atomic uint32_t era;                     /* 1 + the erasures that the sidecar knows */
 };
 
 #define CHANNEL_MEMFD_NAME "kvring-channel"

@@ -40,6 +40,8 @@ void config_read(struct config *config, int argc, char **argv)
 {
     const char *socket_mode = "";
     static struct option_list tenants; /* its items live until exit */
+    struct option_list tenant_ttls = {0}, tenant_ssds = {0};
+    uint64_t ttl_ns = 0;
     struct units_text pool_size = units_format_size(DEFAULT_POOL_BYTES);
     struct cluster_config *cluster = &config->cluster;
     const struct option_spec options[] = {
@@ -51,6 +53,16 @@ void config_read(struct config *config, int argc, char **argv)
         {"tenant", OPTION_LIST, &tenants, "NAME=PATH[:QUOTA]", NULL,
          "Another socket, with namespaces of its own and perhaps so much RAM to itself. Repeat it, "
          "or use commas."},
+        {"tenant-ssd", OPTION_LIST, &tenant_ssds, "NAME=SIZE", NULL,
+         "So much of --ssd-size is that tenant's alone. Repeat it, or use commas."},
+        {"tenant-ttl", OPTION_LIST, &tenant_ttls, "NAME=TIME", NULL,
+         "How long that tenant's blocks live at most. Repeat it, or use commas."},
+        {"ttl", OPTION_DURATION, &ttl_ns, "TIME", NULL,
+         "How long any block lives at most, from its save. Default: until it is evicted.",
+         MILLISECOND},
+        {"erasure-log", OPTION_TEXT, &config->erasure_log, "PATH", NULL,
+         "The file that remembers erasures for disks that are away. Default: the admin socket's "
+         "path with " ERASURE_LOG_SUFFIX "."},
         {"admin-socket", OPTION_TEXT, &config->admin_socket, "PATH", NULL,
          "For commands that show or change everything; only kvringd's user may use it. "
          "Default: " ENDPOINT_SYSTEM_ADMIN
@@ -96,6 +108,9 @@ void config_read(struct config *config, int argc, char **argv)
         {"epoch-timeout", OPTION_DURATION, &cluster->epoch_timeout_ns, "TIME", "5s",
          "How long the directory keeps naming this host after its last heartbeat.",
          100 * MILLISECOND, 10 * MINUTE},
+        {"erasure-wait", OPTION_DURATION, &cluster->erasure_wait_ns, "TIME", "2s",
+         "How long a start waits for the directory to tell of erasures, before it serves what it "
+         "had stored."},
         {"peer-timeout", OPTION_DURATION, &cluster->peer_timeout_ns, "TIME", "2s",
          "A peer that is silent for so long is down. Plans go round it after an eighth of that.",
          MILLISECOND, MINUTE},
@@ -144,6 +159,13 @@ void config_read(struct config *config, int argc, char **argv)
         options_refuse(&program, "%s", error.text);
     if (!config->doctor)
         check_ssd(&program, &config->ssd);
+    config->ttl_ms = config->ssd.ttl_ms = (int64_t)(ttl_ns / MILLISECOND);
+    if (tenants_read_ttls(&config->tenants, &tenant_ttls, config->ttl_ms, &error) != 0 ||
+        tenants_read_ssd_shares(&config->tenants, &tenant_ssds, config->ssd.bytes,
+                                config->ssd.directories.count * MIN_RING_BYTES, &error) != 0)
+        options_refuse(&program, "%s", error.text);
+    config->ssd.tenants = config->tenants.all;
+    config->ssd.tenant_count = config->tenants.count;
     if (cluster->listen && !cluster->meta)
         options_refuse(&program, "--listen needs --meta, through which peers find this host");
     if (cluster->advertise && !cluster->listen)

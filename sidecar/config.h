@@ -14,6 +14,8 @@
 struct config {
     struct tenants tenants;
     const char *admin_socket; /* NULL for the default */
+    const char *erasure_log;  /* likewise */
+    int64_t ttl_ms;
     mode_t socket_mode;
     struct pool_config pool;
     struct ssd_config ssd;

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <poll.h>
 #include <sodium.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "base/clock.h"
@@ -22,6 +23,7 @@ struct sidecar {
     struct config config;
     struct pool pool;
     struct ssd ssd;
+    struct eraser eraser;
     struct cluster *cluster; /* NULL on a host that is alone */
     struct store *store;
     struct host_copier host_copier;
@@ -77,12 +79,18 @@ static int serve(struct sidecar *sidecar, int signal_fd, struct error *error)
 
 static int run_cluster(struct sidecar *sidecar, int signal_fd, struct error *error)
 {
-    int code = cluster_start(sidecar->cluster, &sidecar->pool, sidecar->store,
-                             &sidecar->server.control.events, error);
+    struct event_queue *events = &sidecar->server.control.events;
+    sidecar->server.connections.era = sidecar->eraser.list.count;
+    int code = eraser_start(&sidecar->eraser, sidecar->store, events, error);
+    if (code == 0)
+        code = cluster_start(sidecar->cluster, &sidecar->pool, sidecar->store, events,
+                             &sidecar->eraser, error);
     if (code == 0)
         code = serve(sidecar, signal_fd, error);
     if (!cluster_stop(sidecar->cluster, clock_now_ns() + STOP_TIMEOUT_NS))
         abandon("a call to the directory or a peer");
+    if (!eraser_stop(&sidecar->eraser, clock_now_ns() + STOP_TIMEOUT_NS))
+        abandon("an erasure");
     return code;
 }
 
@@ -160,6 +168,9 @@ static int run_store(struct sidecar *sidecar, int signal_fd, struct error *error
         .eviction = sidecar->config.eviction,
         .lease_timeout_ns = (int64_t)sidecar->config.lease_timeout_ns,
         .shard_timeout_ns = (int64_t)sidecar->config.shard_timeout_ns,
+        .date_ms = clock_date_ms(),
+        .ttl_ms = sidecar->config.ttl_ms,
+        .erasures = &sidecar->eraser.list,
         .sources = {sidecar->ssd.ring_count ? &sidecar->ssd.source : NULL,
                     cluster_source(sidecar->cluster)},
         .tier = sidecar->ssd.ring_count ? &sidecar->ssd.tier : NULL,
@@ -179,9 +190,12 @@ static int run_store(struct sidecar *sidecar, int signal_fd, struct error *error
 
 static int run_tiers(struct sidecar *sidecar, int signal_fd, struct error *error)
 {
-    int code = pool_open(&sidecar->pool, &sidecar->config.pool, error);
+    int code = ssd_check(&sidecar->ssd, &sidecar->config.ssd, &sidecar->eraser.list, error);
+    if (code != 0)
+        return code;
+    code = pool_open(&sidecar->pool, &sidecar->config.pool, error);
     if (code == 0) {
-        code = ssd_open(&sidecar->ssd, &sidecar->config.ssd, &sidecar->pool,
+        code = ssd_open(&sidecar->ssd, &sidecar->config.ssd, &sidecar->pool, &sidecar->eraser.list,
                         (struct ssd_watcher){cluster_note_change, sidecar->cluster}, error);
         if (code == 0)
             code = run_store(sidecar, signal_fd, error);
@@ -203,11 +217,25 @@ static void connect_parts(struct sidecar *sidecar)
     server->host_copier = &sidecar->host_copier;
     server->commands = (struct command_handler){admin_answer, &sidecar->admin};
     connections_init(&server->connections);
+    sidecar->eraser.targets[0] = &server->connections.erase_target;
+    sidecar->eraser.targets[1] = &sidecar->pool.erase_target;
+    sidecar->eraser.targets[2] = &sidecar->ssd.erase_target;
     sidecar->admin = (struct admin){.config = sidecar->config.admin,
                                     .started_ns = clock_now_ns(),
                                     .server = server,
                                     .pool = &sidecar->pool,
+                                    .eraser = &sidecar->eraser,
                                     .ssd = &sidecar->ssd};
+}
+
+static int open_eraser(struct sidecar *sidecar, struct error *error)
+{
+    const struct listeners *listeners = &sidecar->server.listeners;
+    char beside[PATH_MAX];
+    snprintf(beside, sizeof beside, "%s" ERASURE_LOG_SUFFIX,
+             listeners->all[listeners->count - 1].address.sun_path);
+    return eraser_open(&sidecar->eraser,
+                       sidecar->config.erasure_log ? sidecar->config.erasure_log : beside, error);
 }
 
 static int run(struct sidecar *sidecar, struct error *error)
@@ -219,6 +247,8 @@ static int run(struct sidecar *sidecar, struct error *error)
     int code = listeners_claim(&sidecar->server.listeners, &sidecar->config.tenants,
                                sidecar->config.admin_socket, error);
     if (code == 0)
+        code = open_eraser(sidecar, error);
+    if (code == 0)
         code = web_open(&sidecar->admin, error);
     if (code == 0)
         code = cluster_open(&sidecar->cluster, &sidecar->config.cluster, sidecar->server.boot_id,
@@ -226,6 +256,7 @@ static int run(struct sidecar *sidecar, struct error *error)
     if (code == 0)
         code = run_tiers(sidecar, signal_fd, error);
     cluster_close(sidecar->cluster);
+    eraser_close(&sidecar->eraser);
     http_close(&sidecar->admin.web.http);
     listeners_close(&sidecar->server.listeners);
     return code;

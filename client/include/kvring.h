@@ -143,6 +143,7 @@ enum kvr_route {
 #define KVR_FEATURE_RAM_ONLY 4U
 #define KVR_FEATURE_CANCEL 8U /* a cancelled lookup or prefetch starts no more reads */
 #define KVR_FEATURE_RETIRE 16U
+#define KVR_FEATURE_ERASE 32U /* without it, a save with an erase tag or a time to live fails */
 
 struct kvr_status {
     size_t size;
@@ -155,6 +156,7 @@ struct kvr_status {
     char staged_because[256];  /* why the route is KVR_ROUTE_STAGED */
     uint32_t protocol_version; /* as agreed with the sidecar; 0 without one */
     uint32_t features;         /* KVR_FEATURE_*; 0 without a sidecar */
+    uint32_t era;              /* grows with each erasure; 0 without KVR_FEATURE_ERASE */
 };
 
 int kvr_get_status(kvr_client *client, struct kvr_status *status);
@@ -206,6 +208,17 @@ struct kvr_request {
      * stream. It must not be capturing a graph. Neither the stream nor the caller is made to wait.
      */
     void *stream;
+    /*
+     * Save. Its new blocks can be erased by this text of 1 to 4,096 bytes, and live at most so
+     * long. NULL and 0 are none. A block that is stored already keeps its own.
+     */
+    const char *erase_tag;
+    int64_t ttl_ns;
+    /*
+     * Save: kvr_status.era from when these data came to be, or 0 for now. The save stores nothing
+     * if its tag, namespace or tenant has been erased since.
+     */
+    uint64_t era;
 };
 
 enum kvr_source {

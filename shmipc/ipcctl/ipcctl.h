@@ -10,7 +10,11 @@
 struct settings {
     const char *socket, *admin_socket;
     const char *argument; /* of the command; may be empty */
+    char **words;         /* after the command's name */
+    unsigned word_count;
     bool as_json;
+    bool is_local, overwrites, is_forced;
+    uint64_t timeout_ns;
     uint64_t client, last;
     uint64_t count, interval_ns, slower_than_ns;
 };
@@ -24,4 +28,5 @@ int sidecar_ask(const struct settings *settings, const char *command, const char
 /* The commands that print for themselves. */
 int top_run(const struct settings *settings, struct error *error);
 int trace_run(const struct settings *settings, struct error *error);
+int erase_run(const struct settings *settings, struct error *error);
 void why_show(json_t *instances);

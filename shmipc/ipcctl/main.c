@@ -13,7 +13,7 @@
 
 #define COMMAND_NAMES                                                                              \
     "status|health|top|trace|why|doctor|clients|tenants|namespaces|rings|dump|ssd|gpus|peers|"     \
-    "flush|evict|drop"
+    "flush|evict|drop|erase|erasures"
 
 /* In the order of COMMAND_NAMES. */
 static const struct command {
@@ -53,6 +53,8 @@ static const struct command {
     {"flush", .waits_for_disk = true},
     {"evict", .waits_for_disk = true},
     {"drop", .waits_for_disk = true, .argument = "NAMESPACE"},
+    {"erase", .argument = "[...]", .run = erase_run},
+    {"erasures", "erasure made scope overwrite confirmed tenant tag_hash namespace"},
 };
 
 static int decode(const struct command *command, const struct settings *settings, json_t **rows,
@@ -124,7 +126,10 @@ static const char usage[] =
     "  peers           the hosts that this one fetches from, and those that fetch from it\n"
     "  flush           wait until the SSD and the directory have caught up\n"
     "  evict           flush, then empty the RAM and keep the SSD\n"
-    "  drop NAMESPACE  remove a namespace's blocks from RAM and SSD for good";
+    "  drop NAMESPACE  remove a namespace's blocks from this host for good\n"
+    "  erase namespace ID | tenant NAME | tag TAG [TENANT]\n"
+    "                  remove those blocks from every host for good, and say who has confirmed\n"
+    "  erasures        the latest erasures, and whether this host has confirmed each";
 
 int main(int argc, char **argv)
 {
@@ -148,9 +153,17 @@ int main(int argc, char **argv)
          "top: the time between samples.", 10 * MILLISECOND, 60 * MINUTE},
         {"slower-than", OPTION_DURATION, &settings.slower_than_ns, "TIME", "0",
          "trace: only operations that took longer."},
+        {"local", OPTION_SWITCH, &settings.is_local, NULL, "off", "erase: on this host alone."},
+        {"overwrite", OPTION_SWITCH, &settings.overwrites, NULL, "off",
+         "erase: also overwrite the bytes, in RAM and on the disks."},
+        {"force", OPTION_SWITCH, &settings.is_forced, NULL, "off",
+         "erase: for a tenant that this host does not know."},
+        {"wait", OPTION_DURATION, &settings.timeout_ns, "TIME", "2m",
+         "erase: how long to wait for confirmations. The work goes on after that.", MILLISECOND,
+         24 * 60 * MINUTE},
         {0},
     };
-    const struct program program = {"ipcctl", usage, options, .max_words = 2};
+    const struct program program = {"ipcctl", usage, options, .max_words = 4};
     unsigned words = options_parse(&program, argc, argv);
     if (words == 0)
         options_refuse(&program, "give a command: %s. See --help", COMMAND_NAMES);
@@ -159,9 +172,11 @@ int main(int argc, char **argv)
     const char *wanted = command->argument ? command->argument : "";
     if (strcmp(command->name, "doctor") == 0)
         options_refuse(&program, "write it as: ipcctl doctor [OPTION]...");
-    if (*wanted != '[' && words != (*wanted ? 2 : 1))
+    if (command->run != erase_run && (*wanted == '[' ? words > 2 : words != (*wanted ? 2 : 1)))
         options_refuse(&program, "write it as: ipcctl %s %s", command->name, wanted);
     settings.argument = words == 2 ? argv[1] : "";
+    settings.words = argv + 1;
+    settings.word_count = words - 1;
 
     struct error error;
     int code =

@@ -1,13 +1,8 @@
 #include "sidecar/admin/actions.h"
 
 #include <errno.h>
-#include <sodium.h>
-#include <strings.h>
 
 #include "base/json.h"
-#include "base/log.h"
-
-#define MIN_ID_DIGITS 6
 
 static json_t *count_writes(struct admin *admin, void *count)
 {
@@ -55,74 +50,5 @@ int action_evict(struct admin *admin, int64_t deadline_ns, json_t **result, stru
     *result = json_object();
     json_put_count(*result, "evicted_blocks", emptying.evicted);
     json_put_count(*result, "blocks_in_use", emptying.left);
-    return code;
-}
-
-static int resolve(const char *name, const json_t *namespaces, struct namespace_id *id,
-                   struct error *error)
-{
-    size_t digits = strlen(name);
-    if (digits < MIN_ID_DIGITS || digits > 2 * sizeof *id ||
-        strspn(name, "0123456789abcdefABCDEF") != digits)
-        return FAIL(error, EINVAL,
-                    "'%.80s' is not a namespace; give at least %d digits of an id from `ipcctl "
-                    "namespaces`",
-                    name, MIN_ID_DIGITS);
-    /* A whole id need not be known: a ring that is still recovering may yet find it. */
-    const char *whole = name;
-    unsigned matches = digits == 2 * sizeof *id;
-    for (size_t i = 0; digits < 2 * sizeof *id && i < json_array_size(namespaces); i++) {
-        const char *known = json_text(json_array_get(namespaces, i), "namespace");
-        if (strncasecmp(known, name, digits) == 0) {
-            whole = known;
-            matches++;
-        }
-    }
-    if (matches != 1)
-        return FAIL(error, EINVAL, "%u namespaces begin with %s; see `ipcctl namespaces --json`",
-                    matches, name);
-    return sodium_hex2bin(id->bytes, sizeof *id, whole, 2 * sizeof *id, NULL, NULL, NULL);
-}
-
-static json_t *drop_now(struct admin *admin, void *id)
-{
-    json_t *result = json_object();
-    json_put_text(result, "namespace", namespace_id_text(id).text);
-    json_put_count(result, "ram_blocks", store_drop(admin->store, id));
-    ssd_drop_now(admin->ssd);
-    return result ? result : json_null();
-}
-
-static json_t *ask_if_dropping(struct admin *admin, void *id)
-{
-    return json_boolean(store_is_dropping(admin->store, id));
-}
-
-/* The control thread sweeps the table in every turn until then, so this ends unless it stalls. */
-static int wait_for_sweep(struct admin *admin, struct namespace_id *id, struct error *error)
-{
-    for (json_t *is_dropping;; clock_sleep(MILLISECOND)) {
-        int code = admin_task_run(admin, ask_if_dropping, id, &is_dropping, error);
-        if (code != 0 || json_is_false(is_dropping))
-            return code;
-    }
-}
-
-int action_drop(struct admin *admin, const char *name, const json_t *namespaces, json_t **result,
-                struct error *error)
-{
-    struct namespace_id id;
-    struct error stuck;
-    int code = resolve(name, namespaces, &id, error);
-    if (code != 0)
-        return code;
-    code = ssd_drop_begin(admin->ssd, &id, error);
-    /* Its tombstones are stored, so it must be carried through. */
-    while (admin_task_run(admin, drop_now, &id, result, &stuck) != 0)
-        continue;
-    json_put_count(*result, "ssd_blocks", ssd_drop_end(admin->ssd));
-    if (code == 0)
-        code = wait_for_sweep(admin, &id, error);
-    log_info("namespace %s was dropped", namespace_id_text(&id).text);
     return code;
 }

@@ -8,6 +8,7 @@
 #include "base/clock.h"
 #include "shmipc/command.h"
 #include "sidecar/admin/actions.h"
+#include "sidecar/admin/erase.h"
 #include "sidecar/admin/health.h"
 #include "sidecar/admin/report.h"
 #include "sidecar/admin/trace.h"
@@ -70,6 +71,7 @@ static int describe_status(struct call *call, struct error *error)
         gpus_report(admin->server->gpus, problems, json_object_get(call->result, "warnings")));
     json_object_set_new(call->result, "cluster", cluster_report(admin->cluster, problems));
     ssd_report_problems(admin->ssd, problems);
+    erase_report_problems(admin, problems);
     json_object_set_new(call->result, "healthy", json_boolean(json_array_size(problems) == 0));
     json_object_set_new(call->result, "problems", problems);
     return 0;
@@ -135,7 +137,7 @@ static int list_peers(struct call *call, struct error *error)
     return 0;
 }
 
-/* These three answer once the directory knows what they did. */
+/* Flush, evict and drop answer once the directory knows what they did. */
 static int flush(struct call *call, struct error *error)
 {
     int64_t deadline_ns = clock_now_ns() + COMMAND_WORK_NS;
@@ -151,21 +153,41 @@ static int evict(struct call *call, struct error *error)
     return code ? code : cluster_flush(call->admin->cluster, deadline_ns, error);
 }
 
-static int drop(struct call *call, struct error *error)
+static int run_eraser(struct call *call,
+                      int (*erase)(struct admin *, const char *, const json_t *, json_t **,
+                                   struct error *),
+                      struct error *error)
 {
-    int64_t deadline_ns = clock_now_ns() + COMMAND_WORK_NS;
     struct call listing = *call;
     int code = list_namespaces(&listing, error);
     if (code == 0)
-        code =
-            action_drop(call->admin, call->question.argument, listing.result, &call->result, error);
+        code = erase(call->admin, call->question.argument, listing.result, &call->result, error);
     json_decref(listing.result);
+    return code;
+}
+
+static int drop(struct call *call, struct error *error)
+{
+    int64_t deadline_ns = clock_now_ns() + COMMAND_WORK_NS;
+    int code = run_eraser(call, erase_drop, error);
     return code ? code : cluster_flush(call->admin->cluster, deadline_ns, error);
+}
+
+static int erase(struct call *call, struct error *error)
+{
+    return run_eraser(call, erase_command, error);
+}
+
+static int list_erasures(struct call *call, struct error *error)
+{
+    (void)error;
+    call->result = erase_report(call->admin);
+    return 0;
 }
 
 static int run(struct call *call, const char *name, struct error *error)
 {
-    /* A tenant may not drop even its own: the rings' tombstones are few, and shared by all. */
+    /* A tenant may not erase even its own: every host keeps each erasure for good. */
     static const struct {
         const char *name;
         int (*run)(struct call *call, struct error *error);
@@ -185,6 +207,8 @@ static int run(struct call *call, const char *name, struct error *error)
         {"flush", flush, true},
         {"evict", evict, true},
         {"drop", drop, true},
+        {"erase", erase, true},
+        {"erasures", list_erasures, true},
     };
     for (size_t i = 0; i < COUNT_OF(commands); i++) {
         if (strcmp(name, commands[i].name) != 0)

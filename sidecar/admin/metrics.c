@@ -56,6 +56,8 @@ static const struct metric of_counters[] = {
      "Blocks that a save found stored already."},
     {"published_blocks", "kvring_published_blocks_total", "Blocks that became visible."},
     {"expired_blocks", "kvring_expired_blocks_total", "Blocks of which a shard never came."},
+    {"erased_blocks", "kvring_erased_blocks_total", "Blocks in RAM that were erased or dropped."},
+    {"outlived_blocks", "kvring_outlived_blocks_total", "Blocks in RAM whose time to live ended."},
     {"dropped_saves", "kvring_dropped_saves_total", "Saves cut short for lack of room."},
     {"ssd_dropped_writes", "kvring_ssd_dropped_writes_total",
      "Blocks that were not written to the SSD."},

@@ -19,6 +19,7 @@ struct admin {
     int64_t started_ns;
     struct server *server;
     const struct pool *pool;
+    struct eraser *eraser;
     struct ssd *ssd;
     struct cluster *cluster; /* NULL on a host that is alone */
     struct store *store;

@@ -133,10 +133,11 @@ int cluster_open(struct cluster **opened, const struct cluster_config *config, u
 }
 
 int cluster_start(struct cluster *cluster, struct pool *pool, struct store *store,
-                  struct event_queue *store_events, struct error *error)
+                  struct event_queue *store_events, struct eraser *eraser, struct error *error)
 {
     if (!cluster)
         return 0;
+    cluster->eraser = eraser;
     cluster->store = store;
     cluster->store_events = store_events;
     if (nics_count(cluster->nics) > 0)

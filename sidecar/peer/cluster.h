@@ -9,6 +9,7 @@
 
 #include "meta/directory.h"
 #include "shmipc/event_queue.h"
+#include "sidecar/erase/erase.h"
 #include "sidecar/peer/link.h"
 #include "sidecar/store/store.h"
 
@@ -24,6 +25,7 @@ struct cluster_config {
     struct nic_config nics;
     unsigned peer_tiers;
     uint64_t meta_timeout_ns, epoch_timeout_ns, peer_timeout_ns, pin_timeout_ns;
+    uint64_t erasure_wait_ns;
 };
 
 struct cluster;
@@ -43,7 +45,7 @@ void cluster_note_change(void *cluster, const struct block_name *name);
 
 /* After a failure too, call cluster_stop(). */
 int cluster_start(struct cluster *cluster, struct pool *pool, struct store *store,
-                  struct event_queue *store_events, struct error *error);
+                  struct event_queue *store_events, struct eraser *eraser, struct error *error);
 
 /*
  * Every client has left, and the control thread still runs. False if a thread had not ended by the

@@ -90,6 +90,7 @@ struct cluster {
     struct directory_location location;
     struct nics *nics;
     struct net_server server;
+    struct eraser *eraser;
     struct store *store;
     struct event_queue *store_events;
     _Atomic bool stopping;

@@ -10,6 +10,7 @@
 #include <pthread.h>
 
 #include "base/error.h"
+#include "sidecar/erase/erase.h"
 #include "sidecar/pool/memory_limit.h"
 #include "sidecar/store/store.h"
 
@@ -24,6 +25,7 @@ struct pool_config {
 
 struct pool {
     struct pool_config config;
+    struct erase_target erase_target;
     int fd;
     char *mapping;
     uint64_t mapping_bytes;

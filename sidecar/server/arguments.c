@@ -3,6 +3,8 @@
 #include <errno.h>
 #include <stdlib.h>
 
+#include "base/clock.h"
+
 /* Work that costs about as much as the store spends on one block. */
 #define BYTES_PER_UNIT 256U
 #define INDICES_PER_UNIT 16U
@@ -23,6 +25,11 @@ static uint64_t sizes_in(const struct submission *entry)
     return has_keys(entry) && entry->key_bytes == 0 ? entry->count : 0;
 }
 
+static uint32_t tag_bytes_in(const struct submission *entry)
+{
+    return entry->opcode == OP_SAVE ? entry->tag_bytes : 0;
+}
+
 static bool is_key_size(uint32_t bytes)
 {
     return bytes >= MIN_KEY_BYTES && bytes <= MAX_KEY_BYTES;
@@ -40,8 +47,11 @@ int arguments_check(const struct submission *entry, const struct attach_spec *sp
         (entry->parent_bytes && !is_key_size(entry->parent_bytes)))
         return FAIL(error, EPROTO, "keys of %u bytes and a parent of %u are impossible",
                     entry->key_bytes, entry->parent_bytes);
+    if (tag_bytes_in(entry) > MAX_TAG_BYTES || (entry->opcode == OP_SAVE && entry->ttl_ns < 0))
+        return FAIL(error, EPROTO, "a tag of %u bytes and a time to live of %lld ns are impossible",
+                    entry->tag_bytes, (long long)entry->ttl_ns);
     uint64_t known_bytes = blocks_in(entry, spec) * sizeof(uint32_t) + sizes_in(entry) +
-                           entry->parent_bytes +
+                           entry->parent_bytes + tag_bytes_in(entry) +
                            (has_keys(entry) ? (uint64_t)entry->count * entry->key_bytes : 0);
     if ((uint64_t)entry->args_offset + entry->args_bytes > ARENA_BYTES ||
         entry->args_bytes < known_bytes + sizes_in(entry) * MIN_KEY_BYTES ||
@@ -107,7 +117,7 @@ static int allocate(struct arguments *arguments, const struct submission *entry,
     arguments->keys = (struct key *)(arguments->copy + copy_bytes);
     arguments->block_count = (uint32_t)blocks_in(entry, spec);
     arguments->key_offset = (uint32_t)(arguments->block_count * sizeof(uint32_t) + sizes_in(entry) +
-                                       entry->parent_bytes);
+                                       entry->parent_bytes + tag_bytes_in(entry));
     return 0;
 }
 
@@ -127,15 +137,23 @@ int arguments_read(struct arguments *arguments, const struct submission *entry,
     int code = check_blocks(arguments, entry, spec, budget, error);
     if (code != 0 || (has_keys(entry) && (code = fold_keys(arguments, entry, budget, error)) != 0))
         return code;
+    size_t offset = arguments->block_count * sizeof(uint32_t) + sizes_in(entry);
+    if (entry->opcode == OP_SAVE)
+        request->save = (struct save_terms){
+            .tag = entry->tag_bytes ? arguments->copy + offset + entry->parent_bytes : NULL,
+            .tag_bytes = entry->tag_bytes,
+            .ttl_ms = entry->ttl_ns ? MAX(entry->ttl_ns / MILLISECOND, 1) : 0,
+            .has_era = entry->era > 0,
+            .era = entry->era - 1,
+        };
     if (entry->parent_bytes) {
-        size_t offset = arguments->block_count * sizeof(uint32_t) + sizes_in(entry);
         key_fold(&arguments->parent, arguments->copy + offset, entry->parent_bytes, 1);
         request->parent = &arguments->parent;
     }
     request->keys = arguments->keys;
     request->blocks = (const uint32_t *)arguments->copy;
     request->key_count = entry->count;
-    request->first_key = entry->first;
+    request->first_key = entry->opcode == OP_LOAD ? entry->first : 0;
     request->lease = entry->opcode == OP_LOAD ? entry->lease : 0;
     return 0;
 }

@@ -20,6 +20,7 @@ static void publish_client(struct connection *connection, struct client *client)
     struct server *server = connection->server;
     pthread_mutex_lock(&server->connections.lock);
     connection->client = client;
+    client->channel->label.era = 1 + server->connections.era;
     advice_join(server, client);
     pthread_mutex_unlock(&server->connections.lock);
 }
@@ -148,11 +149,28 @@ static void *serve(void *argument)
     return NULL;
 }
 
+static int show_era(struct erase_target *target, uint32_t era, int64_t deadline_ns,
+                    struct error *error)
+{
+    (void)deadline_ns, (void)error;
+    struct connections *connections = CONTAINER_OF(target, struct connections, erase_target);
+    const struct connection *connection;
+    pthread_mutex_lock(&connections->lock);
+    connections->era = era;
+    TAILQ_FOREACH (connection, &connections->all, link) {
+        if (connection->client)
+            connection->client->channel->label.era = 1 + era;
+    }
+    pthread_mutex_unlock(&connections->lock);
+    return 0;
+}
+
 void connections_init(struct connections *connections)
 {
     *connections = (struct connections){.lock = PTHREAD_MUTEX_INITIALIZER,
                                         .emptied = PTHREAD_COND_INITIALIZER};
     TAILQ_INIT(&connections->all);
+    connections->erase_target.persist = show_era;
 }
 
 static int start_connection(struct server *server, struct listener *listener, int socket_fd,

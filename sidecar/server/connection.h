@@ -4,6 +4,7 @@
  */
 #pragma once
 
+#include "sidecar/erase/erase.h"
 #include "sidecar/server/client.h"
 #include "sidecar/server/listener.h"
 
@@ -23,6 +24,8 @@ struct connections {
     TAILQ_HEAD(, connection) all;
     uint32_t count;
     uint64_t last_id;
+    uint32_t era;                     /* that the clients are shown */
+    struct erase_target erase_target; /* which keeps that current */
     _Atomic bool stopping;
 };
 

@@ -230,13 +230,23 @@ static void sleep_until(struct control *control, int64_t wake_ns)
     doorbell_sidecar_sleeps(&control->events.reader_sleeps, false);
 }
 
+/* The date is read at most once a millisecond. */
+static int64_t tick(struct control *control)
+{
+    if (control->now_ns >= control->date_due_ns) {
+        store_set_date(control->store, clock_date_ms());
+        control->date_due_ns = control->now_ns + MILLISECOND;
+    }
+    return store_tick(control->store, control->now_ns);
+}
+
 static void wait_for_work(struct control *control, int64_t now_ns, int64_t wake_ns)
 {
     if (poll_until(control, MIN(now_ns + control->poll_window.poll_ns, wake_ns)))
         return;
     sleep_until(control, wake_ns);
     poll_window_learn(&control->poll_window, control->now_ns - now_ns);
-    store_tick(control->store, control->now_ns);
+    tick(control);
 }
 
 static void *run(void *argument)
@@ -248,7 +258,7 @@ static void *run(void *argument)
         worked |= serve_clients(control);
         int64_t now_ns = control->now_ns = clock_now_ns();
         answer_doorbells_if_due(control, now_ns);
-        int64_t wake_ns = store_tick(control->store, now_ns);
+        int64_t wake_ns = tick(control);
         worked |= ops_resume_waiting(control);
         if (!worked && wake_ns > now_ns && !control->stopping)
             wait_for_work(control, now_ns, MIN(wake_ns, control->waiting_until_ns));

@@ -25,6 +25,7 @@ struct control {
     struct op_list waiting; /* for the store to change */
     uint64_t changes_seen;
     int64_t waiting_until_ns; /* the first deadline among them */
+    int64_t date_due_ns;
     int64_t now_ns;
     struct {
         uint32_t clients;

@@ -2,6 +2,7 @@
 
 #include <errno.h>
 
+#include "base/clock.h"
 #include "base/text.h"
 #include "base/units.h"
 
@@ -67,5 +68,70 @@ int tenants_read(struct tenants *tenants, const struct option_list *given, uint6
                     "the quotas of --tenant add up to %s, and must leave some of --pool-size %s "
                     "for the default tenant; lower them or raise it",
                     units_format_size(quota_bytes).text, units_format_size(pool_bytes).text);
+    return 0;
+}
+
+bool tenant_name_is_valid(const char *name)
+{
+    size_t length = strlen(name);
+    return length > 0 && length < TENANT_NAME_BYTES && strspn(name, NAME_CHARACTERS) == length;
+}
+
+/* Finds the tenant of NAME=VALUE, and parses the value. */
+static int read_setting(struct tenants *tenants, const char *text,
+                        int (*parse)(const char *, uint64_t *, struct error *),
+                        struct tenant_config **tenant, uint64_t *value, struct error *error)
+{
+    size_t length = strspn(text, NAME_CHARACTERS);
+    const char *rest = text + length + strspn(text + length, BLANKS);
+    if (length == 0 || *rest != '=')
+        return FAIL(error, EINVAL, "write a tenant's name, then '=', then the value");
+    for (*tenant = tenants->all; *tenant < tenants->all + tenants->count; ++*tenant) {
+        if (strlen((*tenant)->name) == length && memcmp((*tenant)->name, text, length) == 0)
+            return parse(rest + 1, value, error);
+    }
+    return FAIL(error, ENOENT, "there is no such tenant; name `default` or one of --tenant");
+}
+
+int tenants_read_ttls(struct tenants *tenants, const struct option_list *given, int64_t ttl_ms,
+                      struct error *error)
+{
+    for (uint32_t i = 0; i < tenants->count; i++)
+        tenants->all[i].ttl_ms = ttl_ms;
+    for (unsigned i = 0; i < given->count; i++) {
+        struct tenant_config *tenant;
+        uint64_t ns;
+        int code =
+            read_setting(tenants, given->items[i], units_parse_duration, &tenant, &ns, error);
+        if (code == 0 && ns < MILLISECOND)
+            code = FAIL(error, ERANGE, "it is at least 1ms; leave it out for none");
+        if (code != 0)
+            return FAIL(error, -code, "--tenant-ttl '%.200s': %s", given->items[i], error->text);
+        int64_t own_ms = (int64_t)(ns / MILLISECOND);
+        tenant->ttl_ms = tenant->ttl_ms ? MIN(tenant->ttl_ms, own_ms) : own_ms;
+    }
+    return 0;
+}
+
+int tenants_read_ssd_shares(struct tenants *tenants, const struct option_list *given,
+                            uint64_t ssd_bytes, uint64_t least_bytes, struct error *error)
+{
+    uint64_t left = ssd_bytes;
+    for (unsigned i = 0; i < given->count; i++) {
+        struct tenant_config *tenant;
+        uint64_t bytes;
+        int code = read_setting(tenants, given->items[i], units_parse_size, &tenant, &bytes, error);
+        if (code == 0 && tenant->ssd_bytes)
+            code = FAIL(error, EEXIST, "that tenant is given twice");
+        else if (code == 0 && !ssd_bytes)
+            code = FAIL(error, EINVAL, "it needs --ssd-dir and --ssd-size");
+        else if (code == 0 && (bytes < least_bytes || bytes > left - least_bytes))
+            code = FAIL(error, ERANGE,
+                        "each share needs at least %s of --ssd-size %s, and so does the rest",
+                        units_format_size(least_bytes).text, units_format_size(ssd_bytes).text);
+        if (code != 0)
+            return FAIL(error, -code, "--tenant-ssd '%.200s': %s", given->items[i], error->text);
+        left -= tenant->ssd_bytes = bytes;
+    }
     return 0;
 }

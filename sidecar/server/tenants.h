@@ -18,6 +18,14 @@ struct tenants {
 int tenants_read(struct tenants *tenants, const struct option_list *given, uint64_t pool_bytes,
                  struct error *error);
 
+/* From NAME=TIME and NAME=SIZE. `ttl_ms` is the sidecar's, and `ssd_bytes` the whole SSD's. */
+int tenants_read_ttls(struct tenants *tenants, const struct option_list *given, int64_t ttl_ms,
+                      struct error *error);
+int tenants_read_ssd_shares(struct tenants *tenants, const struct option_list *given,
+                            uint64_t ssd_bytes, uint64_t least_bytes, struct error *error);
+
+bool tenant_name_is_valid(const char *name);
+
 static inline bool tenant_may_see(uint32_t viewer, uint32_t tenant)
 {
     return viewer == ADMIN || viewer == tenant;

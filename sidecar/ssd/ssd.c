@@ -95,9 +95,17 @@ static int open_ring(struct ssd *ssd, const struct ssd_config *config, const str
     return ring_start(ring, error);
 }
 
-int ssd_open(struct ssd *ssd, const struct ssd_config *config, const struct pool *pool,
-             struct ssd_watcher watcher, struct error *error)
+int ssd_check(struct ssd *ssd, const struct ssd_config *config, struct erasure_list *erasures,
+              struct error *error)
 {
+    (void)ssd, (void)config, (void)erasures, (void)error;
+    return 0;
+}
+
+int ssd_open(struct ssd *ssd, const struct ssd_config *config, const struct pool *pool,
+             const struct erasure_list *erasures, struct ssd_watcher watcher, struct error *error)
+{
+    (void)erasures;
     *ssd = (struct ssd){.watcher = watcher, .drop_lock = PTHREAD_MUTEX_INITIALIZER};
     if (config->directories.count == 0)
         return 0;

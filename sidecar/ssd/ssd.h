@@ -23,6 +23,9 @@ struct ssd_config {
     unsigned io;
     bool direct;
     uint64_t timeout_ns;
+    const struct tenant_config *tenants;
+    uint32_t tenant_count;
+    int64_t ttl_ms; /* of the blocks of tenants that are gone */
 };
 
 /* Hears, on a ring's thread, that the SSD may have gained or lost a block. */
@@ -34,6 +37,8 @@ struct ssd_watcher {
 struct ssd {
     struct tier tier;
     struct source source;
+    struct erase_target erase_target;
+    _Atomic uint64_t erased_records;
     struct ssd_watcher watcher;
     struct generations generations;
     struct ssd_ring *rings[MAX_RINGS];
@@ -60,12 +65,19 @@ struct ssd {
 };
 
 /*
+ * For the main thread. Refuses whatever ssd_open() would, and changes nothing on any disk. Adds the
+ * erasures that the rings know and `erasures` lacks.
+ */
+int ssd_check(struct ssd *ssd, const struct ssd_config *config, struct erasure_list *erasures,
+              struct error *error);
+
+/*
  * For the main thread, before any page of the pool is reused: it returns once an earlier process's
  * reads have all landed. A disk that fails only leaves its ring unusable. After a failure too,
  * call ssd_stop() and ssd_close().
  */
 int ssd_open(struct ssd *ssd, const struct ssd_config *config, const struct pool *pool,
-             struct ssd_watcher watcher, struct error *error);
+             const struct erasure_list *erasures, struct ssd_watcher watcher, struct error *error);
 
 /*
  * Answers every job; a second call does nothing. False if some I/O had not ended by the deadline;

@@ -42,9 +42,9 @@ class Engine:
         pairs = zip(keys, blocks, strict=True)
         return all(np.array_equal(data[:, block], self.content(key)) for key, block in pairs)
 
-    def save(self, keys, parent=None):
+    def save(self, keys, parent=None, **options):
         self.compute(keys, range(len(keys)))
-        return self.cache.save(keys, range(len(keys)), parent).wait()
+        return self.cache.save(keys, range(len(keys)), parent, **options).wait()
 
     def fetch(self, keys, **options):
         """Loads the hit into the last blocks, backwards, checks it, and returns its length."""

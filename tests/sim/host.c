@@ -134,7 +134,7 @@ static void inject_fault(struct sim_event *event)
     } else if (!host->ssd.hiding && strikes(4 * world.odds.drop)) {
         const struct namespace_id *id = &models[below(MODELS)].id;
         disks_drop(host, id);
-        store_drop(host->store, id);
+        store_erase(host->store, &(struct erasure){.kind = ERASE_NAMESPACE, .namespace_id = *id});
         counts.drops++;
     }
     if (!world.is_calm)

@@ -31,8 +31,8 @@ START_TEST(a_drop_holds_at_once_and_frees_its_blocks_in_slices)
     rig_save(&rig, other, 1, 0, 5);
     struct namespace_id id = *store_view_member(large).instance.namespace_id;
     uint64_t used_bytes = store_stats(rig.store).used_bytes;
-    ck_assert_uint_eq(store_drop(rig.store, &id), BLOCKS);
-    for (bool is_first = true; store_is_dropping(rig.store, &id); is_first = false) {
+    store_erase(rig.store, &(struct erasure){.kind = ERASE_NAMESPACE, .namespace_id = id});
+    for (bool is_first = true; store_swept_era(rig.store) == 0; is_first = false) {
         check_slice(&used_bytes);
         ck_assert_uint_eq(rig_finish(&rig, rig_request(store_lookup, large, 1, 0, 5)).count, 0);
         ck_assert_uint_eq(rig_finish(&rig, rig_request(store_lookup, other, 1, 0, 5)).count, 5);

@@ -110,3 +110,13 @@ def put_blocks(request: _native.Request, lists: list[list[Any]], spans: Sequence
                 for block in blocks
             )
     request.blocks = indices.tobytes()
+
+
+def put_terms(request: _native.Request, erase_tag: str | None, ttl: float | None, era: int) -> None:
+    if erase_tag is not None:
+        request.erase_tag = _native.c_text("erase_tag", erase_tag)
+    if ttl is not None:
+        if isinstance(ttl, bool) or not isinstance(ttl, int | float) or not ttl > 0:
+            raise UsageError(f"ttl is {ttl!r}; give a positive number of seconds, or None")
+        request.ttl_ns = max(int(min(ttl * 1e9, 2**62)), 1)
+    request.era = _native.whole_number("era", era)

@@ -31,8 +31,9 @@ class Status:
     layers: int
     attaches: int
     protocol_version: int = 0  # as agreed with the sidecar
-    # What the sidecar can do, of "probe", "prefetch", "ram_only", "cancel" and "retire".
+    # What the sidecar can do, of "probe", "prefetch", "ram_only", "cancel", "retire" and "erase".
     features: frozenset[str] = frozenset()
+    era: int = 0  # grows with each erasure; see `Cache.save`
 
 
 class Cache:
@@ -86,13 +87,21 @@ class Cache:
         timeout: float | None = None,
         fenced: bool = False,
         stream: Any = None,
+        erase_tag: str | None = None,
+        ttl: float | None = None,
+        era: int = 0,
     ) -> Save:
         """Stores `blocks` under `keys`. Leave them unchanged until the operation ends.
 
         `blocks` is a list of indices, or one such list for each group; None leaves a position out.
         `parent` is the key before `keys[0]`. With `fenced`, nothing is read before `signal()`.
+
+        Its new blocks can be erased by `erase_tag`, and live at most `ttl` seconds. Give the `era`
+        that `status()` had when these data came to be, and it stores nothing that was erased since.
         """
         request = self._copy_request(timeout, fenced, stream)
+        if erase_tag is not None or ttl is not None or era:
+            _arguments.put_terms(request, erase_tag, ttl, era)
         _arguments.put_keys(request, keys, parent)
         lists, _ = _arguments.block_lists(blocks, len(self._spans))
         _arguments.put_blocks(request, lists, self._spans)
@@ -170,6 +179,7 @@ class Cache:
             layers=status.layer_count,
             attaches=status.attaches,
             protocol_version=status.protocol_version,
+            era=status.era,
             features=frozenset(
                 name for bit, name in enumerate(_native.FEATURES) if status.features >> bit & 1
             ),

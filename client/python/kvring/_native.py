@@ -34,7 +34,7 @@ FENCED = 1
 BY_LAYER = 2
 RAM_ONLY = 4
 PAGE_BYTES = 4096
-FEATURES = ("probe", "prefetch", "ram_only", "cancel", "retire")  # from the lowest bit up
+FEATURES = ("probe", "prefetch", "ram_only", "cancel", "retire", "erase")  # lowest bit first
 ROUTES = ("none", "shared", "staged", "cuda-ipc", "cuda-vmm")
 
 
@@ -92,6 +92,7 @@ class Status(Structure):
         ("staged_because", c_char * 256),
         ("protocol_version", c_uint32),
         ("features", c_uint32),
+        ("era", c_uint32),
     )
 
 
@@ -116,6 +117,9 @@ class Request(Structure):
         ("flags", c_uint32),
         ("reserved", c_uint32),
         ("stream", c_void_p),
+        ("erase_tag", c_char_p),
+        ("ttl_ns", c_int64),
+        ("era", c_uint64),
     )
 
 

@@ -5,7 +5,8 @@ bool blocks_init(struct blocks *blocks, struct table_memory table, uint32_t page
 {
     *blocks = (struct blocks){.page_count = page_count, .share_count = 1};
     blocks->shares[COMMON_SHARE].page_limit = page_count;
-    table_init(&blocks->table, table, page_count);
+    if (!table_init(&blocks->table, table, page_count))
+        return false;
     blocks->pages = pages_create(page_count, zone_count);
     return blocks->pages &&
            index_init(&blocks->index, &blocks->table, seed, blocks_slot_count(blocks));
@@ -21,7 +22,7 @@ void blocks_add_tenants(struct blocks *blocks, const struct tenant_config *tenan
             *share = (struct share){.number = blocks->share_count++, .page_limit = at->quota_pages};
             common->page_limit -= at->quota_pages;
         }
-        blocks->tenants[blocks->tenant_count++] = (struct tenant){at->name, share};
+        blocks->tenants[blocks->tenant_count++] = (struct tenant){at->name, share, at->ttl_ms};
     }
 }
 
@@ -33,4 +34,5 @@ void blocks_destroy(struct blocks *blocks)
     }
     index_free(&blocks->index);
     pages_destroy(blocks->pages);
+    table_free(&blocks->table);
 }

@@ -18,6 +18,7 @@ struct blocks {
     struct tenant tenants[MAX_TENANTS];
     struct share shares[1 + MAX_TENANTS];
     uint32_t tenant_count, share_count;
+    int64_t ttl_ms; /* of the blocks of tenants that are gone */
 
     struct space *spaces[MAX_NAMESPACES];
     uint32_t spaces_end; /* no position from here on was ever taken */

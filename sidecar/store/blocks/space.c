@@ -60,6 +60,8 @@ static struct space *create(struct blocks *blocks, uint32_t position, struct ten
     space->record = &blocks->table.memory.image->namespaces[position];
     space->tenant = tenant;
     space->share = tenant ? tenant->share : &blocks->shares[COMMON_SHARE];
+    space->ttl_ms = tenant ? tenant->ttl_ms : blocks->ttl_ms;
+    space->first_expiry_ms = space->next_expiry_ms = NO_EXPIRY;
     space->first_kind = (uint16_t)(position << GROUP_BITS);
     blocks->spaces[position] = space;
     blocks->spaces_end = MAX(blocks->spaces_end, position + 1);

@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "sidecar/store/blocks/table.h"
+#include "sidecar/store/blocks/erasure.h"
 
 #define MAX_TENANTS 32
 #define COMMON_SHARE 0
@@ -16,6 +16,8 @@ _Static_assert(MAX_GROUPS == 1 << GROUP_BITS && MAX_NAMESPACES << GROUP_BITS <= 
 struct tenant_config {
     char name[TENANT_NAME_BYTES];
     uint32_t quota_pages; /* 0 for none. All together leave some of the pool. */
+    int64_t ttl_ms;       /* its own or the sidecar's, whichever is shorter; 0 for none */
+    uint64_t ssd_bytes;   /* of the SSD that is its alone; 0 for none */
 };
 
 /*
@@ -32,6 +34,7 @@ struct share {
 struct tenant {
     const char *name;
     struct share *share;
+    int64_t ttl_ms;
     uint32_t spaces;
     uint64_t evicted_blocks;
 };
@@ -53,6 +56,13 @@ struct space {
     bool is_displaced; /* that drop makes room for another namespace */
     bool is_retired;   /* an engine said that none will enter it again */
     bool wants_sweep, is_in_sweep;
+    bool asked_for_sweep; /* the one under way; else it is swept only for stale blocks */
+
+    int64_t ttl_ms;
+    int64_t first_expiry_ms; /* no block expires before */
+    int64_t next_expiry_ms;  /* the same, as the sweep works it out anew */
+    bool has_tags;
+    struct erasure_match erased_at_start; /* of it or its tenant */
 
     /* The last keys of saves that found no room: what follows them could never hit. */
     struct key cut_saves[REMEMBERED_SAVES];

@@ -1,5 +1,9 @@
 #include "sidecar/store/blocks/table.h"
 
+#include <sys/mman.h>
+
+#include "base/mapping.h"
+
 #define SLOTS_OFFSET offsetof(struct table_image, slots)
 
 /* A block never needs more slots than it has pages. */
@@ -19,17 +23,25 @@ static uint32_t slots_within(uint64_t bytes)
     return (uint32_t)((bytes - SLOTS_OFFSET) / sizeof(union slot));
 }
 
-void table_init(struct table *table, struct table_memory memory, uint32_t page_count)
+bool table_init(struct table *table, struct table_memory memory, uint32_t page_count)
 {
     uint32_t limit = slots_within(table_bytes(page_count));
     memory.image->slots_made = MIN(MAX(memory.image->slots_made, 1), limit);
     *table = (struct table){
         .memory = memory,
         .slots = memory.image->slots,
+        .extras = mapping_reserve(limit * sizeof *table->extras),
         .slot_limit = limit,
         .slots_backed = slots_within(backed_bytes(memory.image->slots_made)),
     };
     memset(&table->slots[0], 0, sizeof table->slots[0]);
+    return table->extras != NULL;
+}
+
+void table_free(struct table *table)
+{
+    if (table->extras)
+        munmap(table->extras, table->slot_limit * sizeof *table->extras);
 }
 
 static uint32_t make_slot(struct table *table)

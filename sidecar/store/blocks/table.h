@@ -12,6 +12,7 @@
 
 #include "sidecar/store/blocks/key.h"
 #include "sidecar/store/blocks/label.h"
+#include "sidecar/store/blocks/stamp.h"
 #include "sidecar/store/blocks/transfer.h"
 
 #define MAX_NAMESPACES 1024
@@ -83,6 +84,11 @@ union slot {
     struct extent_slot list;
 };
 
+/* What a lookup seldom needs of a block. It lies apart, so that a slot stays one cache line. */
+struct block_extra {
+    struct block_stamp stamp;
+};
+
 struct namespace_record {
     _Atomic uint32_t used;
     struct namespace_id id;
@@ -110,13 +116,17 @@ struct table_memory {
 struct table {
     struct table_memory memory;
     union slot *slots;
+    struct block_extra *extras; /* one for each slot */
     uint32_t slot_limit;
     uint32_t slots_backed;
     uint32_t free_slot;
 };
 
 uint64_t table_bytes(uint32_t page_count);
-void table_init(struct table *table, struct table_memory memory, uint32_t page_count);
+
+/* False if memory ran out. */
+bool table_init(struct table *table, struct table_memory memory, uint32_t page_count);
+void table_free(struct table *table);
 
 /* A zeroed slot, or 0 if the table is full. */
 uint32_t table_take(struct table *table);
@@ -137,6 +147,11 @@ struct extent_walk {
 static inline struct block *table_block(const struct table *table, uint32_t id)
 {
     return &table->slots[id].block;
+}
+
+static inline struct block_extra *table_extra(const struct table *table, uint32_t id)
+{
+    return &table->extras[id];
 }
 
 static inline enum block_state block_state(const struct block *block)

@@ -114,6 +114,11 @@ static enum start start_read(struct search *search, uint32_t g, uint32_t at,
     struct space *space = search->space;
     const struct key *key = search_key(search, g, at);
     uint32_t id = index_find(&store->blocks.index, space_kind(space, g), *key);
+    if (block_is_stale(store, space, id)) {
+        if (!block_remove_stale(store, id))
+            return START_FAILED;
+        id = 0;
+    }
     const struct block *block = block_at(&store->blocks, id);
     if (block_is_published(block) || block_is_being_read(block)) {
         search_set_entry(search, g, at, block_is_published(block) ? id : id | COMING);
@@ -207,7 +212,7 @@ static bool take_if_published(struct search *search, uint32_t g, uint32_t at)
     const struct blocks *blocks = &search->store->blocks;
     uint32_t id = entry_id(search->lease->groups[g].blocks[at]);
     if (!block_is_published(block_at(blocks, id)))
-        id = block_find_published(blocks, search->space, g, *search_key(search, g, at));
+        id = block_find_fresh(search->store, search->space, g, *search_key(search, g, at));
     if (id)
         search_set_entry(search, g, at, id);
     return id != 0;

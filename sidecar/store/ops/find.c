@@ -42,7 +42,7 @@ static uint32_t entry_of(const struct search *search, uint32_t id)
 {
     const struct block *block = block_at(&search->store->blocks, id);
     if (block_is_published(block))
-        return id;
+        return block_is_stale(search->store, search->space, id) ? 0 : id;
     return search->verb != VERB_PROBE && block_is_being_read(block) ? id | COMING : 0;
 }
 

@@ -1,10 +1,9 @@
 /* What the directory is told of this host's blocks, and the hint that it gives back. */
-#include "sidecar/store/ops/lifecycle.h"
+#include "sidecar/store/ops/stale.h"
 
 static uint32_t find(const struct store *store, const struct block_name *name)
 {
-    return block_find_published(&store->blocks, space_find(&store->blocks, name->id), name->group,
-                                name->key);
+    return block_find_fresh(store, space_find(&store->blocks, name->id), name->group, name->key);
 }
 
 uint8_t store_tiers_of(const struct store *store, const struct block_name *name)

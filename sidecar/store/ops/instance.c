@@ -56,6 +56,7 @@ static int make_room_for_space(struct store *store, const struct tenant *tenant,
                     spaces_per_tenant(&store->blocks));
     if (!idle->is_dropping)
         drop_begin(store, idle, true);
+    sweep_some(store); /* one slice is all of a small table */
     if (!space_can_be_added(&store->blocks, tenant))
         return FAIL(error, EAGAIN, "an idle namespace has yet to make room for this one");
     return 0;

@@ -1,5 +1,6 @@
 /* A load holds its lease, so its blocks stay pinned whatever becomes of the lease's owner. */
 #include "sidecar/store/ops/lease.h"
+#include "sidecar/store/ops/stale.h"
 
 enum phase {
     PHASE_BEGIN,
@@ -27,6 +28,7 @@ static enum outcome gather_group(struct store *store, struct request *request, u
     const struct group_geometry *geometry = &request_space(request)->geometry->groups[g];
     const struct lease_group *leased = &request->state.lease->groups[g];
     uint16_t kind = space_kind(request_space(request), g);
+    bool may_be_stale = space_may_be_stale(store, request_space(request));
     uint32_t passed_over = request->first_key / geometry->span;
     uint32_t end = start + request->key_count / geometry->span;
     for (; *budget > 0 && request->state.position < end; request->state.position++, --*budget) {
@@ -41,6 +43,8 @@ static enum outcome gather_group(struct store *store, struct request *request, u
         const struct block *block = block_at(&store->blocks, leased->blocks[at]);
         INVARIANT(block->pins > 0 && block_is_published(block) && block->kind == kind,
                   "a leased block is not pinned, not whole, or of another namespace");
+        if (may_be_stale && block_is_erased(store, leased->blocks[at]))
+            return OUTCOME_DROPPED;
         if (!block_add_to_transfer(&store->blocks, leased->blocks[at], copy, &request->transfer))
             return OUTCOME_NO_MEMORY;
     }

@@ -1,5 +1,6 @@
 /* Finding what ended a lookup's hit, for `ipcctl why`. */
 #include "sidecar/store/ops/fill.h"
+#include "sidecar/store/ops/stale.h"
 
 /* A group with a window is stored only here and there, so the block that it lacks may lie ahead. */
 #define WINDOW_BLOCKS_SEARCHED 16
@@ -26,6 +27,8 @@ static enum miss_cause cause_of_block(const struct store *store, struct instance
     struct tier *tier = store->config.tier;
     struct tier_copy copy;
     uint32_t id = index_find(&store->blocks.index, space_kind(space, group), key);
+    if (block_is_stale(store, space, id))
+        return MISS_DROPPED;
     if (id && block_state(block_at(&store->blocks, id)) == BLOCK_FILLING)
         return cause_in_index(store, instance, block_at(&store->blocks, id));
     if (id)

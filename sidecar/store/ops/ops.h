@@ -22,6 +22,9 @@ struct store_config {
     int64_t lease_timeout_ns;
     int64_t shard_timeout_ns;
     uint64_t seed;
+    int64_t date_ms;
+    int64_t ttl_ms;                      /* the sidecar's; 0 for none */
+    const struct erasure_list *erasures; /* of earlier processes; may be NULL */
     struct source *sources[MAX_SOURCES]; /* in the order of asking; any may be NULL */
     struct tier *tier;                   /* where blocks are written; may be NULL */
     struct cluster_hooks *cluster;       /* likewise */
@@ -48,12 +51,18 @@ int64_t store_tick(struct store *store, int64_t now_ns);
 /* Evicts blocks that are not in use, and adds them to `*count`. True while there may be more. */
 bool store_evict_some(struct store *store, uint64_t *count);
 
+/* Blocks expire by this Unix time. */
+void store_set_date(struct store *store, int64_t date_ms);
+
 /*
- * Makes a namespace's blocks misses at once, and fails its saves and leases in flight. Ticks then
- * remove the blocks, and until they have, nothing is saved to it. Returns how many it had.
+ * Begins an era, and sets the erasure's `applied_ms`. Its blocks are misses at once, and their
+ * saves, reads and leases in flight fail. Ticks then remove the blocks. Until they have, nothing is
+ * saved to an erased namespace or tenant.
  */
-uint64_t store_drop(struct store *store, const struct namespace_id *id);
-bool store_is_dropping(const struct store *store, const struct namespace_id *id);
+void store_erase(struct store *store, struct erasure *erasure);
+
+/* The blocks of so many erasures have been removed or marked in the table. Any thread may ask. */
+uint32_t store_swept_era(const struct store *store);
 
 /* ---- Members: the workers and schedulers of instances ---- */
 

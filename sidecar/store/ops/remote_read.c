@@ -5,7 +5,7 @@
  * turn, and hold nothing meanwhile. At the disks they take turns with the tenants, as one more.
  */
 #include "base/clock.h"
-#include "sidecar/store/ops/lifecycle.h"
+#include "sidecar/store/ops/stale.h"
 
 #define MAX_BUFFER_BYTES (256 * MIB)
 #define BUFFER_POOL_DIVISOR 8
@@ -53,7 +53,7 @@ static void survey(struct remote_read *read, bool may_read)
     for (uint32_t i = 0; i < batch->count; i++) {
         struct batch_block *wanted = &batch->blocks[i];
         uint32_t pages = batch->shapes[wanted->group].pages;
-        uint32_t id = block_find_published(blocks, space, wanted->group, wanted->key);
+        uint32_t id = block_find_fresh(read->store, space, wanted->group, wanted->key);
         wanted->lacking = id ? block_pages(blocks, id) != pages : !find_on_ssd(read, i);
         if (wanted->lacking || read->found < i || (!id && !may_read))
             continue;
@@ -132,6 +132,7 @@ static bool has_buffer(const struct remote_read *read, uint32_t i, enum buffer_s
 static void answer(struct store *store, struct remote_read *read)
 {
     struct read_batch *batch = &read->batch;
+    const struct space *space = space_find(&store->blocks, &batch->id);
     reads_end(&store->reads, &read->stream, true);
     for (; batch->delivered < read->found; batch->delivered++) {
         uint32_t i = batch->delivered;
@@ -140,6 +141,10 @@ static void answer(struct store *store, struct remote_read *read)
             !block_add_to_transfer(&store->blocks, read->slots[i], (struct transfer_block){0},
                                    &batch->transfer))
             break;
+        struct block_stamp *stamp = &batch->blocks[i].stamp;
+        *stamp = *block_stamp(store, read->slots[i]);
+        if (space && space->ttl_ms)
+            stamp->expires_ms = stamp_expiry_ms(stamp, space->ttl_ms);
         ++*(in_ram ? &store->stats.lent_ram_blocks : &store->stats.lent_ssd_blocks);
     }
     read->is_answered = true;

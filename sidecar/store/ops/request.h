@@ -28,6 +28,13 @@ struct request {
      * A lookup with a deadline of 0 leaves its first reads running, for the next one to find.
      */
     int64_t deadline_ns;
+    struct save_terms {
+        const void *tag; /* may be NULL */
+        uint32_t tag_bytes;
+        int64_t ttl_ms; /* 0 for none */
+        bool has_era;   /* if not, it is the present one */
+        uint32_t era;   /* in which its data came to be; it stores nothing that was erased since */
+    } save;
     bool is_ram_only;  /* lookup: it reads nothing */
     bool is_cancelled; /* probe, prefetch, lookup: may be set before any step */
 

@@ -7,7 +7,7 @@
 #include <errno.h>
 #include <stdlib.h>
 
-#include "sidecar/store/ops/lifecycle.h"
+#include "sidecar/store/ops/stale.h"
 
 #define ITEMS_PER_STEP 1024
 #define DIGIT_BITS 11
@@ -111,6 +111,7 @@ static void keep(struct restoring *restoring, uint32_t id)
     space->pages += pages;
     space->share->pages += pages;
     store->blocks.published++;
+    block_note_stamp(store, space, id);
     policy_note_restored(store->policy, id);
 }
 
@@ -122,7 +123,10 @@ static void check_slot(struct restoring *restoring, uint32_t id)
     const struct block *block = block_at(&store->blocks, id);
     if (!block_is_published(block))
         return;
-    if (!space_of(&store->blocks, block) || !has_sound_list(restoring, id) ||
+    const struct space *space = space_of(&store->blocks, block);
+    if (space && stamp_is_stale_on_file(store, space, block_stamp(store, id)))
+        return;
+    if (!space || !has_sound_list(restoring, id) ||
         index_find(&store->blocks.index, block->kind, block->key) || !take_pages(restoring, id))
         store->stats.damaged_blocks++;
     else if (index_insert(&store->blocks.index, id))
@@ -288,6 +292,12 @@ static struct restoring *restoring_create(struct store *store)
     restoring->lacks_memory = !restoring->taken_pages || !restoring->taken_slots ||
                               !restoring->kept || !restoring->sorted ||
                               !spaces_restore(&store->blocks);
+    for (uint32_t i = 0; i < store->blocks.spaces_end; i++) {
+        struct space *space = store->blocks.spaces[i];
+        if (space)
+            space->erased_at_start =
+                erasure_list_match(&store->erasures, &space->record->id, space->record->tenant, 0);
+    }
     return restoring;
 }
 

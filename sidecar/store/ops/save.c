@@ -6,7 +6,7 @@
 
 #include "base/clock.h"
 #include "sidecar/store/ops/fill.h"
-#include "sidecar/store/ops/lifecycle.h"
+#include "sidecar/store/ops/stale.h"
 
 #define BLOCK_COST 3 /* of reserving a new block, and of publishing it */
 
@@ -32,6 +32,8 @@ struct save {
     struct save_group groups[MAX_GROUPS];
     uint32_t parent; /* pinned, which also keeps all the blocks before it */
     uint32_t drops;  /* of the namespace, when the save began */
+    uint32_t era;    /* nothing up to which has erased it */
+    struct block_stamp stamp;
     int64_t deadline_ns;
     struct chain chain;
     struct policy_cursor cursor;
@@ -108,6 +110,11 @@ static bool begin(struct store *store, struct request *request)
     save->deadline_ns =
         MIN(request->deadline_ns, clock_after(store->now_ns, store->config.shard_timeout_ns));
     save->drops = request_space(request)->drops;
+    save->era = MIN(request->save.has_era ? request->save.era : UINT32_MAX, store->erasures.count);
+    uint64_t tag = request->save.tag ? stamp_hash_tag(request->member->instance->tenant->name,
+                                                      request->save.tag, request->save.tag_bytes)
+                                     : 0;
+    save->stamp = stamp_new(store, request_space(request), tag, request->save.ttl_ms);
     const uint32_t *engine_blocks = request->blocks;
     for (uint32_t g = 0; g < geometry->group_count; g++) {
         save->groups[g] = (struct save_group){.engine_block = engine_blocks};
@@ -120,10 +127,19 @@ static bool begin(struct store *store, struct request *request)
     return true;
 }
 
-static bool is_dropped(const struct request *request)
+static bool is_erased(const struct store *store, const struct request *request)
 {
     const struct space *space = request_space(request);
-    return space->is_dropping || space->drops != request->state.save->drops;
+    struct save *save = request->state.save;
+    if (space->is_dropping || space->drops != save->drops)
+        return true;
+    if (save->era < store->erasures.count &&
+        erasure_list_match(&store->erasures, &space->record->id, space->record->tenant,
+                           save->stamp.tag)
+                .era > save->era)
+        return true;
+    save->era = store->erasures.count;
+    return false;
 }
 
 static struct admission admission_of(const struct request *request)
@@ -149,6 +165,8 @@ static uint32_t reserve_new(struct store *store, struct request *request, uint32
         block_unpin(store, id);
         return 0;
     }
+    *block_stamp(store, id) = request->state.save->stamp;
+    block_note_stamp(store, space, id);
     policy_admit(store->policy, id, admission_of(request));
     if (space->geometry->shard_count > 1)
         fill_begin(store, id);
@@ -167,6 +185,11 @@ static enum room find_or_reserve(struct store *store, struct request *request, u
     const struct group_geometry *group = &space->geometry->groups[g];
     uint32_t id = index_find_in_sequence(&store->blocks.index, space_kind(space, g), key,
                                          group->span, request->keys + request->key_count);
+    if (block_is_stale(store, space, id)) {
+        if (!block_remove_stale(store, id))
+            return ROOM_NONE;
+        id = 0;
+    }
     if (!id || block_is_being_read(block_at(&store->blocks, id))) {
         enum room room = block_make_room(store, space->share, group->pages, budget);
         if (room == ROOM_LATER)
@@ -220,7 +243,8 @@ static void pass_over_block(const struct store *store, struct request *request, 
     if (space->geometry->groups[g].window)
         return;
     uint32_t id = index_find(&store->blocks.index, space_kind(space, g), *key);
-    if (!id || fill_shard_state(store, id, request->member->shard) != SHARD_HELD)
+    if (!id || block_is_stale(store, space, id) ||
+        fill_shard_state(store, id, request->member->shard) != SHARD_HELD)
         request->count = MIN(request->count, request->state.save->groups[g].first_key);
 }
 
@@ -310,7 +334,7 @@ static void finish(struct store *store, struct request *request)
     if (save->parent)
         block_unpin(store, save->parent);
     request->count =
-        is_dropped(request) ? 0 : (uint32_t)round_down(request->count, geometry->key_step);
+        is_erased(store, request) ? 0 : (uint32_t)round_down(request->count, geometry->key_step);
     transfer_free(&request->transfer);
     free(save);
 }
@@ -332,12 +356,13 @@ enum step store_save(struct store *store, struct request *request, int *budget)
         while (request->state.position < request->key_count) {
             if (*budget <= 0)
                 return STEP_AGAIN;
-            if (is_dropped(request))
-                cut_short(store, request, 0);
+            if (is_erased(store, request))
+                request->state.position = request->key_count;
             else
                 reserve_key(store, request, budget);
         }
-        adopt_orphan(store, request);
+        if (!is_erased(store, request))
+            adopt_orphan(store, request);
         enter(request, PHASE_PUBLISH);
         if (request->transfer.block_count && request->outcome == OUTCOME_DONE)
             return STEP_COPY;

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "sidecar/store/ops/lease.h"
-#include "sidecar/store/ops/lifecycle.h"
+#include "sidecar/store/ops/stale.h"
 
 /*
  * An entry is 0 for a block that is nowhere, or its id if it is in RAM. With COMING it is being

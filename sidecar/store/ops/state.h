@@ -54,6 +54,14 @@ struct store {
     uint32_t unsettled; /* dropped blocks that have yet to be freed, linked by `colder` */
     uint64_t relinks;   /* how often a block has left its parent */
 
+    struct erasure_list erasures;
+    uint32_t tag_era; /* that the last erasure of a tag began */
+    uint32_t swept_era, sweeping_era;
+    _Atomic uint32_t shown_swept_era;
+    int64_t date_ms, last_saved_ms, last_applied_ms;
+    int64_t first_expiry_ms; /* over all namespaces */
+    int64_t expiry_due_ns;   /* no sweep for that begins before */
+
     bool wants_sweep;
     uint32_t sweep_from;    /* the slots from here down have yet to be swept */
     uint32_t announce_from; /* likewise, to be announced */
@@ -73,6 +81,9 @@ static inline struct space *request_space(const struct request *request)
 
 /* For a lookup that has its answer. `known` is MISS_CAUSES if the cause has yet to be found. */
 void miss_note(struct store *store, const struct request *request, enum miss_cause known);
+
+/* False if memory ran out. */
+bool store_take_past_erasures(struct store *store);
 
 void restoring_free(struct restoring *restoring);
 

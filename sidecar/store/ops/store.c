@@ -5,15 +5,26 @@
 #include "base/clock.h"
 #include "sidecar/store/ops/fill.h"
 #include "sidecar/store/ops/lease.h"
-#include "sidecar/store/ops/lifecycle.h"
+#include "sidecar/store/ops/stale.h"
 
-static void end_read(struct reads *reads, uint32_t id, bool has_arrived, uint32_t tier)
+static void end_read(struct reads *reads, uint32_t id, const struct read_batch *batch,
+                     const struct batch_block *arrived)
 {
     struct store *store = CONTAINER_OF(reads, struct store, reads);
-    if (block_state(block_at(&store->blocks, id)) == BLOCK_BUFFER)
-        remote_read_note_buffer(store, id, has_arrived);
-    else
-        block_end_read(store, id, has_arrived, tier);
+    const struct block *block = block_at(&store->blocks, id);
+    bool is_buffer = block_state(block) == BLOCK_BUFFER;
+    struct space *space =
+        is_buffer ? space_find(&store->blocks, &batch->id) : space_of(&store->blocks, block);
+    if (arrived)
+        *block_stamp(store, id) = arrived->stamp;
+    bool is_kept = arrived && stamp_accept(store, space, batch, block_stamp(store, id));
+    if (is_buffer) {
+        remote_read_note_buffer(store, id, is_kept);
+        return;
+    }
+    if (is_kept)
+        block_note_stamp(store, space, id);
+    block_end_read(store, id, is_kept, is_kept ? arrived->tier : 0);
 }
 
 struct store *store_create(const struct store_config *config)
@@ -22,6 +33,8 @@ struct store *store_create(const struct store_config *config)
     if (!store)
         return NULL;
     store->config = *config;
+    store_set_date(store, config->date_ms);
+    store->first_expiry_ms = NO_EXPIRY;
     TAILQ_INIT(&store->leases_by_age);
     TAILQ_INIT(&store->unpinning);
     TAILQ_INIT(&store->remote_waiting);
@@ -29,10 +42,12 @@ struct store *store_create(const struct store_config *config)
     reads_init(&store->reads, &store->blocks, end_read);
     struct key seed = {mix64(config->seed + 1), mix64(config->seed + 2)};
     if (blocks_init(&store->blocks, config->table, config->page_count, config->zone_count, seed)) {
+        store->blocks.ttl_ms = config->ttl_ms;
         blocks_add_tenants(&store->blocks, config->tenants, config->tenant_count);
         store->policy = policy_create(&store->blocks, config->eviction, config->tier != NULL);
     }
-    if (store->policy && fills_init(store))
+    store->reads.era = config->erasures ? config->erasures->count : 0;
+    if (store->policy && fills_init(store) && store_take_past_erasures(store))
         return store;
     store_destroy(store);
     return NULL;
@@ -58,6 +73,7 @@ void store_destroy(struct store *store)
         leases_expire(store);
     restoring_free(store->restoring);
     fills_free(store);
+    erasure_list_free(&store->erasures);
     transfer_free(&store->write_pages);
     policy_destroy(store->policy);
     blocks_destroy(&store->blocks);

@@ -26,6 +26,8 @@ struct tier_copy {
 struct tier_write {
     uint32_t block;
     struct block_name name;
+    const char *tenant, *label; /* of its namespace; only for the call */
+    struct block_stamp stamp;
     struct block_shape shape;     /* its segments live as long as the pin */
     const struct extent *extents; /* only for the call */
     uint32_t extent_count;

@@ -18,6 +18,7 @@ struct store_stats store_stats(const struct store *store)
     stats.ssd_dropped_writes = policy.dropped_writes;
     stats.bookkeeping_bytes = sizeof *store + sizeof(struct table_image) +
                               blocks->table.slots_backed * sizeof(union slot) +
+                              blocks_slot_count(blocks) * sizeof(struct block_extra) +
                               store->fills_made * sizeof(struct fill) +
                               index_bytes(&blocks->index) + policy.bytes;
     return stats;

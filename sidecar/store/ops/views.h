@@ -23,7 +23,9 @@ struct member;
     X(duplicate_blocks)                                                                            \
     X(dropped_saves) /* cut short for lack of room */                                              \
     X(published_blocks)                                                                            \
-    X(expired_blocks) /* a shard never came */                                                     \
+    X(expired_blocks)  /* a shard never came */                                                    \
+    X(erased_blocks)   /* in RAM */                                                                \
+    X(outlived_blocks) /* their time to live ended */                                              \
     X(loads)                                                                                       \
     X(loaded_blocks)                                                                               \
     X(failed_loads)                                                                                \

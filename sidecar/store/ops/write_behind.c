@@ -1,6 +1,6 @@
 /* Handing the tier the blocks that the policy wants written. */
 #include "base/clock.h"
-#include "sidecar/store/ops/lifecycle.h"
+#include "sidecar/store/ops/stale.h"
 
 #define WRITE_COST 8
 #define BUSY_RETRY_NS (10 * MILLISECOND)
@@ -8,6 +8,7 @@
 static bool start_write(struct store *store, uint32_t id, const struct generation *replaces)
 {
     const struct block *block = block_at(&store->blocks, id);
+    const struct space *space = space_of(&store->blocks, block);
     struct transfer *pages = &store->write_pages;
     pages->block_count = pages->extent_count = 0;
     if (!block_add_to_transfer(&store->blocks, id, (struct transfer_block){0}, pages))
@@ -15,7 +16,10 @@ static bool start_write(struct store *store, uint32_t id, const struct generatio
     struct tier_write write = {
         .block = id,
         .name = block_name_of(&store->blocks, block),
-        .shape = geometry_shape(space_of(&store->blocks, block)->geometry, block_group(block)),
+        .tenant = space->record->tenant,
+        .label = space->record->label,
+        .stamp = *block_stamp(store, id),
+        .shape = geometry_shape(space->geometry, block_group(block)),
         .extents = pages->extents,
         .extent_count = pages->extent_count,
         .replaces = replaces,
@@ -44,11 +48,13 @@ void store_forget_tier(struct store *store)
 static void write_if_needed(struct store *store, uint32_t id, enum tier_room room)
 {
     struct tier *tier = store->config.tier;
-    struct block_name name = block_name_of(&store->blocks, block_at(&store->blocks, id));
+    const struct block *block = block_at(&store->blocks, id);
+    struct block_name name = block_name_of(&store->blocks, block);
     struct tier_copy copy;
     bool found = tier->find(tier, &name, &copy);
     if (policy_decide_write(store->policy, id,
                             found && copy.holder ? copy.age_ticks : UINT32_MAX) &&
+        !block_is_stale(store, space_of(&store->blocks, block), id) &&
         (room == TIER_DOWN || !start_write(store, id, found ? &copy.generation : NULL)))
         policy_note_failed_write(store->policy, id);
 }

@@ -31,11 +31,15 @@ struct read_stream {
     LIST_HEAD(, read_batch) batches;
 };
 
+/* A block that reads_add() took has been answered. `arrived` is NULL if it did not come. */
+typedef void read_ending(struct reads *reads, uint32_t id, const struct read_batch *batch,
+                         const struct batch_block *arrived);
+
 struct reads {
     struct blocks *blocks;
     int64_t now_ns;
-    /* A block that reads_add() took has been answered. `tier` is where its holder had it. */
-    void (*ended)(struct reads *reads, uint32_t id, bool has_arrived, uint32_t tier);
+    uint32_t era;
+    read_ending *ended;
     uint64_t answered_queries;
     uint64_t pending_blocks[2], failed_blocks[2]; /* of local sources, and of remote ones */
 
@@ -46,8 +50,7 @@ struct reads {
     uint32_t turn_blocks;
 };
 
-void reads_init(struct reads *reads, struct blocks *blocks,
-                void (*ended)(struct reads *, uint32_t, bool, uint32_t));
+void reads_init(struct reads *reads, struct blocks *blocks, read_ending *ended);
 
 /* ---- Locating ---- */
 

@@ -16,8 +16,7 @@
 #define BATCH_PAGES (READ_BATCH_BYTES / PAGE_BYTES)
 #define TURN_COST 16
 
-void reads_init(struct reads *reads, struct blocks *blocks,
-                void (*ended)(struct reads *, uint32_t, bool, uint32_t))
+void reads_init(struct reads *reads, struct blocks *blocks, read_ending *ended)
 {
     *reads = (struct reads){.blocks = blocks, .ended = ended};
     TAILQ_INIT(&reads->ready);
@@ -133,6 +132,7 @@ static struct read_batch *open_batch(struct reads *reads, struct read_stream *st
     batch->deadline_ns = stream->deadline_ns;
     batch->holder = holder;
     batch->reads = reads;
+    batch->era = reads->era;
     batch->unanswered = 1; /* until the source's read() has returned */
     batch->stream = stream;
     LIST_INSERT_HEAD(&stream->batches, batch, link);
@@ -206,7 +206,7 @@ void source_deliver(struct read_batch *batch, uint32_t i, bool has_arrived)
     reads->pending_blocks[holder->source->is_remote]--;
     reads->failed_blocks[holder->source->is_remote] += !has_arrived;
     update_ready(reads, holder);
-    reads->ended(reads, id, has_arrived, block->tier);
+    reads->ended(reads, id, batch, has_arrived ? block : NULL);
     release_batch(batch);
 }
 

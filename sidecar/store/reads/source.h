@@ -78,6 +78,7 @@ struct batch_block {
     uint32_t tier; /* as located; the source corrects it if the block has moved */
     bool lacking;  /* the holder does not have it at all, as opposed to not having it ready */
     uint32_t at;   /* its place in the query's group */
+    struct block_stamp stamp; /* the source fills it in before it delivers the block */
 };
 
 /* Blocks of one namespace to be read from one holder, in the order in which they are needed. */
@@ -99,6 +100,7 @@ struct read_batch {
     struct reads *reads;
     struct source_query *query; /* may be NULL */
     uint8_t holder_number;
+    uint32_t era; /* in which it was sent */
     uint32_t unanswered;
     struct read_stream *stream; /* NULL once that has ended */
     LIST_ENTRY(read_batch) link;
