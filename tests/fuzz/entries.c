@@ -5,18 +5,25 @@
 #include "sidecar/server/arguments.h"
 #include "tests/fuzz/fuzz.h"
 
-#define CELLS 4
+#define CELLS 8
 
 static struct channel channel;
 
+/* A bit of the entry's unused field stands for a claim word that says "cancelled". */
 static bool serve(struct store *store, struct member *member, const struct submission *entry)
 {
     if (entry->opcode == OP_RELEASE)
         store_release(store, member, entry->lease);
-    if (entry->opcode < OP_LOOKUP || entry->opcode > OP_LOAD)
-        return entry->opcode == OP_RELEASE;
+    if (entry->opcode == OP_RETIRE)
+        store_retire(store, member);
+    if (!opcode_searches(entry->opcode) && entry->opcode != OP_SAVE && entry->opcode != OP_LOAD)
+        return entry->opcode == OP_RELEASE || entry->opcode == OP_RETIRE;
     struct arguments arguments = {0};
-    struct request request = {member};
+    struct request request = {
+        member,
+        .is_ram_only = entry->flags & opcode_flags(entry->opcode) & SUBMIT_RAM_ONLY,
+        .is_cancelled = opcode_searches(entry->opcode) && entry->unused & 1,
+    };
     struct error error;
     int code = arguments_check(entry, fuzz_worker(), &error);
     for (bool more = code == 0; more; more = code == -EAGAIN)
@@ -52,6 +59,10 @@ bool fuzz_example(unsigned number, struct writer *out)
         {2, {{2, OP_LOOKUP, .key_bytes = 8, .count = 2, .args_offset = 12, .args_bytes = 16}}},
         {3, {{3, OP_LOAD, .count = 2, .args_bytes = 12, .lease = 1}}},
         {4, {{4, OP_RELEASE, .lease = 1}}},
+        {5, {{5, OP_PROBE, .key_bytes = 8, .count = 2, .args_offset = 12, .args_bytes = 16}}},
+        {6, {{6, OP_PREFETCH, .key_bytes = 8, .count = 2, .args_offset = 12, .args_bytes = 16}}},
+        {7, {{7, OP_LOOKUP, SUBMIT_RAM_ONLY, 8, .count = 2, .args_offset = 12, .args_bytes = 16}}},
+        {8, {{8, OP_RETIRE}}},
     };
     write_bytes(out, cells, sizeof cells);
     write_bytes(out, (uint32_t[]){0, 1, 0}, 12);

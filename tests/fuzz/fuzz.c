@@ -181,12 +181,12 @@ static void plan_copy(const struct attach_spec *spec, const struct transfer *tra
 void fuzz_run(struct store *store, const struct attach_spec *spec, unsigned opcode,
               struct request *request)
 {
+    static enum step (*const steps[OP_COUNT])(struct store *, struct request *, int *) = {
+        [OP_PROBE] = store_probe, [OP_PREFETCH] = store_prefetch, [OP_LOOKUP] = store_lookup,
+        [OP_SAVE] = store_save,   [OP_LOAD] = store_load,
+    };
     for (enum step step = STEP_AGAIN; step != STEP_DONE;) {
-        int budget = 1000;
-        if (opcode == OP_LOOKUP)
-            step = store_lookup(store, request, &budget);
-        else
-            step = (opcode == OP_SAVE ? store_save : store_load)(store, request, &budget);
+        step = steps[opcode](store, request, &(int){1000});
         MUST(step != STEP_WAIT);
         if (step == STEP_COPY)
             plan_copy(spec, &request->transfer);

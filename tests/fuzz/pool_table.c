@@ -22,7 +22,8 @@ bool fuzz_try(struct reader input)
     struct namespace_view view;
     if (store_view_namespace(store, 0, &view))
         MUST(strlen(view.tenant) < TENANT_NAME_BYTES && strlen(view.label) < LABEL_BYTES);
-    uint32_t hit = use(store, OP_LOOKUP, KEYS);
+    uint32_t probed = use(store, OP_PROBE, KEYS), hit = use(store, OP_LOOKUP, KEYS);
+    MUST(probed == hit);
     use(store, OP_SAVE, 16 * KEYS);
     fuzz_store_close(store);
     memset(image->slots, 0, slot_bytes);
