@@ -178,8 +178,8 @@ PLANTED = {
     ),
     "all or nothing of a large hit": (
         "sidecar/store/ops/plan.c",
-        "MAX(in_ram, hit_length(search, affordable, true, target))",
-        "in_ram",
+        "i + (checkpoints[i] > checkpoints[i - 1])",
+        "1",
         "progress .* leading part",
     ),
 }

@@ -50,7 +50,7 @@ static void put(const struct member *of, uint64_t chain, uint32_t count)
     for (uint32_t g = 0; g < view.geometry->group_count; g++) {
         for (uint32_t i = 0; i < count; i++) {
             struct block_name name = {view.namespace_id, g, rig_key(chain, i)};
-            uint8_t *bytes = memory_source_add(&memory, name, BLOCK_PAGES);
+            uint8_t *bytes = memory_source_add(&memory, name, view.geometry->groups[g].pages);
             for (uint32_t page = 0; page < BLOCK_PAGES; page++)
                 memset(bytes + page * PAGE_BYTES, page_byte(name.key, page), PAGE_BYTES);
         }
@@ -292,6 +292,26 @@ START_TEST(a_window_group_has_its_window_wherever_a_hit_is_cut)
 }
 END_TEST
 
+/* The window that it falls back on is one at a checkpoint if _i is 0, and else one in RAM. */
+START_TEST(a_large_hit_keeps_room_for_its_last_window_and_reads_nothing_in_vain)
+{
+    const uint32_t in_ram = _i ? 64 : 0, window_blocks = _i ? 60 : 30;
+    start();
+    struct member *hybrid = rig_join(
+        &rig, (struct rig_engine){
+                  "hybrid", .groups = {{1, 0, BLOCK_BYTES}, {1, 1, window_blocks * BLOCK_BYTES}}});
+    put(hybrid, 1, POOL_BLOCKS * 3 / 4);
+    begin(store_prefetch, hybrid, 1, in_ram);
+    finish(1);
+    begin(store_lookup, hybrid, 1, POOL_BLOCKS * 3 / 4);
+    uint32_t hit = finish(1).count;
+    ck_assert_uint_eq(hit, POOL_BLOCKS * 7 / 10 - 2 * window_blocks);
+    ck_assert_uint_eq(reads, hit + 2);
+    store_leave(rig.store, hybrid);
+    stop();
+}
+END_TEST
+
 /* The block is not yet asked for, in flight, or first among those in flight. */
 START_TEST(a_stalled_save_of_a_block_does_not_cut_the_hit_that_reads_it)
 {
@@ -323,5 +343,7 @@ void add_read_tests(TCase *tests)
         2);
     tcase_add_test(tests, hits_of_twice_the_pool_get_leading_parts_and_leave_room_for_saves);
     tcase_add_loop_test(tests, a_window_group_has_its_window_wherever_a_hit_is_cut, 0, 9);
+    tcase_add_loop_test(tests, a_large_hit_keeps_room_for_its_last_window_and_reads_nothing_in_vain,
+                        0, 2);
     tcase_add_loop_test(tests, a_stalled_save_of_a_block_does_not_cut_the_hit_that_reads_it, 0, 3);
 }

@@ -31,12 +31,28 @@ bool search_claim_room(struct search *search)
     return search->verb == VERB_LOOKUP && has_prefetch(search, true);
 }
 
-static uint32_t keys_within(const struct geometry *geometry, uint32_t most_keys, uint64_t pages)
+/* The pages of the windows at `checkpoint` that a longer hit no longer needs. */
+static uint64_t pages_left_behind(const struct geometry *geometry, uint32_t checkpoint,
+                                  uint32_t hit)
 {
-    uint32_t low = 0, high = most_keys;
-    while (low < high) {
-        uint32_t middle = high - (high - low) / 2;
-        if (hit_pages(geometry, middle) <= pages)
+    uint64_t pages = 0;
+    for (uint32_t g = 0; g < geometry->group_count; g++) {
+        const struct group_geometry *group = &geometry->groups[g];
+        uint32_t end = checkpoint / group->span;
+        pages += (uint64_t)(MIN(end, window_start(group, hit / group->span)) -
+                            window_start(group, end)) *
+                 group->pages;
+    }
+    return pages;
+}
+
+/* The longest hit from `checkpoint` to `most_keys` that fits, beside that checkpoint's windows. */
+static uint32_t keys_within(const struct geometry *geometry, uint32_t checkpoint,
+                            uint32_t most_keys, uint64_t pages)
+{
+    uint32_t low = checkpoint, high = most_keys;
+    for (uint32_t middle = high; low < high; middle = high - (high - low) / 2) {
+        if (hit_pages(geometry, middle) + pages_left_behind(geometry, checkpoint, middle) <= pages)
             low = middle;
         else
             high = middle - 1;
@@ -86,6 +102,33 @@ static void add_checkpoints(struct search *search, uint32_t in_ram, uint32_t tar
     }
 }
 
+/* Each checkpoint's windows stay pinned too. False if the plan had to be cut to fit `pages`. */
+static bool fit_checkpoints(struct search *search, uint64_t pages)
+{
+    const struct geometry *geometry = search->space->geometry;
+    uint32_t *checkpoints = search->checkpoints;
+    for (uint32_t i = 1; i < search->checkpoint_count; i++) {
+        uint32_t keys = keys_within(geometry, checkpoints[i - 1], checkpoints[i], pages);
+        if (keys < checkpoints[i]) {
+            checkpoints[i] = hit_length(search, keys, true, keys);
+            search->checkpoint_count = i + (checkpoints[i] > checkpoints[i - 1]);
+            return false;
+        }
+        pages -= pages_left_behind(geometry, checkpoints[i - 1], keys);
+    }
+    return true;
+}
+
+/* False if the read budget allows less than `target`. */
+static bool aim_at(struct search *search, uint32_t in_ram, uint32_t target)
+{
+    uint64_t allowance = reads_allowance(search->space->share, search->held_pages);
+    add_checkpoints(search, in_ram,
+                    keys_within(search->space->geometry, in_ram, target, allowance));
+    search->checkpoints[search->checkpoint_count++] = target;
+    return fit_checkpoints(search, allowance);
+}
+
 bool search_plan(struct search *search)
 {
     struct request *request = search->request;
@@ -94,26 +137,18 @@ bool search_plan(struct search *search)
         in_ram < search->limit ? hit_length(search, search->limit, true, in_ram) : in_ram;
     request->found = MAX(request->found, target);
     search->hoped_for = MAX(search->hoped_for, target);
-    uint64_t allowance = reads_allowance(search->space->share, search->held_pages);
+    search->checkpoints[0] = in_ram;
+    search->checkpoint_count = 1;
     if (target > in_ram && request->is_ram_only) {
         search->setback = MISS_DEADLINE;
-        target = in_ram;
-    } else if (target > in_ram && hit_pages(search->space->geometry, target) > allowance) {
+    } else if (target > in_ram && !aim_at(search, in_ram, target)) {
         search->awaits_room =
             search->store->now_ns < request->deadline_ns &&
             (search->awaits_room ? has_prefetch(search, false) : search_claim_room(search));
         if (search->awaits_room)
             return false;
         search->setback = MISS_NO_ROOM;
-        uint32_t affordable = keys_within(search->space->geometry, target, allowance);
-        target = MAX(in_ram, hit_length(search, affordable, true, target));
     }
     search->awaits_room = false;
-    search->checkpoints[0] = in_ram;
-    search->checkpoint_count = 1;
-    if (target > in_ram) {
-        add_checkpoints(search, in_ram, target);
-        search->checkpoints[search->checkpoint_count++] = target;
-    }
     return true;
 }
