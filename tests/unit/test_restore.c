@@ -105,9 +105,33 @@ START_TEST(a_damaged_table_gives_no_page_twice_and_loses_none)
     rig_stop(&rig);
 }
 
+START_TEST(a_damaged_link_from_another_tenant_does_not_keep_a_share_above_its_new_quota)
+{
+    static struct tenant_config tenants[] = {{"first"}, {"second"}};
+    struct rig_engine limited = {"limited", .groups = {{1, 0, PAGE_BYTES}}, .tenant = 1};
+    rig_start(&rig, PAGES);
+    rig.config.tenants = tenants;
+    rig.config.tenant_count = COUNT_OF(tenants);
+    rig_reopen(&rig);
+    struct member *engines[] = {rig_join(&rig, limited), rig_join_plain(&rig, "a", PAGE_BYTES)};
+    for (unsigned i = 0; i < COUNT_OF(engines); i++) {
+        rig_save(&rig, engines[i], 1, 0, 100);
+        store_leave(rig.store, engines[i]);
+    }
+    rig.config.table.image->slots[101].block.parent = 100;
+    tenants[1].quota_pages = 10;
+    rig_reopen(&rig);
+    engines[0] = rig_join(&rig, limited);
+    ck_assert_uint_eq(rig_save(&rig, engines[0], 2, 0, PAGES), 10);
+    store_leave(rig.store, engines[0]);
+    rig_stop(&rig);
+}
+
 void add_restore_tests(TCase *tests)
 {
     tcase_add_test(tests, recency_and_the_order_of_a_prefix_survive_a_restart);
     tcase_add_test(tests, a_kill_at_any_instruction_leaves_a_sound_table);
+    tcase_add_test(tests,
+                   a_damaged_link_from_another_tenant_does_not_keep_a_share_above_its_new_quota);
     tcase_add_loop_test(tests, a_damaged_table_gives_no_page_twice_and_loses_none, 0, 20);
 }

@@ -139,13 +139,17 @@ static void free_slot(struct restoring *restoring, uint32_t i)
         table_give(&restoring->store->blocks.table, id);
 }
 
-/* Every link to a slot goes before that slot can be used again. */
+/*
+ * Every link to a slot goes before that slot can be used again. Only damage links two namespaces,
+ * and that could keep a share from shrinking to its quota.
+ */
 static void link_block(struct restoring *restoring, uint32_t i)
 {
     const struct blocks *blocks = &restoring->store->blocks;
     struct block *block = block_at(blocks, restoring->kept[i].id);
     if (block->parent < restoring->slot_count &&
-        block_is_published(block_at(blocks, block->parent)))
+        block_is_published(block_at(blocks, block->parent)) &&
+        space_of(blocks, block_at(blocks, block->parent)) == space_of(blocks, block))
         block_at(blocks, block->parent)->children++;
     else
         block->parent = 0;
