@@ -119,12 +119,14 @@ static int run_threads(struct sidecar *sidecar, int signal_fd, struct error *err
             code = FAIL_MEMORY(error);
         if (code == 0) {
             code = run_cluster(sidecar, signal_fd, error);
-            gpus_stop(sidecar->server.gpus);
+            if (!gpus_stop(sidecar->server.gpus, STOP_TIMEOUT_NS))
+                abandon("a call to the GPU driver");
         }
         host_copier_stop(&sidecar->host_copier);
         stop_ssd(sidecar);
     }
-    control_stop(&sidecar->server.control);
+    if (!control_stop(&sidecar->server.control, STOP_TIMEOUT_NS))
+        abandon("the control thread");
     return code;
 }
 

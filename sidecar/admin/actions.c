@@ -98,31 +98,49 @@ static json_t *ask_if_dropping(struct admin *admin, void *id)
     return json_boolean(store_is_dropping(admin->store, id));
 }
 
-/* The control thread sweeps the table in every turn until then, so this ends unless it stalls. */
-static int wait_for_sweep(struct admin *admin, struct namespace_id *id, struct error *error)
+/* The control thread sweeps a slice of the table in each of its turns. */
+static int wait_for_sweep(struct admin *admin, struct namespace_id *id, int64_t deadline_ns,
+                          struct error *error)
 {
     for (json_t *is_dropping;; clock_sleep(MILLISECOND)) {
         int code = admin_task_run(admin, ask_if_dropping, id, &is_dropping, error);
         if (code != 0 || json_is_false(is_dropping))
             return code;
+        if (clock_now_ns() >= deadline_ns)
+            return FAIL(error, ETIMEDOUT, "it is dropped, but not all of its RAM is free yet");
     }
 }
 
-int action_drop(struct admin *admin, const char *name, const json_t *namespaces, json_t **result,
-                struct error *error)
+/* The rings' tombstones are stored by now, so the rings drop it even if the RAM does not. */
+static int drop_from_tiers(struct admin *admin, struct namespace_id *id, int64_t deadline_ns,
+                           json_t **result, struct error *error)
+{
+    struct error reason;
+    int code;
+    do
+        code = admin_task_run(admin, drop_now, id, result, &reason);
+    while (code == -ETIMEDOUT && clock_now_ns() < deadline_ns);
+    if (code != 0)
+        ssd_drop_now(admin->ssd);
+    uint64_t records = 0;
+    int ssd_code = ssd_drop_wait(admin->ssd, deadline_ns, &records, error);
+    if (code != 0)
+        return FAIL(error, -code, "it is still in RAM, so drop it again: %s", reason.text);
+    json_put_count(*result, "ssd_blocks", records);
+    log_info("namespace %s was dropped", namespace_id_text(id).text);
+    return ssd_code;
+}
+
+int action_drop(struct admin *admin, const char *name, const json_t *namespaces,
+                int64_t deadline_ns, json_t **result, struct error *error)
 {
     struct namespace_id id;
-    struct error stuck;
     int code = resolve(name, namespaces, &id, error);
-    if (code != 0)
+    if (code != 0 || (code = ssd_drop_lock(admin->ssd, deadline_ns, error)) != 0)
         return code;
-    code = ssd_drop_begin(admin->ssd, &id, error);
-    /* Its tombstones are stored, so it must be carried through. */
-    while (admin_task_run(admin, drop_now, &id, result, &stuck) != 0)
-        continue;
-    json_put_count(*result, "ssd_blocks", ssd_drop_end(admin->ssd));
-    if (code == 0)
-        code = wait_for_sweep(admin, &id, error);
-    log_info("namespace %s was dropped", namespace_id_text(&id).text);
-    return code;
+    int tombstone_code = ssd_drop_begin(admin->ssd, &id, error);
+    code = drop_from_tiers(admin, &id, deadline_ns, result, error);
+    if (code != 0 || (code = tombstone_code) != 0)
+        return code;
+    return wait_for_sweep(admin, &id, deadline_ns, error);
 }

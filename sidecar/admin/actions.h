@@ -10,5 +10,5 @@ int action_flush(struct admin *admin, int64_t deadline_ns, struct error *error);
 int action_evict(struct admin *admin, int64_t deadline_ns, json_t **result, struct error *error);
 
 /* `name` is a namespace's id, or enough of its start to tell it from those in `namespaces`. */
-int action_drop(struct admin *admin, const char *name, const json_t *namespaces, json_t **result,
-                struct error *error);
+int action_drop(struct admin *admin, const char *name, const json_t *namespaces,
+                int64_t deadline_ns, json_t **result, struct error *error);

@@ -157,8 +157,8 @@ static int drop(struct call *call, struct error *error)
     struct call listing = *call;
     int code = list_namespaces(&listing, error);
     if (code == 0)
-        code =
-            action_drop(call->admin, call->question.argument, listing.result, &call->result, error);
+        code = action_drop(call->admin, call->question.argument, listing.result, deadline_ns,
+                           &call->result, error);
     json_decref(listing.result);
     return code ? code : cluster_flush(call->admin->cluster, deadline_ns, error);
 }

@@ -25,7 +25,7 @@ struct admin_task {
     } state;
 };
 
-/* An admin task that was called off is the control thread's to free, and any other the asker's. */
+/* An admin task that was called off is the control thread's to free, and any other the caller's. */
 static void deliver(struct event *event)
 {
     struct admin_task *task = CONTAINER_OF(event, struct admin_task, event);
@@ -44,7 +44,7 @@ static void deliver(struct event *event)
     pthread_mutex_unlock(&task->lock);
 }
 
-/* One that has begun is waited out, because it uses the asker's argument. */
+/* One that has begun is waited for with no deadline, because it uses the caller's memory. */
 static bool wait_or_call_off(struct admin_task *task)
 {
     int64_t deadline_ns = clock_now_ns() + TIMEOUT_NS;

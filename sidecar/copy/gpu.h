@@ -19,9 +19,11 @@ struct gpu_config {
 
 struct gpus;
 
-/* For the main thread. NULL if memory ran out. Every client has left before the stop. */
+/* For the main thread. NULL if memory ran out. */
 struct gpus *gpus_create(const struct gpu_config *config, struct pool *pool);
-void gpus_stop(struct gpus *gpus);
+
+/* Every client has left. False if the driver is still pinning the pool after the timeout. */
+bool gpus_stop(struct gpus *gpus, int64_t timeout_ns);
 
 /* What a client's layout needs of its GPU. */
 struct gpu_route {

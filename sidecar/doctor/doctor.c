@@ -111,6 +111,15 @@ static void consult_running(struct doctor_config *config)
     json_decref(rings);
 }
 
+/* As waitpid(), but 0 at the deadline: no signal ends a process that waits for a hung disk. */
+static pid_t wait_for_child(pid_t child, int *status, int64_t deadline_ns)
+{
+    pid_t ended;
+    while ((ended = waitpid(child, status, WNOHANG)) == 0 && clock_now_ns() < deadline_ns)
+        clock_sleep(2 * MILLISECOND);
+    return ended;
+}
+
 static void run_apart(const char *subject, check *run, const struct doctor_config *config)
 {
     int status = 0;
@@ -120,11 +129,14 @@ static void run_apart(const char *subject, check *run, const struct doctor_confi
         run(config);
         _exit(EXIT_SUCCESS);
     }
-    if (child < 0 || waitpid(child, &status, 0) != child)
+    int64_t deadline_ns = clock_now_ns() + (CHECK_SECONDS + 1) * SECOND;
+    pid_t ended = child < 0 ? child : wait_for_child(child, &status, deadline_ns);
+    bool is_late = ended == 0 || WTERMSIG(status) == SIGALRM;
+    if (ended < 0)
         doctor_note(subject, VERDICT_FAILED, NULL, "cannot start a process for the check: %m");
-    else if (status != 0)
+    else if (is_late || status != 0)
         doctor_note(subject, VERDICT_FAILED, "see the kernel's log (dmesg)", "the check %s",
-                    WTERMSIG(status) == SIGALRM ? "did not end within a minute" : "crashed");
+                    is_late ? "did not end within a minute" : "crashed");
 }
 
 static void print(bool as_json)

@@ -15,6 +15,7 @@
 #include "sidecar/pool/file.h"
 #include "sidecar/pool/memory_limit.h"
 
+#define SLAB_TIMEOUT_NS (10 * SECOND)
 #define MEMFD_NAME "kvring-pool"
 #define MEMFD_HUGE_2MIB (MFD_HUGETLB | 21U << 26)
 #define PROGRESS_EVERY_NS (5 * SECOND)
@@ -163,7 +164,10 @@ void pool_close(struct pool *pool)
 {
     pool->stopping = true;
     if (pool->preparing) {
-        pthread_join(pool->preparer, NULL);
+        if (!thread_join_within(pool->preparer, SLAB_TIMEOUT_NS)) {
+            log_warning("the pool is still being prefaulted, so it goes only with the process");
+            return;
+        }
         pool_mark_devices(pool, false);
     }
     if (pool->table.image && !pool->config.file)

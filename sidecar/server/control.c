@@ -281,13 +281,15 @@ static void deliver_stop(struct event *event)
     CONTAINER_OF(event, struct control, stop_event)->stopping = true;
 }
 
-void control_stop(struct control *control)
+bool control_stop(struct control *control, int64_t timeout_ns)
 {
     if (control->running) {
         event_queue_post(&control->events, &control->stop_event, deliver_stop);
-        pthread_join(control->thread, NULL);
+        if (!thread_join_within(control->thread, timeout_ns))
+            return false;
     }
     journal_free(&control->journal);
     fd_close(&control->epoll_fd);
     event_queue_close(&control->events);
+    return true;
 }

@@ -38,7 +38,9 @@ struct control {
 /* For the main thread. After a failure too, call control_stop(), once every client has left. */
 int control_start(struct control *control, struct store *store, int64_t poll_ns,
                   struct error *error);
-void control_stop(struct control *control);
+
+/* False if the thread still runs after the timeout. Then nothing that it uses may be freed. */
+bool control_stop(struct control *control, int64_t timeout_ns);
 
 /* For a connection's thread. A refusal returns client->code, and sets client->reason. */
 int control_join(struct control *control, struct client *client);

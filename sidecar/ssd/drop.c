@@ -21,7 +21,8 @@ bool ring_state_is_stored(struct ssd_ring *ring, int64_t timeout_ns)
 }
 
 /* On its own thread, so that a disk that hangs keeps neither RAM nor other rings from a drop. */
-static int bury(struct ssd_ring *ring, const struct namespace_id *id, struct error *error)
+static int store_tombstone(struct ssd_ring *ring, const struct namespace_id *id,
+                           struct error *error)
 {
     struct state_store *store = &ring->state_store;
     if (ring->health == HEALTH_UNUSABLE)
@@ -40,17 +41,50 @@ static int bury(struct ssd_ring *ring, const struct namespace_id *id, struct err
     return store->code;
 }
 
+/* The wall clock, because ThreadSanitizer does not know the calls that take another. */
+static struct timespec on_wall_clock(int64_t deadline_ns)
+{
+    return clock_timespec(clock_read_ns(CLOCK_REALTIME) + MAX(deadline_ns - clock_now_ns(), 0));
+}
+
+/* It leaves the semaphores posted, so it can be called again. */
+static int wait_for_rings(struct ssd *ssd, int64_t deadline_ns, struct error *error)
+{
+    struct timespec until = on_wall_clock(deadline_ns);
+    for (uint32_t i = 0; i < ssd->ring_count; i++) {
+        while (sem_timedwait(&ssd->drops[i].done, &until) != 0) {
+            if (errno != EINTR)
+                return FAIL(error, ETIMEDOUT,
+                            "%s has not finished dropping namespace %.12s, whose blocks are misses "
+                            "meanwhile; see `ipcctl ssd`",
+                            ssd->rings[i]->file.path, namespace_id_text(&ssd->hidden).text);
+        }
+        sem_post(&ssd->drops[i].done);
+    }
+    return 0;
+}
+
+int ssd_drop_lock(struct ssd *ssd, int64_t deadline_ns, struct error *error)
+{
+    struct timespec until = on_wall_clock(deadline_ns);
+    if (pthread_mutex_timedlock(&ssd->drop_lock, &until) != 0)
+        return FAIL(error, ETIMEDOUT, "another drop is still under way; try again");
+    int code = ssd->hiding ? wait_for_rings(ssd, deadline_ns, error) : 0;
+    if (code != 0)
+        pthread_mutex_unlock(&ssd->drop_lock);
+    return code;
+}
+
 /* The tombstone is on the disk before any record of the new era can be. */
 int ssd_drop_begin(struct ssd *ssd, const struct namespace_id *id, struct error *error)
 {
     int code = 0;
-    pthread_mutex_lock(&ssd->drop_lock);
     ssd->hidden = *id;
     for (uint32_t i = 0; i < ssd->ring_count; i++) {
         struct ssd_ring *ring = ssd->rings[i];
         struct error reason;
-        ssd->drops[i] =
-            (struct ring_drop){.ring = ring, .id = *id, .stored = bury(ring, id, &reason) == 0};
+        ssd->drops[i] = (struct ring_drop){
+            .ring = ring, .id = *id, .stored = store_tombstone(ring, id, &reason) == 0};
         sem_init(&ssd->drops[i].done, 0, 0);
         if (!ssd->drops[i].stored)
             code = FAIL(
@@ -64,9 +98,11 @@ int ssd_drop_begin(struct ssd *ssd, const struct namespace_id *id, struct error 
 void ssd_drop_now(struct ssd *ssd)
 {
     ssd->hiding = true;
+    ssd->rings_dropping = ssd->ring_count;
     for (uint32_t i = 0; i < ssd->ring_count; i++) {
+        ssd->drops[i].rings_left = &ssd->rings_dropping;
         if (ssd->rings[i]->health == HEALTH_UNUSABLE)
-            sem_post(&ssd->drops[i].done);
+            ring_drop_done(&ssd->drops[i]);
         else
             ring_post_drop(&ssd->drops[i]);
     }
@@ -75,12 +111,19 @@ void ssd_drop_now(struct ssd *ssd)
 uint64_t ssd_drop_end(struct ssd *ssd)
 {
     uint64_t records = 0;
-    for (uint32_t i = 0; i < ssd->ring_count; i++) {
-        while (sem_wait(&ssd->drops[i].done) != 0)
-            continue;
+    for (uint32_t i = 0; i < ssd->ring_count; i++)
         records += ssd->drops[i].hidden_records;
-    }
     ssd->hiding = false;
     pthread_mutex_unlock(&ssd->drop_lock);
     return records;
+}
+
+int ssd_drop_wait(struct ssd *ssd, int64_t deadline_ns, uint64_t *records, struct error *error)
+{
+    int code = wait_for_rings(ssd, deadline_ns, error);
+    if (code == 0)
+        *records = ssd_drop_end(ssd);
+    else
+        pthread_mutex_unlock(&ssd->drop_lock);
+    return code;
 }

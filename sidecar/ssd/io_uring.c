@@ -10,6 +10,7 @@
 #include "sidecar/ssd/io.h"
 #include "sidecar/store/store.h"
 
+#define FULL_QUEUE_NS SECOND
 #define QUEUE_ENTRIES 1024
 
 struct uring_engine {
@@ -58,12 +59,19 @@ static bool reap(struct uring_engine *self)
     return any;
 }
 
+/* NULL, with the I/O's error set, if the kernel has taken no entry of a full queue in time. */
 static struct io_uring_sqe *next_entry(struct uring_engine *self, struct io *io)
 {
     struct io_uring_sqe *entry;
-    while (!(entry = io_uring_get_sqe(&self->uring))) {
-        if (io_uring_submit(&self->uring) <= 0 && !reap(self))
-            clock_sleep(MILLISECOND);
+    for (int64_t deadline_ns = NEVER; !(entry = io_uring_get_sqe(&self->uring));) {
+        if (io_uring_submit(&self->uring) > 0 || reap(self))
+            continue;
+        deadline_ns = MIN(deadline_ns, clock_now_ns() + FULL_QUEUE_NS);
+        if (clock_now_ns() >= deadline_ns) {
+            io->error = EBUSY;
+            return NULL;
+        }
+        clock_sleep(MILLISECOND);
     }
     io->parts_left++;
     return entry;
@@ -92,18 +100,20 @@ static void submit(struct io_engine *engine, struct io *io)
     struct uring_engine *self = CONTAINER_OF(engine, struct uring_engine, engine);
     io->bytes_left = 0;
     io->parts_left = 1; /* so that it cannot end while it is still being cut up */
-    if (io->kind == IO_SYNC) {
-        struct io_uring_sqe *entry = next_entry(self, io);
+    struct io_uring_sqe *entry;
+    if (io->kind == IO_SYNC && (entry = next_entry(self, io))) {
         io_uring_prep_fsync(entry, engine->setup.fd, IORING_FSYNC_DATASYNC);
         io_uring_sqe_set_data(entry, io);
     }
-    for (struct io_part part = {0}; io->kind != IO_SYNC && io_next_part(io, &part);) {
-        struct io_uring_sqe *entry = next_entry(self, io);
+    for (struct io_part part = {0};
+         io->kind != IO_SYNC && io_next_part(io, &part) && (entry = next_entry(self, io));) {
         prepare(self, entry, io->kind, part);
         io_uring_sqe_set_data(entry, io);
         io->bytes_left += (int64_t)part.bytes;
     }
-    io->parts_left--; /* the last part has not been sent yet, so one is left */
+    /* The last part has not been sent yet, so one is left unless there was no entry for it. */
+    if (--io->parts_left == 0)
+        event_queue_post(engine->setup.events, &io->event, io_deliver);
 }
 
 static bool turn(struct io_engine *engine)

@@ -128,7 +128,7 @@ static void deliver_drop(struct event *event)
     drop->hidden_records =
         log_entries_hide(&ring->log_entries, &ring->log_entries.entries, &drop->id) +
         recovery_drop(ring, &drop->id);
-    sem_post(&drop->done);
+    ring_drop_done(drop);
 }
 
 void ring_post_drop(struct ring_drop *drop)

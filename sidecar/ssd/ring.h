@@ -96,8 +96,15 @@ struct ring_drop {
     struct namespace_id id;
     bool stored;
     uint64_t hidden_records;
+    _Atomic uint32_t *rings_left;
     sem_t done;
 };
+
+static inline void ring_drop_done(struct ring_drop *drop)
+{
+    --*drop->rings_left;
+    sem_post(&drop->done);
+}
 
 /* A drop's write of the state, which may outlast the drop. For whoever holds the drop lock. */
 struct state_store {

@@ -1,5 +1,8 @@
-/* The SSD tier: its rings, which the store writes to as its tier and reads as a source. Each call
- * says who may make it. */
+/*
+ * The SSD tier: its rings, which the store writes to as its tier and reads as a source. README.md
+ * has the rules. Other folders include this header and no other of ssd/. Each call says who may
+ * make it.
+ */
 #pragma once
 
 #include "base/options.h"
@@ -55,7 +58,8 @@ struct ssd {
 
     pthread_mutex_t drop_lock;
     struct ring_drop drops[MAX_RINGS];
-    _Atomic bool hiding; /* the namespace being dropped, until the rings have let go of it */
+    _Atomic bool hiding;             /* `drops` were posted, and nobody has seen them all done */
+    _Atomic uint32_t rings_dropping; /* while any is, `hidden` is not found */
     struct namespace_id hidden;
 };
 
@@ -78,10 +82,17 @@ void ssd_close(struct ssd *ssd);
 uint64_t ssd_stuck_writes(const struct ssd *ssd);
 
 /*
- * A drop, in three steps. The first and last block, and are for one and the same thread; the second
- * is for the control thread, in the same breath as dropping from RAM. The first gives an error if
- * the drop may not hold across a restart, and the others follow in any case.
+ * A drop, in four steps. One thread locks, begins and waits, all of which block. ssd_drop_now() is
+ * for the control thread, in the same step as dropping from RAM.
+ *
+ * Once the lock is taken, the other steps follow in any case. ssd_drop_begin() gives an error if
+ * the drop may not hold across a restart. If ssd_drop_wait() times out, the rings finish the drop
+ * by themselves, and the next one waits for them.
  */
+int ssd_drop_lock(struct ssd *ssd, int64_t deadline_ns, struct error *error);
 int ssd_drop_begin(struct ssd *ssd, const struct namespace_id *id, struct error *error);
 void ssd_drop_now(struct ssd *ssd);
+int ssd_drop_wait(struct ssd *ssd, int64_t deadline_ns, uint64_t *records, struct error *error);
+
+/* ssd_drop_wait(), for a caller who knows that every ring is done. Returns the records dropped. */
 uint64_t ssd_drop_end(struct ssd *ssd);

@@ -14,7 +14,7 @@ static struct ssd *ssd_of(struct tier *tier)
 static bool find(struct tier *tier, const struct block_name *name, struct tier_copy *copy)
 {
     struct ssd *ssd = ssd_of(tier);
-    if ((ssd->hiding && namespace_id_equal(name->id, &ssd->hidden)) ||
+    if ((ssd->rings_dropping && namespace_id_equal(name->id, &ssd->hidden)) ||
         !generations_find(&ssd->generations, name, copy))
         return false;
     const struct ssd_ring *ring = ssd->rings[copy->generation.ring];

@@ -1,9 +1,10 @@
+#include <errno.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdlib.h>
 
-#include "sidecar/ssd/format.h"
-#include "sidecar/ssd/log_entries.h"
+#include "base/clock.h"
+#include "sidecar/ssd/tier.h"
 #include "tests/unit/suites.h"
 
 static struct generations table;
@@ -201,6 +202,52 @@ START_TEST(a_drop_holds_even_after_its_tombstone_has_made_way)
     ck_assert(state_has_buried(&state, &space, 0) && !state_has_buried(&state, &space, 1));
 }
 
+static bool is_on_ssd(struct ssd *ssd)
+{
+    struct tier_copy copy;
+    return ssd->tier.find(&ssd->tier, &name, &copy);
+}
+
+static void write_to(struct ssd *ssd, uint64_t begin)
+{
+    struct log_entries *log = &ssd->rings[0]->log_entries;
+    struct generation_entry *entry = log_entries_make(log, &name, 1, begin);
+    entry_list_append(&log->entries, (struct entry_list){entry, entry});
+    ck_assert(generations_commit(&ssd->generations, entry, NULL));
+}
+
+/* The ring has no thread, so it stalls until the test delivers its events. */
+START_TEST(a_drop_that_a_stalled_ring_holds_up_ends_by_its_deadline_and_is_finished_later)
+{
+    static struct ssd ssd = {.ring_count = 1, .drop_lock = PTHREAD_MUTEX_INITIALIZER};
+    static struct ssd_ring ring = {.setup = {0, &ssd.generations, 10 * SECOND},
+                                   .file = {.fd = -1, .is_new = true, .extent_count = 4}};
+    struct error error;
+    uint64_t records = 0;
+    ck_assert(generations_init(&ssd.generations, table.seed, table.listener));
+    ssd.rings[0] = &ring;
+    ring_init(&ring);
+    ssd_tier_init(&ssd, GIB);
+    write_to(&ssd, 0);
+    ck_assert(is_on_ssd(&ssd));
+
+    ck_assert_int_eq(ssd_drop_lock(&ssd, clock_now_ns(), &error), 0);
+    ssd_drop_begin(&ssd, &space, &error);
+    ssd_drop_now(&ssd);
+    ck_assert_int_eq(ssd_drop_wait(&ssd, clock_now_ns(), &records, &error), -ETIMEDOUT);
+    ck_assert(!is_on_ssd(&ssd));
+    ck_assert_int_eq(ssd_drop_lock(&ssd, clock_now_ns(), &error), -ETIMEDOUT);
+
+    event_queue_deliver(&ring.events);
+    ck_assert(!is_on_ssd(&ssd));
+    write_to(&ssd, 2 * PAGE_BYTES);
+    ck_assert(is_on_ssd(&ssd));
+    ck_assert_int_eq(ssd_drop_lock(&ssd, clock_now_ns(), &error), 0);
+    ssd_drop_end(&ssd);
+    ring_free(&ring);
+    generations_free(&ssd.generations);
+}
+
 void add_generation_tests(TCase *tests)
 {
     tcase_add_checked_fixture(tests, start, stop);
@@ -210,4 +257,6 @@ void add_generation_tests(TCase *tests)
     tcase_add_test(tests, a_reader_without_a_lock_never_sees_a_freed_or_foreign_entry);
     tcase_add_test(tests, chains_stay_short_though_a_resize_overtakes_the_commit_that_caused_it);
     tcase_add_test(tests, a_drop_holds_even_after_its_tombstone_has_made_way);
+    tcase_add_test(tests,
+                   a_drop_that_a_stalled_ring_holds_up_ends_by_its_deadline_and_is_finished_later);
 }

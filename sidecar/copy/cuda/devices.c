@@ -34,14 +34,14 @@ struct gpus *gpus_create(const struct gpu_config *config, struct pool *pool)
 }
 
 /* The contexts and registrations go with the process. */
-void gpus_stop(struct gpus *gpus)
+bool gpus_stop(struct gpus *gpus, int64_t timeout_ns)
 {
     pthread_mutex_lock(&gpus->lock);
     gpus->stopping = true;
     pthread_cond_broadcast(&gpus->changed);
     pthread_mutex_unlock(&gpus->lock);
-    if (gpus->has_pinner)
-        pthread_join(gpus->pinner, NULL);
+    if (gpus->has_pinner && !thread_join_within(gpus->pinner, timeout_ns))
+        return false;
     if (gpus->has_watchdog)
         pthread_join(gpus->watchdog, NULL);
     for (uint32_t i = 0; i < gpus->count; i++) {
@@ -52,6 +52,7 @@ void gpus_stop(struct gpus *gpus)
     }
     free((void *)gpus->slab_pinned);
     free(gpus);
+    return true;
 }
 
 static int load_driver(struct gpus *gpus, struct error *error)

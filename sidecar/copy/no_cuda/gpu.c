@@ -12,8 +12,9 @@ struct gpus *gpus_create(const struct gpu_config *config, struct pool *pool)
     return (struct gpus *)&nothing;
 }
 
-void gpus_stop(struct gpus *gpus)
+bool gpus_stop(struct gpus *gpus, int64_t timeout_ns)
 {
+    return true;
 }
 
 int gpu_open(struct gpus *gpus, const uint8_t *uuid, struct gpu_route *route, struct error *error)
