@@ -3,8 +3,8 @@
 
 #include "sidecar/ssd/ring.h"
 
-struct io_batch *ring_batch_create(struct ssd_job *const *jobs, uint32_t count, uint64_t position,
-                                   void (*done)(struct io *))
+struct io_batch *io_batch_create(struct ssd_job *const *jobs, uint32_t count, uint64_t position,
+                                 void (*done)(struct io *))
 {
     uint32_t piece_count = count;
     for (uint32_t i = 0; i < count; i++)
@@ -35,7 +35,7 @@ struct io_batch *ring_batch_create(struct ssd_job *const *jobs, uint32_t count, 
     return batch;
 }
 
-void ring_batch_free(struct io_batch *batch)
+void io_batch_free(struct io_batch *batch)
 {
     free(batch->headers);
     free(batch);

@@ -63,7 +63,7 @@ static void read_done(struct io *io);
 static void start_batch(struct ssd_ring *ring, struct ssd_job *const *jobs, uint32_t count)
 {
     struct io_batch *batch =
-        ring_batch_create(jobs, count, jobs[0]->order.generation.begin, read_done);
+        io_batch_create(jobs, count, jobs[0]->order.generation.begin, read_done);
     for (uint32_t i = 0; !batch && i < count; i++)
         ring_answer(jobs[i], false);
     if (!batch)
@@ -86,7 +86,7 @@ static void read_done(struct io *io)
         else
             discard_record(batch->jobs[i], &ring->counters.read_errors, strerror(io->error));
     }
-    ring_batch_free(batch);
+    io_batch_free(batch);
     sched_yield();
 }
 

@@ -9,11 +9,8 @@
 #include <semaphore.h>
 
 #include "sidecar/ssd/file.h"
-#include "sidecar/ssd/io.h"
+#include "sidecar/ssd/job.h"
 #include "sidecar/ssd/log_entries.h"
-
-#define BATCH_BYTES MIB /* small records that lie side by side go in one request of this size */
-#define BATCH_RECORDS 64
 
 #define SSD_COUNTERS(X)                                                                            \
     X(commits)                                                                                     \
@@ -36,49 +33,6 @@ enum ring_health {
     HEALTH_RECOVERING,
     HEALTH_UP,
     HEALTH_DOWN, /* for now */
-};
-
-struct ssd_order {
-    bool is_write;
-    struct block_name name;
-    const struct segment_list *segments; /* lives until the job is answered */
-    uint32_t extent_count;
-    uint32_t pages;
-    bool has_generation;
-    struct generation generation; /* to read, or for a write to replace */
-};
-
-/* A block to read or write. It comes to the ring by event, and goes back the same way. */
-struct ssd_job {
-    struct event event;
-    struct ssd_ring *ring;
-    struct ssd_order order; /* its name points to the id below */
-    struct namespace_id id;
-    struct read_batch *batch; /* of a read; may be NULL */
-    uint32_t block;           /* its place in that batch, or the store's number for a write */
-    bool succeeded;
-    TAILQ_ENTRY(ssd_job) link;
-
-    /* Of a write, once it has a place. */
-    bool dropped; /* with its namespace */
-    struct generation_entry *entry;
-    struct open_summary *summary;
-    uint32_t summary_slot;
-    TAILQ_ENTRY(ssd_job) by_position;
-
-    struct iovec pieces[];
-};
-
-TAILQ_HEAD(job_list, ssd_job);
-
-/* Records that lie end to end in the file, as one I/O. */
-struct io_batch {
-    struct io io;
-    struct ssd_job *jobs[BATCH_RECORDS];
-    uint32_t job_count;
-    uint64_t bytes;
-    struct record_header *headers;
-    struct iovec pieces[];
 };
 
 struct ring_setup {
@@ -200,13 +154,6 @@ void ring_fail_all(struct job_list *jobs, const struct namespace_id *only);
 
 /* False if such a write still runs after the timeout. */
 bool ring_state_is_stored(struct ssd_ring *ring, int64_t timeout_ns);
-
-/* ---- batch.c ---- */
-
-/* NULL if memory ran out. The caller fills in the headers of a write, and submits its `io`. */
-struct io_batch *ring_batch_create(struct ssd_job *const *jobs, uint32_t count, uint64_t position,
-                                   void (*done)(struct io *));
-void ring_batch_free(struct io_batch *batch);
 
 /* ---- reader.c and writer.c: each starts what it can ---- */
 

@@ -157,7 +157,7 @@ static void write_done(struct io *io);
 
 static void start_batch(struct ssd_ring *ring, struct ssd_job *const *jobs, uint32_t count)
 {
-    struct io_batch *batch = ring_batch_create(jobs, count, jobs[0]->entry->begin, write_done);
+    struct io_batch *batch = io_batch_create(jobs, count, jobs[0]->entry->begin, write_done);
     for (uint32_t i = 0; i < count; i++) {
         if (batch)
             fill_header(&batch->headers[i], jobs[i]);
@@ -186,7 +186,7 @@ static void write_done(struct io *io)
         else
             record_ended(batch->jobs[i], !io->error);
     }
-    ring_batch_free(batch);
+    io_batch_free(batch);
 }
 
 /* A record never straddles the end of the file. */

@@ -1,0 +1,59 @@
+/*
+ * Reads and writes of blocks, and their batches. The control thread makes a job and frees it. In
+ * between, from its posting to its answer, it belongs to its SSD ring's thread.
+ */
+#pragma once
+
+#include "sidecar/ssd/generations.h"
+#include "sidecar/ssd/io.h"
+
+#define BATCH_BYTES MIB /* small records that lie side by side go in one request of this size */
+#define BATCH_RECORDS 64
+
+struct ssd_order {
+    bool is_write;
+    struct block_name name;
+    const struct segment_list *segments; /* lives until the job is answered */
+    uint32_t extent_count;
+    uint32_t pages;
+    bool has_generation;
+    struct generation generation; /* to read, or for a write to replace */
+};
+
+/* A block to read or write. It comes to the ring by event, and goes back the same way. */
+struct ssd_job {
+    struct event event;
+    struct ssd_ring *ring;
+    struct ssd_order order; /* its name points to the id below */
+    struct namespace_id id;
+    struct read_batch *batch; /* of a read; may be NULL */
+    uint32_t block;           /* its place in that batch, or the store's number for a write */
+    bool succeeded;
+    TAILQ_ENTRY(ssd_job) link;
+
+    /* Of a write, once it has a place. */
+    bool dropped; /* with its namespace */
+    struct generation_entry *entry;
+    struct open_summary *summary;
+    uint32_t summary_slot;
+    TAILQ_ENTRY(ssd_job) by_position;
+
+    struct iovec pieces[];
+};
+
+TAILQ_HEAD(job_list, ssd_job);
+
+/* Records that lie end to end in the file, as one I/O. */
+struct io_batch {
+    struct io io;
+    struct ssd_job *jobs[BATCH_RECORDS];
+    uint32_t job_count;
+    uint64_t bytes;
+    struct record_header *headers;
+    struct iovec pieces[];
+};
+
+/* NULL if memory ran out. The caller fills in the headers of a write, and submits its `io`. */
+struct io_batch *io_batch_create(struct ssd_job *const *jobs, uint32_t count, uint64_t position,
+                                 void (*done)(struct io *));
+void io_batch_free(struct io_batch *batch);
