@@ -101,7 +101,7 @@ def test_the_metrics_count_what_happened_on_two_hosts(cluster):
         assert fetcher[name] == value, name
 
 
-def test_every_metric_has_a_sample_and_the_dashboard_and_rules_use_no_other(
+def test_every_metric_has_a_sample_and_is_documented_and_the_dashboard_and_rules_use_no_other(
     cluster, folder, engines
 ):
     a, b = cluster.host(), cluster.host(*web.FLAGS, ssd="4MiB")
@@ -113,6 +113,8 @@ def test_every_metric_has_a_sample_and_the_dashboard_and_rules_use_no_other(
     names = {sample.split("{")[0] for sample in samples}
     for name, kind in re.findall(r"# TYPE (\S+) (\S+)", text):
         assert name + "_count" * (kind == "histogram") in names
+    documented = re.findall(r"`(kvring_[a-z_]+)`", (ROOT / "docs/monitoring.md").read_text())
+    assert set(documented) == set(re.findall(r"# TYPE (\S+)", text))
     for path in (ROOT / "packaging/monitoring").iterdir():
         used = re.findall(r"(kvring_[a-z_]+)(\{[^}]*\})?", path.read_text().replace("\\", ""))
         assert len(used) > 10
