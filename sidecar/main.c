@@ -93,7 +93,7 @@ static json_t *take_tier_away(struct admin *admin, void *unused)
     return json_null();
 }
 
-/* The rings answer to the control thread, so they stop before it does. */
+/* The SSD rings answer to the control thread, so they stop before it does. */
 static void stop_ssd(struct sidecar *sidecar)
 {
     struct error error;

@@ -12,7 +12,7 @@ struct snapshot {
 
 static void take_snapshot(struct snapshot *snapshot, const struct channel *channel)
 {
-    /* In the order that keeps a later stage from seeming ahead of an earlier one. */
+    /* In the order that keeps a later step from seeming ahead of an earlier one. */
     *snapshot = (struct snapshot){.reaped = channel->completions.head};
     snapshot->completed = channel->completions.tail;
     snapshot->taken = channel->submissions.head;

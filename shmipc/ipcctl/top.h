@@ -21,7 +21,7 @@ struct top {
     json_t *status;                            /* the latest; NULL before the first */
     json_t *clients;                           /* likewise, each with its rates */
     struct error problem;                      /* why the last sample failed, or empty */
-    double samples[SERIES_COUNT][TOP_SAMPLES]; /* rings; NAN where there is no value */
+    double samples[SERIES_COUNT][TOP_SAMPLES]; /* circular; NAN where there is no value */
     uint64_t sample_count;
 };
 

@@ -68,7 +68,7 @@ static int resolve(const char *name, const json_t *namespaces, struct namespace_
                     "'%.80s' is not a namespace; give at least %d digits of an id from `ipcctl "
                     "namespaces`",
                     name, MIN_ID_DIGITS);
-    /* A whole id need not be known: a ring that is still recovering may yet find it. */
+    /* A whole id need not be known: an SSD ring that is still recovering may yet find it. */
     const char *whole = name;
     unsigned matches = digits == 2 * sizeof *id;
     for (size_t i = 0; digits < 2 * sizeof *id && i < json_array_size(namespaces); i++) {
@@ -111,7 +111,7 @@ static int wait_for_sweep(struct admin *admin, struct namespace_id *id, int64_t 
     }
 }
 
-/* The rings' tombstones are stored by now, so the rings drop it even if the RAM does not. */
+/* The tombstones are stored by now, so the SSD drops it even if the RAM does not. */
 static int drop_from_tiers(struct admin *admin, struct namespace_id *id, int64_t deadline_ns,
                            json_t **result, struct error *error)
 {

@@ -3,7 +3,7 @@
 
 #include "sidecar/admin/task.h"
 
-/* Waits until every block that is due to be written to the SSD is there, or its ring is down. */
+/* Waits until every block that is due to be written to the SSD is there, or its disk is down. */
 int action_flush(struct admin *admin, int64_t deadline_ns, struct error *error);
 
 /* Flushes, then evicts every block that is not in use. The caller owns each result. */

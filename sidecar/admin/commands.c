@@ -23,7 +23,7 @@ struct call {
     struct message answer; /* for its descriptors */
 };
 
-/* Takes no part of the control thread. ipcctl decodes the rings itself, from read-only copies. */
+/* Takes no part of the control thread. ipcctl decodes the IPC rings, from read-only copies. */
 static int list_channels(struct call *call, struct error *error)
 {
     struct connections *connections = &call->admin->server->connections;
@@ -105,7 +105,7 @@ static int follow(struct call *call, struct error *error)
     return gather(call, trace_report, error);
 }
 
-/* A ring does not know whose a namespace is, so one that is only there is shown to the admin. */
+/* The SSD does not know whose a namespace is, so one that is only there is shown to the admin. */
 static int list_namespaces(struct call *call, struct error *error)
 {
     int code = gather(call, report_namespaces, error);
@@ -114,7 +114,7 @@ static int list_namespaces(struct call *call, struct error *error)
     return code;
 }
 
-static int list_rings(struct call *call, struct error *error)
+static int list_ssd_rings(struct call *call, struct error *error)
 {
     (void)error;
     call->result = ssd_report_rings(call->admin->ssd);
@@ -163,12 +163,12 @@ static int drop(struct call *call, struct error *error)
     return code ? code : cluster_flush(call->admin->cluster, deadline_ns, error);
 }
 
-static int run(struct call *call, const char *name, struct error *error)
+static int dispatch(struct call *call, const char *name, struct error *error)
 {
-    /* A tenant may not drop even its own: the rings' tombstones are few, and shared by all. */
+    /* A tenant may not drop even its own: the SSD's tombstones are few, and shared by all. */
     static const struct {
         const char *name;
-        int (*run)(struct call *call, struct error *error);
+        int (*answer)(struct call *call, struct error *error);
         bool needs_admin;
     } commands[] = {
         {"status", describe_status},
@@ -179,7 +179,7 @@ static int run(struct call *call, const char *name, struct error *error)
         {"channels", list_channels},
         {"why", explain},
         {"trace", follow},
-        {"ssd", list_rings, true},
+        {"ssd", list_ssd_rings, true},
         {"gpus", list_gpu_copies, true},
         {"peers", list_peers, true},
         {"flush", flush, true},
@@ -194,7 +194,7 @@ static int run(struct call *call, const char *name, struct error *error)
                         "%s concerns every tenant, so it needs the admin socket; run it as "
                         "kvringd's user, with --admin-socket if kvringd has one",
                         name);
-        int code = commands[i].run(call, error);
+        int code = commands[i].answer(call, error);
         return code || call->result ? code : FAIL_MEMORY(error);
     }
     return FAIL(error, EINVAL, "this sidecar has no command '%.64s'", name);
@@ -203,7 +203,7 @@ static int run(struct call *call, const char *name, struct error *error)
 int admin_ask(struct admin *admin, const char *name, json_t **result, struct error *error)
 {
     struct call call = {admin, {ADMIN, ""}};
-    int code = run(&call, name, error);
+    int code = dispatch(&call, name, error);
     message_free(&call.answer);
     *result = call.result;
     return code;
@@ -217,7 +217,7 @@ int admin_answer(void *admin, const struct connection *connection, const struct 
     struct call call = {admin,
                         {connection->listener->tenant, read_text(&reader)},
                         .answer = {.type = MESSAGE_ANSWER}};
-    int code = run(&call, name, error);
+    int code = dispatch(&call, name, error);
     if (code == 0 && !(call.answer.payload = json_dumps(call.result, JSON_COMPACT)))
         code = FAIL_MEMORY(error);
     if (code == 0) {

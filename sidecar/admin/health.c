@@ -17,8 +17,8 @@ static void find_stuck_copies(struct admin *admin, const struct client *client, 
     struct client_ref *stuck = argument;
     if (stuck->id || client->copies_in_flight == 0)
         return;
-    int64_t load_ns = client->sources[COPY_LOAD].moved_ns;
-    int64_t save_ns = client->sources[COPY_SAVE].moved_ns;
+    int64_t load_ns = client->flows[COPY_LOAD].moved_ns;
+    int64_t save_ns = client->flows[COPY_SAVE].moved_ns;
     if (clock_now_ns() - MAX(load_ns, save_ns) >= (int64_t)admin->config.copy_timeout_ns)
         *stuck = client_ref_of(client);
 }

@@ -17,7 +17,7 @@ static const struct metric of_status[] = {
     {"incomplete_blocks", "kvring_incomplete_blocks", "Blocks that are being filled."},
     {"pins", "kvring_pins", "Pins on blocks."},
     {"leases", "kvring_leases", "Hits that have not been released."},
-    {"loans", "kvring_loans", "Sets of blocks that peers are reading."},
+    {"loans", "kvring_loans", "Remote reads: sets of blocks that peers are reading."},
     {"instances", "kvring_instances", "Attached engines."},
     {"namespaces", "kvring_namespaces", "Namespaces with an engine or a block in RAM."},
     {"ssd_pending_reads", "kvring_pending_blocks", "Blocks that wait for a disk or a peer.",
@@ -45,7 +45,7 @@ static const struct metric of_counters[] = {
     {"late_inquiries", "kvring_late_inquiries_total",
      "Lookups that went on without the directory's answer."},
     {"unfetched_blocks", "kvring_unfetched_blocks_total", "Blocks asked of a peer in vain."},
-    {"lent_ram_blocks", "kvring_lent_blocks_total", "Blocks lent to peers.", "tier=\"ram\""},
+    {"lent_ram_blocks", "kvring_lent_blocks_total", "Blocks granted to peers.", "tier=\"ram\""},
     {"lent_ssd_blocks", .label = "tier=\"ssd\""},
     {"reclaim_hints", "kvring_reclaim_hints_total",
      "Blocks that enough other hosts hold, and that go first."},
@@ -81,7 +81,7 @@ static const struct metric of_tenants[] = {
     {"saved_bytes", "kvring_copied_bytes_total", "Bytes copied between engines and the pool.",
      "op=\"save\""},
     {"loaded_bytes", .label = "op=\"load\""},
-    {"operations", "kvring_operations_total", "Entries of the rings that were answered."},
+    {"operations", "kvring_operations_total", "Entries of the IPC rings that were answered."},
     {"cancelled_operations", "kvring_cancelled_operations_total",
      "Operations that their client cancelled."},
     {"queued_operations", "kvring_ring_depth", "Operations that have not been answered.",
@@ -107,8 +107,8 @@ static const struct metric of_namespaces[] = {
     {0},
 };
 
-static const struct metric of_rings[] = {
-    {"up", "kvring_ssd_up", "0 while the ring is down."},
+static const struct metric of_ssd_rings[] = {
+    {"up", "kvring_ssd_up", "0 while the SSD ring is down."},
     {"size_bytes", "kvring_ssd_size_bytes", "Room for records."},
     {"generations", "kvring_ssd_blocks", "Blocks that can be read."},
     {"commits", "kvring_ssd_commits_total", "Records that became readable."},
@@ -136,7 +136,7 @@ static const struct metric of_cluster[] = {
     {"published_updates", "kvring_directory_updates_total", "Changes sent to the directory."},
     {"unpublished_updates", "kvring_directory_pending_updates", "Changes that wait to be sent."},
     {"failed_inquiries", "kvring_directory_failed_inquiries_total",
-     "Questions that got no answer."},
+     "Directory queries that got no answer."},
     {"closed_connections", "kvring_peer_closed_connections_total",
      "Peers' connections refused or cut off."},
     {0},
@@ -195,13 +195,13 @@ static void write_namespaces(FILE *out, json_t *namespaces)
     metrics_write(out, of_namespaces, namespaces, LABELS("tenant", "id", "model"));
 }
 
-static void write_rings(FILE *out, json_t *rings)
+static void write_ssd_rings(FILE *out, json_t *rings)
 {
     json_t *ring;
     size_t i;
     json_array_foreach (rings, i, ring)
         json_put_count(ring, "up", strcmp(json_text(ring, "state"), "down") != 0);
-    metrics_write(out, of_rings, rings, LABELS("ring"));
+    metrics_write(out, of_ssd_rings, rings, LABELS("ring"));
 }
 
 static void write_peers(FILE *out, json_t *peers)
@@ -248,9 +248,10 @@ static void write_latencies(FILE *out, const struct journal *journal)
         unsigned op = timed[i];
         char label[32];
         snprintf(label, sizeof label, "op=\"%s\"", opcode_name(op));
-        histogram_write(
-            out, &journal->latencies[op], "kvring_operation_seconds",
-            op == OP_LOOKUP ? "From taking an operation off its ring to its answer." : NULL, label);
+        histogram_write(out, &journal->latencies[op], "kvring_operation_seconds",
+                        op == OP_LOOKUP ? "From taking an operation off its IPC ring to its answer."
+                                        : NULL,
+                        label);
     }
 }
 
@@ -262,7 +263,7 @@ int metrics_of_sidecar(struct admin *admin, FILE *out, struct error *error)
     } parts[] = {{"status", write_status},
                  {"tenants", write_tenants},
                  {"namespaces", write_namespaces},
-                 {"ssd", write_rings},
+                 {"ssd", write_ssd_rings},
                  {"peers", write_peers}};
     json_t *answers[COUNT_OF(parts)] = {0};
     int code = 0;

@@ -23,39 +23,39 @@ void copy_queue_stop(struct copy_queue *queue)
     pthread_cond_broadcast(&queue->work);
 }
 
-void copy_queue_submit(struct copy_queue *queue, struct copy_source *source, struct copy_job *job)
+void copy_queue_submit(struct copy_queue *queue, struct copy_flow *flow, struct copy_job *job)
 {
-    job->source = source;
+    job->flow = flow;
     pthread_mutex_lock(&queue->lock);
-    if (!source->active) {
-        source->active = true;
-        TAILQ_INIT(&source->jobs);
-        TAILQ_INSERT_TAIL(&queue->turns[job->direction], source, link);
+    if (!flow->active) {
+        flow->active = true;
+        TAILQ_INIT(&flow->jobs);
+        TAILQ_INSERT_TAIL(&queue->turns[job->direction], flow, link);
     }
-    TAILQ_INSERT_TAIL(&source->jobs, job, link);
+    TAILQ_INSERT_TAIL(&flow->jobs, job, link);
     pthread_mutex_unlock(&queue->lock);
     pthread_cond_signal(&queue->work);
 }
 
-/* The source leaves the rotation, so its first job is the caller's until end_turn(). */
-static struct copy_source *begin_turn(struct copy_queue *queue)
+/* The flow leaves the rotation, so its first job is the caller's until end_turn(). */
+static struct copy_flow *begin_turn(struct copy_queue *queue)
 {
     enum copy_direction direction = queue->parts_taken++ % 4 == 3 ? COPY_SAVE : COPY_LOAD;
     if (TAILQ_EMPTY(&queue->turns[direction]))
         direction = direction == COPY_LOAD ? COPY_SAVE : COPY_LOAD;
-    struct copy_source *source = TAILQ_FIRST(&queue->turns[direction]);
-    if (source)
-        TAILQ_REMOVE(&queue->turns[direction], source, link);
-    return source;
+    struct copy_flow *flow = TAILQ_FIRST(&queue->turns[direction]);
+    if (flow)
+        TAILQ_REMOVE(&queue->turns[direction], flow, link);
+    return flow;
 }
 
-static void end_turn(struct copy_queue *queue, struct copy_source *source, struct copy_job *job)
+static void end_turn(struct copy_queue *queue, struct copy_flow *flow, struct copy_job *job)
 {
     if (job->handed_out)
-        TAILQ_REMOVE(&source->jobs, job, link);
-    source->active = !TAILQ_EMPTY(&source->jobs);
-    if (source->active) {
-        TAILQ_INSERT_TAIL(&queue->turns[job->direction], source, link);
+        TAILQ_REMOVE(&flow->jobs, job, link);
+    flow->active = !TAILQ_EMPTY(&flow->jobs);
+    if (flow->active) {
+        TAILQ_INSERT_TAIL(&queue->turns[job->direction], flow, link);
         pthread_cond_signal(&queue->work);
     }
 }
@@ -93,9 +93,9 @@ static void cut_part(const struct copy_queue *queue, struct copy_job *job, struc
 }
 
 /* With the lock held, which it lets go of meanwhile. False if the job gave no part. */
-static bool take_turn(struct copy_queue *queue, struct copy_source *source, struct copy_part *part)
+static bool take_turn(struct copy_queue *queue, struct copy_flow *flow, struct copy_part *part)
 {
-    struct copy_job *job = TAILQ_FIRST(&source->jobs);
+    struct copy_job *job = TAILQ_FIRST(&flow->jobs);
     if (!job->started) {
         pthread_mutex_unlock(&queue->lock);
         job->outcome = start(queue, job);
@@ -107,7 +107,7 @@ static bool take_turn(struct copy_queue *queue, struct copy_source *source, stru
         cut_part(queue, job, part);
     else
         job->handed_out = true;
-    end_turn(queue, source, job);
+    end_turn(queue, flow, job);
     if (LIST_EMPTY(&job->parts)) {
         pthread_mutex_unlock(&queue->lock);
         job->hooks->ended(job);
@@ -121,9 +121,9 @@ bool copy_queue_take(struct copy_queue *queue, struct copy_part *part, bool wait
     bool taken = false;
     pthread_mutex_lock(&queue->lock);
     while (!taken) {
-        struct copy_source *source = begin_turn(queue);
-        if (source)
-            taken = take_turn(queue, source, part);
+        struct copy_flow *flow = begin_turn(queue);
+        if (flow)
+            taken = take_turn(queue, flow, part);
         else if (wait && !queue->stopping)
             pthread_cond_wait(&queue->work, &queue->lock);
         else
@@ -148,7 +148,7 @@ static void report_progress(struct copy_job *job)
 void copy_queue_finish(struct copy_queue *queue, struct copy_part *part, enum outcome outcome)
 {
     struct copy_job *job = part->job;
-    atomic_store_explicit(&job->source->moved_ns, clock_now_ns(), memory_order_relaxed);
+    atomic_store_explicit(&job->flow->moved_ns, clock_now_ns(), memory_order_relaxed);
     pthread_mutex_lock(&queue->lock);
     LIST_REMOVE(part, link);
     if (outcome != OUTCOME_DONE)

@@ -3,7 +3,7 @@
  * copy delays another's by one part. Loads get three turns in four.
  *
  * The control thread submits and workers take. The submitter owns a job again when `ended` is
- * called, and may free a source once all its jobs have ended.
+ * called, and may free a flow once all its jobs have ended.
  */
 #pragma once
 
@@ -44,7 +44,7 @@ struct copy_job {
     struct copy_plan plan;
 
     /* The queue's own. */
-    struct copy_source *source;
+    struct copy_flow *flow;
     bool started, handed_out;
     uint32_t next_block, next_layer, layers_done;
     LIST_HEAD(, copy_part) parts;
@@ -52,9 +52,9 @@ struct copy_job {
 };
 
 /* One client's jobs in one direction, first in, first out. Starts zeroed. */
-struct copy_source {
+struct copy_flow {
     TAILQ_HEAD(, copy_job) jobs;
-    TAILQ_ENTRY(copy_source) link;
+    TAILQ_ENTRY(copy_flow) link;
     bool active;
     _Atomic int64_t moved_ns; /* when a part last ended; the submitter may set it too */
 };
@@ -62,7 +62,7 @@ struct copy_source {
 struct copy_queue {
     pthread_mutex_t lock;
     pthread_cond_t work;
-    TAILQ_HEAD(, copy_source) turns[COPY_DIRECTIONS];
+    TAILQ_HEAD(, copy_flow) turns[COPY_DIRECTIONS];
     uint64_t pool_bytes;
     uint64_t part_bytes;
     /* If set, a worker calls it once a job's plan is checked and before the job is claimed. */
@@ -76,7 +76,7 @@ void copy_queue_init(struct copy_queue *queue, uint64_t pool_bytes, uint64_t par
 /* Makes copy_queue_take() fail once the queue is empty. */
 void copy_queue_stop(struct copy_queue *queue);
 
-void copy_queue_submit(struct copy_queue *queue, struct copy_source *source, struct copy_job *job);
+void copy_queue_submit(struct copy_queue *queue, struct copy_flow *flow, struct copy_job *job);
 
 /* False if there is nothing to take. The part stays in place until copy_queue_finish(). */
 bool copy_queue_take(struct copy_queue *queue, struct copy_part *part, bool wait);

@@ -120,13 +120,13 @@ static pid_t wait_for_child(pid_t child, int *status, int64_t deadline_ns)
     return ended;
 }
 
-static void run_apart(const char *subject, check *run, const struct doctor_config *config)
+static void check_in_child(const char *subject, check *function, const struct doctor_config *config)
 {
     int status = 0;
     pid_t child = fork();
     if (child == 0) {
         alarm(CHECK_SECONDS);
-        run(config);
+        function(config);
         _exit(EXIT_SUCCESS);
     }
     int64_t deadline_ns = clock_now_ns() + (CHECK_SECONDS + 1) * SECOND;
@@ -176,13 +176,13 @@ int doctor_run(const struct doctor_config *given)
         doctor_note("start", VERDICT_FAILED, NULL, "%s", error.text);
     log_configure((struct log_config){LOG_ERROR, config.log.format});
     consult_running(&config);
-    run_apart("memlock", check_memlock, &config);
-    run_apart("memory limit", check_memory_limit, &config);
-    run_apart("huge pages", check_huge_pages, &config);
-    run_apart("io_uring", check_io_uring, &config);
-    run_apart("O_DIRECT", check_direct_io, &config);
-    run_apart("GPU", check_gpus, &config);
-    run_apart("RDMA", check_cards, &config);
+    check_in_child("memlock", check_memlock, &config);
+    check_in_child("memory limit", check_memory_limit, &config);
+    check_in_child("huge pages", check_huge_pages, &config);
+    check_in_child("io_uring", check_io_uring, &config);
+    check_in_child("O_DIRECT", check_direct_io, &config);
+    check_in_child("GPU", check_gpus, &config);
+    check_in_child("RDMA", check_cards, &config);
     print(config.log.format == LOG_JSON);
     bool failed = false;
     for (uint32_t i = 0; i < findings->count; i++)

@@ -33,7 +33,7 @@ static int create_channel(struct client *client, struct error *error)
     /* The mode keeps another user from reopening ipcctl's read-only descriptor for writing. */
     if (client->doorbell_fd < 0 || fchmod(client->channel_fd, 0400) != 0 ||
         !(client->channel = mapping_share(client->channel_fd, 0, sizeof(struct channel))))
-        return FAIL_ERRNO(error, "cannot create the rings");
+        return FAIL_ERRNO(error, "cannot create the IPC rings");
     mapping_prefault(client->channel, offsetof(struct channel, arena), false);
 
     struct channel_label *label = &client->channel->label;

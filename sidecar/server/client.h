@@ -1,6 +1,6 @@
 /*
  * An attached client, as the sidecar holds it. Its connection's thread creates and frees it, and
- * lends it to the control thread from control_join() until control_leave() returns.
+ * hands it to the control thread from control_join() until control_leave() returns.
  */
 #pragma once
 
@@ -86,7 +86,7 @@ struct client {
     bool leaving;
     struct client_counters counters;
 
-    struct copy_source sources[COPY_DIRECTIONS];
+    struct copy_flow flows[COPY_DIRECTIONS];
 };
 
 static inline struct client_ref client_ref_of(const struct client *client)

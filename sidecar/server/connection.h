@@ -16,7 +16,7 @@ struct connection {
     TAILQ_ENTRY(connection) link;
 };
 
-/* The control thread never takes this lock, so ipcctl can see the rings while it is stalled. */
+/* The control thread never takes this lock, so `ipcctl rings` works while it is stuck. */
 struct connections {
     pthread_mutex_t lock;
     pthread_cond_t emptied;

@@ -239,7 +239,7 @@ static void wait_for_work(struct control *control, int64_t now_ns, int64_t wake_
     store_tick(control->store, control->now_ns);
 }
 
-static void *run(void *argument)
+static void *control_loop(void *argument)
 {
     struct control *control = argument;
     generations_register_thread(); /* the store looks into the SSD tier */
@@ -271,7 +271,7 @@ int control_start(struct control *control, struct store *store, int64_t poll_ns,
     if (code == 0)
         code = watch_doorbell(control, control->events.event_fd, NULL, error);
     if (code == 0)
-        code = thread_start(&control->thread, "control", run, control, error);
+        code = thread_start(&control->thread, "control", control_loop, control, error);
     control->running = code == 0;
     return code;
 }

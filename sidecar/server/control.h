@@ -1,7 +1,8 @@
 /*
- * The control thread. It alone touches the store and the sidecar's end of every ring, and it never
- * calls anything that can block. It takes the clients that have work in turn, polls briefly when
- * there is nothing to do, and then sleeps. No step of it grows with the number of idle clients.
+ * The control thread. It alone touches the store and the sidecar's end of every IPC ring, and it
+ * never calls anything that can block. It takes the clients that have work in turn, polls briefly
+ * when there is nothing to do, and then sleeps. No step of it grows with the number of idle
+ * clients.
  */
 #pragma once
 

@@ -22,7 +22,7 @@ struct journal_entry {
 struct journal {
     struct histogram latencies[OP_COUNT];
     int64_t followed_until_ns;
-    struct journal_entry *entries; /* a ring; NULL until it is first followed */
+    struct journal_entry *entries; /* circular; NULL until it is first followed */
     uint64_t written;
 };
 

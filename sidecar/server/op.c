@@ -160,8 +160,8 @@ static void start_copy(struct op *op)
         .by_layer = op->entry.flags & SUBMIT_BY_LAYER,
     };
     if (client->copies_in_flight++ == 0)
-        client->sources[direction].moved_ns = client->control->now_ns;
-    copy_queue_submit(client->queues[direction], &client->sources[direction], &op->job);
+        client->flows[direction].moved_ns = client->control->now_ns;
+    copy_queue_submit(client->queues[direction], &client->flows[direction], &op->job);
 }
 
 /* ---- Stepping ---- */

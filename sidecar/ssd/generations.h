@@ -36,7 +36,7 @@ struct generation_entry {
     struct generation_entry *next; /* its ring's to use */
 };
 
-/* Hears, on a ring's thread, of each generation that is committed or that goes. */
+/* Is told, on a ring's thread, of each generation that is committed or that goes. */
 struct generation_listener {
     void (*changed)(void *context, const struct block_name *name, struct generation generation,
                     bool visible);

@@ -209,7 +209,7 @@ static void give_way(void)
     sched_setscheduler(0, SCHED_BATCH, &(struct sched_param){0});
 }
 
-static void *run(void *argument)
+static void *ring_loop(void *argument)
 {
     struct ssd_ring *ring = argument;
     give_way();
@@ -228,7 +228,7 @@ static void *run(void *argument)
 int ring_start(struct ssd_ring *ring, struct error *error)
 {
     ring_init(ring);
-    int code = thread_start(&ring->thread, "ssd", run, ring, error);
+    int code = thread_start(&ring->thread, "ssd", ring_loop, ring, error);
     ring->running = code == 0;
     return code;
 }

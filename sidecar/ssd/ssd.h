@@ -28,7 +28,7 @@ struct ssd_config {
     uint64_t timeout_ns;
 };
 
-/* Hears, on a ring's thread, that the SSD may have gained or lost a block. */
+/* Is told, on a ring's thread, that the SSD may have gained or lost a block. */
 struct ssd_watcher {
     void (*changed)(void *context, const struct block_name *name);
     void *context;
@@ -52,7 +52,7 @@ struct ssd {
     uint32_t writes[MAX_RINGS];
     uint64_t submitted_bytes;
     uint32_t writing_to;
-    uint64_t run_bytes; /* sent to that ring since it was chosen */
+    uint64_t stripe_bytes; /* sent to that ring since it was chosen */
     uint32_t announcing_ring;
     bool announcing_has_begun;
 

@@ -37,13 +37,13 @@ static enum tier_room room_to_write(struct tier *tier)
     }
     for (uint32_t tried = 0; tried <= ssd->ring_count; tried++) {
         if (ssd->rings[ssd->writing_to]->health == HEALTH_UP) {
-            if (ssd->run_bytes < BATCH_BYTES &&
+            if (ssd->stripe_bytes < BATCH_BYTES &&
                 ssd->pinned_bytes[ssd->writing_to] < ssd->max_pinned_bytes)
                 return TIER_READY;
             room = TIER_BUSY;
         }
         ssd->writing_to = ssd->writing_to + 1 < ssd->ring_count ? ssd->writing_to + 1 : 0;
-        ssd->run_bytes = 0;
+        ssd->stripe_bytes = 0;
     }
     return room;
 }
@@ -120,7 +120,7 @@ static bool write_block(struct tier *tier, const struct tier_write *write)
     job->block = write->block;
     ssd->writes[number]++;
     ssd->pinned_bytes[number] += order.pages * PAGE_BYTES;
-    ssd->run_bytes += record_bytes(order.pages);
+    ssd->stripe_bytes += record_bytes(order.pages);
     ssd->submitted_bytes += record_bytes(order.pages);
     ring_post_job(job);
     return true;

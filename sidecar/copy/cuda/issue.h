@@ -1,4 +1,4 @@
-/* Gives a part of a plan to a copier. For that copier's thread. */
+/* Gives a part of a copy plan to a copier. For that copier's thread. */
 #pragma once
 
 #include "base/cuda/copier.h"

@@ -97,7 +97,7 @@ static void log_choice(const struct layout *layout, enum copy_kind kind,
 }
 
 /*
- * With the lock, which it lets go of meanwhile. A GPU times one layout at a time, so that it lends
+ * With the lock, which it lets go of meanwhile. A GPU times one layout at a time, so that it needs
  * only one scratch and the timings do not disturb each other.
  */
 static void settle(struct gpu_profile *profile, const struct layout *layout)

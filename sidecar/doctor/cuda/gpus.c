@@ -14,7 +14,7 @@
 #define TRIAL_BYTES HUGE_PAGE_BYTES
 #define HOST_PID_NAMESPACE 0xeffffffcU /* the inode that the kernel fixes for it */
 
-struct offered {
+struct exported {
     int code;
     struct error error;
     CUipcMemHandle handle;
@@ -82,19 +82,19 @@ static int export_pattern(struct trial *trial, int ordinal, CUipcMemHandle *hand
            await_copy(trial, error) || CUDA_TRY(cuda, error, cuIpcGetMemHandle, handle, memory);
 }
 
-/* Offers memory on each GPU whose number it is sent, and keeps it until the socket closes. */
+/* Exports memory on each GPU whose number it is sent, and keeps it until the socket closes. */
 __attribute__((noreturn)) static void play_engine(int fd)
 {
     struct trial trial;
-    struct offered start = {0};
+    struct exported start = {0};
     int count, ordinal;
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     start.code = start_driver(&trial, &count, &start.error);
     while (read(fd, &ordinal, sizeof ordinal) == sizeof ordinal) {
-        struct offered offered = start;
-        if (offered.code == 0)
-            offered.code = export_pattern(&trial, ordinal, &offered.handle, &offered.error);
-        if (write(fd, &offered, sizeof offered) < 0)
+        struct exported exported = start;
+        if (exported.code == 0)
+            exported.code = export_pattern(&trial, ordinal, &exported.handle, &exported.error);
+        if (write(fd, &exported, sizeof exported) < 0)
             break;
     }
     _exit(0);
@@ -103,15 +103,15 @@ __attribute__((noreturn)) static void play_engine(int fd)
 static int import_pattern(struct trial *trial, int ordinal, int engine_fd, struct error *error)
 {
     const struct cuda *cuda = &trial->cuda;
-    struct offered offered;
+    struct exported exported;
     CUdeviceptr memory;
     if (write(engine_fd, &ordinal, sizeof ordinal) < 0 ||
-        read(engine_fd, &offered, sizeof offered) != sizeof offered)
+        read(engine_fd, &exported, sizeof exported) != sizeof exported)
         return FAIL(error, EIO, "the exporting process died");
-    if (offered.code != 0)
-        return FAIL(error, EIO, "exporting: %s", offered.error.text);
+    if (exported.code != 0)
+        return FAIL(error, EIO, "exporting: %s", exported.error.text);
     if (enter_gpu(trial, ordinal, error) ||
-        CUDA_TRY(cuda, error, cuIpcOpenMemHandle, &memory, offered.handle,
+        CUDA_TRY(cuda, error, cuIpcOpenMemHandle, &memory, exported.handle,
                  CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS) ||
         CUDA_TRY(cuda, error, cuMemcpyDtoHAsync, trial->pinned, memory, TRIAL_BYTES,
                  trial->stream) ||
