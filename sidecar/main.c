@@ -101,7 +101,7 @@ static json_t *take_tier_away(struct admin *admin, void *unused)
     return json_null();
 }
 
-/* The rings answer to the control thread, so they stop before it does. */
+/* The SSD rings answer to the control thread, so they stop before it does. */
 static void stop_ssd(struct sidecar *sidecar)
 {
     struct error error;
@@ -127,12 +127,14 @@ static int run_threads(struct sidecar *sidecar, int signal_fd, struct error *err
             code = FAIL_MEMORY(error);
         if (code == 0) {
             code = run_cluster(sidecar, signal_fd, error);
-            gpus_stop(sidecar->server.gpus);
+            if (!gpus_stop(sidecar->server.gpus, STOP_TIMEOUT_NS))
+                abandon("a call to the GPU driver");
         }
         host_copier_stop(&sidecar->host_copier);
         stop_ssd(sidecar);
     }
-    control_stop(&sidecar->server.control);
+    if (!control_stop(&sidecar->server.control, STOP_TIMEOUT_NS))
+        abandon("the control thread");
     return code;
 }
 

@@ -111,20 +111,32 @@ static void consult_running(struct doctor_config *config)
     json_decref(rings);
 }
 
-static void run_apart(const char *subject, check *run, const struct doctor_config *config)
+/* As waitpid(), but 0 at the deadline: no signal ends a process that waits for a hung disk. */
+static pid_t wait_for_child(pid_t child, int *status, int64_t deadline_ns)
+{
+    pid_t ended;
+    while ((ended = waitpid(child, status, WNOHANG)) == 0 && clock_now_ns() < deadline_ns)
+        clock_sleep(2 * MILLISECOND);
+    return ended;
+}
+
+static void check_in_child(const char *subject, check *function, const struct doctor_config *config)
 {
     int status = 0;
     pid_t child = fork();
     if (child == 0) {
         alarm(CHECK_SECONDS);
-        run(config);
+        function(config);
         _exit(EXIT_SUCCESS);
     }
-    if (child < 0 || waitpid(child, &status, 0) != child)
+    int64_t deadline_ns = clock_now_ns() + (CHECK_SECONDS + 1) * SECOND;
+    pid_t ended = child < 0 ? child : wait_for_child(child, &status, deadline_ns);
+    bool is_late = ended == 0 || WTERMSIG(status) == SIGALRM;
+    if (ended < 0)
         doctor_note(subject, VERDICT_FAILED, NULL, "cannot start a process for the check: %m");
-    else if (status != 0)
+    else if (is_late || status != 0)
         doctor_note(subject, VERDICT_FAILED, "see the kernel's log (dmesg)", "the check %s",
-                    WTERMSIG(status) == SIGALRM ? "did not end within a minute" : "crashed");
+                    is_late ? "did not end within a minute" : "crashed");
 }
 
 static void print(bool as_json)
@@ -164,13 +176,13 @@ int doctor_run(const struct doctor_config *given)
         doctor_note("start", VERDICT_FAILED, NULL, "%s", error.text);
     log_configure((struct log_config){LOG_ERROR, config.log.format});
     consult_running(&config);
-    run_apart("memlock", check_memlock, &config);
-    run_apart("memory limit", check_memory_limit, &config);
-    run_apart("huge pages", check_huge_pages, &config);
-    run_apart("io_uring", check_io_uring, &config);
-    run_apart("O_DIRECT", check_direct_io, &config);
-    run_apart("GPU", check_gpus, &config);
-    run_apart("RDMA", check_cards, &config);
+    check_in_child("memlock", check_memlock, &config);
+    check_in_child("memory limit", check_memory_limit, &config);
+    check_in_child("huge pages", check_huge_pages, &config);
+    check_in_child("io_uring", check_io_uring, &config);
+    check_in_child("O_DIRECT", check_direct_io, &config);
+    check_in_child("GPU", check_gpus, &config);
+    check_in_child("RDMA", check_cards, &config);
     print(config.log.format == LOG_JSON);
     bool failed = false;
     for (uint32_t i = 0; i < findings->count; i++)

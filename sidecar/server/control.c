@@ -249,7 +249,7 @@ static void wait_for_work(struct control *control, int64_t now_ns, int64_t wake_
     tick(control);
 }
 
-static void *run(void *argument)
+static void *control_loop(void *argument)
 {
     struct control *control = argument;
     generations_register_thread(); /* the store looks into the SSD tier */
@@ -281,7 +281,7 @@ int control_start(struct control *control, struct store *store, int64_t poll_ns,
     if (code == 0)
         code = watch_doorbell(control, control->events.event_fd, NULL, error);
     if (code == 0)
-        code = thread_start(&control->thread, "control", run, control, error);
+        code = thread_start(&control->thread, "control", control_loop, control, error);
     control->running = code == 0;
     return code;
 }
@@ -291,13 +291,15 @@ static void deliver_stop(struct event *event)
     CONTAINER_OF(event, struct control, stop_event)->stopping = true;
 }
 
-void control_stop(struct control *control)
+bool control_stop(struct control *control, int64_t timeout_ns)
 {
     if (control->running) {
         event_queue_post(&control->events, &control->stop_event, deliver_stop);
-        pthread_join(control->thread, NULL);
+        if (!thread_join_within(control->thread, timeout_ns))
+            return false;
     }
     journal_free(&control->journal);
     fd_close(&control->epoll_fd);
     event_queue_close(&control->events);
+    return true;
 }
