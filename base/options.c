@@ -203,6 +203,9 @@ static int take_flag(const struct program *program, char **argv, bool *given)
     struct error ignored;
     if (option->type == OPTION_SWITCH) {
         *(bool *)option->value = true;
+        /* Without words of its own, a program has no other use for what follows. */
+        if (argv[1] && argv[1][0] != '-' && program->max_words == 0)
+            set(program, option, flag.text, argv[1]);
         return argv[1] && units_parse_switch(argv[1], option->value, &ignored) == 0 ? 2 : 1;
     }
     if (!argv[1] || strncmp(argv[1], "--", 2) == 0)
@@ -230,10 +233,14 @@ unsigned options_parse(const struct program *program, int argc, char **argv)
 {
     bool given[MAX_OPTIONS] = {false};
     unsigned words = 0;
-    for (int i = 1; i < argc; i++)
+    bool only_words = false;
+    for (int i = 1; i < argc && strcmp(argv[i], "--") != 0; i++)
         answer_and_exit_if_asked(program, argv[i]);
     for (int i = 1; i < argc;) {
-        if (argv[i][0] == '-')
+        if (!only_words && strcmp(argv[i], "--") == 0) {
+            only_words = true;
+            i++;
+        } else if (!only_words && argv[i][0] == '-')
             i += take_flag(program, argv + i, given);
         else if (words < program->max_words)
             argv[words++] = argv[i++];

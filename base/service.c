@@ -27,6 +27,7 @@ int service_adjust_process(struct error *error)
     raise_to_hard_limit(RLIMIT_NOFILE);
     raise_to_hard_limit(RLIMIT_MEMLOCK);
     signal(SIGPIPE, SIG_IGN);
+    signal(SIGHUP, SIG_IGN);  /* a closed terminal or a log rotation must not cost the cache */
     signal(SIGXFSZ, SIG_IGN); /* a write beyond the file size limit fails like any other */
     return sodium_init() < 0 ? FAIL(error, EIO, "libsodium found no source of randomness") : 0;
 }

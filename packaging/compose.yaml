@@ -38,6 +38,7 @@ services:
       KVRING_POOL_SIZE: ${POOL_SIZE:-8GiB}
       KVRING_POOL_FILE: /pool/kvring.pool
       KVRING_SSD_DIR: /var/lib/kvring
+      KVRING_ERASURE_LOG: /var/lib/kvring/erasures
       KVRING_SSD_SIZE: ${SSD_SIZE:-50GiB}
       KVRING_HTTP: :7102
     ports:

@@ -1,19 +1,22 @@
 #include "shmipc/endpoint.h"
 
 #include <errno.h>
+#include <fcntl.h>
+#include <libgen.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/fd.h"
 #include "base/text.h"
 
 struct endpoint_path endpoint_admin_path(const char *socket)
 {
     struct endpoint_path path = {ENDPOINT_SYSTEM_ADMIN};
     if (strcmp(socket, ENDPOINT_SYSTEM_DIRECTORY ENDPOINT_FILE) != 0)
-        snprintf(path.text, sizeof path.text, "%.120s" ENDPOINT_ADMIN_SUFFIX, socket);
+        snprintf(path.text, sizeof path.text, "%.4000s" ENDPOINT_ADMIN_SUFFIX, socket);
     return path;
 }
 
@@ -46,19 +49,58 @@ int endpoint_address(const char *path, struct sockaddr_un *address, struct error
     return 0;
 }
 
-static int connect_to(const char *path, struct error *error)
+/* An address has room for 107 bytes. A longer path is reached through a descriptor. */
+int endpoint_bind(int fd, const char *path)
 {
     struct sockaddr_un address;
-    int code = endpoint_address(path, &address, error);
-    if (code != 0)
-        return code;
-    int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-    if (fd >= 0 && connect(fd, (struct sockaddr *)&address, sizeof address) == 0)
-        return fd;
-    code = FAIL_ERRNO(error, "no sidecar answers at %s", path);
-    if (fd >= 0)
-        close(fd);
+    struct error too_long;
+    if (endpoint_address(path, &address, &too_long) == 0)
+        return bind(fd, (struct sockaddr *)&address, sizeof address);
+    struct endpoint_path copy;
+    text_copy(copy.text, sizeof copy.text, path);
+    int folder = open(dirname(copy.text), O_PATH | O_DIRECTORY | O_CLOEXEC);
+    if (folder < 0)
+        return -1;
+    address = (struct sockaddr_un){.sun_family = AF_UNIX};
+    snprintf(address.sun_path, sizeof address.sun_path, "/proc/self/fd/%d/.kvring-%d", folder,
+             getpid());
+    unlink(address.sun_path);
+    int code = bind(fd, (struct sockaddr *)&address, sizeof address) == 0
+                   ? rename(address.sun_path, path)
+                   : -1;
+    int reason = errno;
+    close(folder);
+    errno = reason;
     return code;
+}
+
+static int explain_failure(const char *path, struct error *error)
+{
+    if (errno != EACCES)
+        return FAIL_ERRNO(error, "no sidecar answers at %s", path);
+    return FAIL(error, EACCES,
+                "user %u has no permission for %s or its folder; add it to the socket's group, or "
+                "give kvringd another --socket-mode",
+                geteuid(), path);
+}
+
+static int connect_to(const char *path, struct error *error)
+{
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    int file = -1;
+    if (endpoint_address(path, &address, error) != 0) {
+        if ((file = open(path, O_PATH | O_CLOEXEC)) < 0)
+            return explain_failure(path, error);
+        snprintf(address.sun_path, sizeof address.sun_path, "/proc/self/fd/%d", file);
+    }
+    int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    int result = fd >= 0 && connect(fd, (struct sockaddr *)&address, sizeof address) == 0
+                     ? fd
+                     : explain_failure(path, error);
+    if (result < 0)
+        fd_close(&fd);
+    fd_close(&file);
+    return result;
 }
 
 int endpoint_connect_default(int (*dial)(const char *path, struct error *error),

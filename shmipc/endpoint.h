@@ -1,6 +1,7 @@
 /* Where the sidecar's socket is, and connecting to it. */
 #pragma once
 
+#include <limits.h>
 #include <sys/un.h>
 
 #include "base/error.h"
@@ -13,7 +14,7 @@
 #define ENDPOINT_ADMIN_SUFFIX ".admin"
 
 struct endpoint_path {
-    char text[128];
+    char text[PATH_MAX];
 };
 
 /* The default admin socket of the sidecar at `socket`. */
@@ -25,7 +26,11 @@ struct endpoint_path endpoint_user_directory(void);
 /* Fails unless the directory is this user's alone: anyone can create a name under /tmp. */
 int endpoint_check_user_directory(struct error *error);
 
+/* Fails for a path that no library of release 0.1 could reach. */
 int endpoint_address(const char *path, struct sockaddr_un *address, struct error *error);
+
+/* Binds a socket to a path of any length. -1 with errno. */
+int endpoint_bind(int fd, const char *path);
 
 /* Returns a socket, without waiting. A NULL path tries the user's default, then the system's. */
 int endpoint_connect(const char *path, struct error *error);

@@ -1,5 +1,6 @@
 #include "sidecar/config.h"
 
+#include <errno.h>
 #include <stdlib.h>
 
 #include "base/clock.h"
@@ -25,15 +26,17 @@ static mode_t read_mode(const struct program *program, const char *text)
     return (mode_t)mode;
 }
 
-static void check_ssd(const struct program *program, const struct ssd_config *ssd)
+static int check_ssd(const struct ssd_config *ssd, struct error *error)
 {
     unsigned count = ssd->directories.count;
     if (count > 0 && ssd->bytes == 0)
-        options_refuse(program, "--ssd-dir needs --ssd-size, such as --ssd-size 500GiB");
+        return FAIL(error, EINVAL, "--ssd-dir needs --ssd-size, such as --ssd-size 500GiB");
     if (count == 0 && ssd->bytes > 0)
-        options_refuse(program, "--ssd-size needs --ssd-dir, the folder for the ring");
+        return FAIL(error, EINVAL, "--ssd-size needs --ssd-dir, the folder for the ring");
     if (ssd->bytes < count * MIN_RING_BYTES)
-        options_refuse(program, "--ssd-size is too small for %u folders; each needs 2MiB", count);
+        return FAIL(error, EINVAL, "--ssd-size is too small for %u folders; each needs 2MiB",
+                    count);
+    return 0;
 }
 
 void config_read(struct config *config, int argc, char **argv)
@@ -157,8 +160,8 @@ void config_read(struct config *config, int argc, char **argv)
     struct error error;
     if (tenants_read(&config->tenants, &tenants, config->pool.bytes, &error) != 0)
         options_refuse(&program, "%s", error.text);
-    if (!config->doctor)
-        check_ssd(&program, &config->ssd);
+    if (check_ssd(&config->ssd, &config->refusal) != 0 && !config->doctor)
+        options_refuse(&program, "%s", config->refusal.text);
     config->ttl_ms = config->ssd.ttl_ms = (int64_t)(ttl_ns / MILLISECOND);
     if (tenants_read_ttls(&config->tenants, &tenant_ttls, config->ttl_ms, &error) != 0 ||
         tenants_read_ssd_shares(&config->tenants, &tenant_ssds, config->ssd.bytes,

@@ -29,6 +29,7 @@ struct config {
     uint64_t shard_timeout_ns;
     struct log_config log;
     bool doctor;
+    struct error refusal; /* why a start would be refused, which the doctor goes on to say */
 };
 
 /* Exits, with the reason, if the command line or the environment is wrong. */

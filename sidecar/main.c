@@ -3,7 +3,6 @@
 #include <inttypes.h>
 #include <poll.h>
 #include <sodium.h>
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "base/clock.h"
@@ -64,8 +63,8 @@ static int serve(struct sidecar *sidecar, int signal_fd, struct error *error)
         return code;
     web_set_phase(&sidecar->admin.web, PHASE_SERVING);
     log_info("kvringd " KVRING_VERSION " serves %s; %u copy thread(s) use %s",
-             sidecar->server.listeners.all[DEFAULT_TENANT].address.sun_path,
-             sidecar->host_copier.thread_count, sidecar->host_copier.method.name);
+             sidecar->server.listeners.all[DEFAULT_TENANT].path, sidecar->host_copier.thread_count,
+             sidecar->host_copier.method.name);
     service_notify("READY=1");
     accept_until_signal(sidecar, signal_fd);
     log_info("stopping");
@@ -233,11 +232,8 @@ static void connect_parts(struct sidecar *sidecar)
 static int open_eraser(struct sidecar *sidecar, struct error *error)
 {
     const struct listeners *listeners = &sidecar->server.listeners;
-    char beside[PATH_MAX];
-    snprintf(beside, sizeof beside, "%s" ERASURE_LOG_SUFFIX,
-             listeners->all[listeners->count - 1].address.sun_path);
-    return eraser_open(&sidecar->eraser,
-                       sidecar->config.erasure_log ? sidecar->config.erasure_log : beside, error);
+    return eraser_open(&sidecar->eraser, sidecar->config.erasure_log,
+                       listeners->all[listeners->count - 1].path, error);
 }
 
 static int run(struct sidecar *sidecar, struct error *error)
@@ -269,6 +265,11 @@ static int run_doctor(const struct config *config)
     return doctor_run(&(struct doctor_config){
         .socket = config->tenants.sockets[DEFAULT_TENANT],
         .admin_socket = config->admin_socket,
+        .erasure_log = config->erasure_log,
+        .http = config->admin.http,
+        .refusal = config->refusal.text,
+        .tenants = &config->tenants,
+        .cluster = &config->cluster,
         .pool = config->pool,
         .ssd = config->ssd,
         .nics = config->cluster.nics,

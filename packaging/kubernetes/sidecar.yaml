@@ -53,6 +53,7 @@ spec:
             - {name: KVRING_POOL_SIZE, value: 30Gi}
             - {name: KVRING_POOL_FILE, value: /pool/kvring.pool}
             - {name: KVRING_SSD_DIR, value: /var/lib/kvring}
+            - {name: KVRING_ERASURE_LOG, value: /var/lib/kvring/erasures}
             - {name: KVRING_SSD_SIZE, value: 200Gi}
             - {name: KVRING_META, value: "kvring://kvring-meta:7100"}
             - {name: KVRING_LISTEN, value: "$(POD_IP):7101"}

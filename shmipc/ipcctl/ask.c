@@ -9,8 +9,13 @@ int sidecar_connect(const struct settings *settings, struct error *error)
 {
     int fd = settings->admin_socket ? endpoint_connect(settings->admin_socket, error)
                                     : command_connect(settings->socket, error);
-    return fd >= 0 ? fd
-                   : FAIL(error, ENOTCONN, "%s; start kvringd, or give its --socket", error->text);
+    if (fd == -EACCES && settings->admin_socket)
+        return FAIL(error, EACCES,
+                    "only kvringd's user may use %s; run ipcctl as that user, or as root",
+                    settings->admin_socket);
+    return fd >= 0 || fd == -EACCES
+               ? fd
+               : FAIL(error, ENOTCONN, "%s; start kvringd, or give its --socket", error->text);
 }
 
 int sidecar_ask(const struct settings *settings, const char *command, const char *argument,

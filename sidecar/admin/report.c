@@ -86,7 +86,7 @@ static void put_tenant(json_t *object, json_t *counters, const struct admin *adm
     const struct tenant_config *config = &admin->server->tenants->all[tenant];
     struct tenant_view view = store_view_tenant(admin->store, tenant);
     json_put_text(object, "tenant", config->name);
-    json_put_text(object, "socket", admin->server->listeners.all[tenant].address.sun_path);
+    json_put_text(object, "socket", admin->server->listeners.all[tenant].path);
     json_object_set_new(object, "has_quota", json_boolean(config->quota_pages));
     json_put_count(object, "pool_bytes", view.room_bytes);
     json_put_count(object, "used_bytes", view.used_bytes);
@@ -124,8 +124,8 @@ static void put_everything(json_t *status, json_t *counters, const struct admin 
 {
     const struct listeners *listeners = &admin->server->listeners;
     struct store_stats stats = store_stats(admin->store);
-    json_put_text(status, "socket", listeners->all[DEFAULT_TENANT].address.sun_path);
-    json_put_text(status, "admin_socket", listeners->all[listeners->count - 1].address.sun_path);
+    json_put_text(status, "socket", listeners->all[DEFAULT_TENANT].path);
+    json_put_text(status, "admin_socket", listeners->all[listeners->count - 1].path);
 #define X(name) json_put_count(counters, #name, stats.name);
     STORE_COUNTERS(X)
 #undef X

@@ -6,8 +6,9 @@
 static bool write_while_serving(struct admin *admin, enum http_page page, FILE *out)
 {
     struct error error = {"ok"};
-    int code = page == HTTP_METRICS ? metrics_of_sidecar(admin, out, &error)
-                                    : health_check(admin, ADMIN, &error);
+    int code = page == HTTP_METRICS  ? metrics_of_sidecar(admin, out, &error)
+               : page == HTTP_HEALTH ? health_check_alive(admin, ADMIN, &error)
+                                     : health_check(admin, ADMIN, &error);
     if (code != 0 || page != HTTP_METRICS)
         fprintf(out, "%s\n", error.text);
     return code == 0;

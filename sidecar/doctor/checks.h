@@ -16,4 +16,4 @@ __attribute__((format(printf, 4, 5))) void doctor_note(const char *subject, enum
 
 typedef void check(const struct doctor_config *config);
 check check_memlock, check_memory_limit, check_huge_pages, check_io_uring, check_direct_io;
-check check_gpus, check_cards;
+check check_start, check_gpus, check_cards;

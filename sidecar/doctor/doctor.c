@@ -88,6 +88,7 @@ static void consult_running(struct doctor_config *config)
 {
     static char pool_file[PATH_MAX], folders[OPTION_LIST_MAX][PATH_MAX];
     json_t *status = ask(config, "status");
+    config->has_running_sidecar = status != NULL;
     if (!json_object_get(status, "pool")) {
         doctor_note("sidecar", VERDICT_SKIPPED, NULL, "%s",
                     status ? "one runs, but its admin socket is out of reach" : "none answers");
@@ -176,6 +177,7 @@ int doctor_run(const struct doctor_config *given)
         doctor_note("start", VERDICT_FAILED, NULL, "%s", error.text);
     log_configure((struct log_config){LOG_ERROR, config.log.format});
     consult_running(&config);
+    check_in_child("start", check_start, &config);
     check_in_child("memlock", check_memlock, &config);
     check_in_child("memory limit", check_memory_limit, &config);
     check_in_child("huge pages", check_huge_pages, &config);

@@ -4,11 +4,16 @@
 #include "base/log.h"
 #include "sidecar/peer/peer.h"
 #include "sidecar/pool/pool.h"
+#include "sidecar/server/server.h"
 #include "sidecar/ssd/ssd.h"
 
 /* The options that it checks. A socket that is NULL has its default path. */
 struct doctor_config {
-    const char *socket, *admin_socket;
+    const char *socket, *admin_socket, *erasure_log, *http;
+    const char *refusal; /* of the options themselves; may be empty */
+    const struct tenants *tenants;
+    const struct cluster_config *cluster;
+    bool has_running_sidecar;
     struct pool_config pool;
     struct ssd_config ssd;
     struct nic_config nics;

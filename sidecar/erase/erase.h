@@ -55,8 +55,12 @@ struct eraser {
 
 /* ---- For the main thread ---- */
 
-/* Reads the log, and changes nothing. After a failure too, call eraser_close(). */
-int eraser_open(struct eraser *eraser, const char *log_path, struct error *error);
+/*
+ * Reads the log, and changes nothing. With a NULL path it lies beside the admin socket. After a
+ * failure too, call eraser_close().
+ */
+int eraser_open(struct eraser *eraser, const char *log_path, const char *admin_socket,
+                struct error *error);
 
 /* The store and the targets have been given `list`, and the control thread runs. */
 int eraser_start(struct eraser *eraser, struct store *store, struct event_queue *store_events,

@@ -2,10 +2,14 @@
  * An erasure takes effect on the control thread, with no disk in its way. The eraser's thread then
  * logs it, waits for the store and the targets, has the bytes overwritten, and confirms it.
  */
+#include <libgen.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "base/text.h"
 #include "base/thread.h"
 #include "sidecar/erase/erase.h"
 
@@ -21,12 +25,22 @@ struct pending_erasure {
     STAILQ_ENTRY(pending_erasure) link;
 };
 
-int eraser_open(struct eraser *eraser, const char *log_path, struct error *error)
+int eraser_open(struct eraser *eraser, const char *log_path, const char *admin_socket,
+                struct error *error)
 {
+    char beside[PATH_MAX];
     pthread_mutex_init(&eraser->lock, NULL);
     pthread_cond_init(&eraser->changed, NULL);
     STAILQ_INIT(&eraser->pending);
-    return erasure_log_read(&eraser->log, log_path, &eraser->list, error);
+    if (log_path) {
+        text_copy(beside, sizeof beside, log_path);
+        const char *folder = dirname(beside);
+        if (access(folder, W_OK | X_OK) != 0)
+            return FAIL_ERRNO(error, "--erasure-log %s: cannot create a file in %s", log_path,
+                              folder);
+    }
+    snprintf(beside, sizeof beside, "%.4000s" ERASURE_LOG_SUFFIX, admin_socket);
+    return erasure_log_read(&eraser->log, log_path ? log_path : beside, &eraser->list, error);
 }
 
 /* ---- Taking effect ---- */

@@ -79,7 +79,7 @@ static int serve_client(struct connection *connection, struct message *attach, s
     struct client *client;
     if (connection->listener->tenant == ADMIN)
         return FAIL(error, EINVAL, "%s is the admin socket; an engine attaches to a tenant's",
-                    connection->listener->address.sun_path);
+                    connection->listener->path);
     int code = client_create(&client, connection, attach, error);
     if (code != 0)
         return code;

@@ -41,6 +41,13 @@ bool store_view_namespace(const struct store *store, uint32_t position, struct n
     return true;
 }
 
+bool store_can_add_namespace(const struct store *store, uint32_t tenant)
+{
+    const struct blocks *blocks = &store->blocks;
+    return space_can_be_added(blocks, &blocks->tenants[tenant]) ||
+           space_to_displace(blocks, &blocks->tenants[tenant]);
+}
+
 struct tenant_view store_view_tenant(const struct store *store, uint32_t number)
 {
     const struct tenant *tenant = &store->blocks.tenants[number];

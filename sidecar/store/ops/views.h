@@ -106,4 +106,7 @@ struct tenant_view {
     const struct miss_counts *misses;
 };
 
+/* False if all of the tenant's namespaces are in use, and it may have no more. */
+bool store_can_add_namespace(const struct store *store, uint32_t tenant);
+
 struct tenant_view store_view_tenant(const struct store *store, uint32_t number);
