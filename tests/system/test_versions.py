@@ -98,6 +98,13 @@ def test_the_new_library_goes_without_what_the_old_sidecar_lacks(old, sidecars, 
     assert (cache.status().attaches, sidecar["protocol_violations"]) == (1, 0)
 
 
+def test_the_old_sidecar_is_given_no_block_that_it_could_not_erase(old, sidecars, engines):
+    sidecar = sidecars(build=old)
+    engine = engines(sidecar)
+    assert engine.save(KEYS, erase_tag="alice") == engine.save(KEYS, ttl=60) == 0
+    assert (engine.save(KEYS, era=7), sidecar["protocol_violations"]) == (12, 0)
+
+
 def test_the_features_follow_the_sidecar_through_a_downgrade(old, sidecar, engines):
     engine = engines(sidecar)
     assert engine.cache.probe(KEYS, timeout=60).wait().known
