@@ -16,11 +16,12 @@
 
 /*
  * Of everything that sidecars and kvring-meta say to each other. A new frame or flag needs a
- * feature, and is sent only if the wire's agreement has it. There is no feature yet.
+ * feature, and is sent only if the wire's agreement has it.
  */
 #define MIN_CLUSTER_VERSION 1
 #define MAX_CLUSTER_VERSION 1
-#define CLUSTER_FEATURES 0
+#define CLUSTER_STAMPS 1U /* a grant carries each block's tag, age and time to live */
+#define CLUSTER_FEATURES CLUSTER_STAMPS
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "frames are written as they lie");
 

@@ -29,6 +29,7 @@ struct fetch {
     TAILQ_ENTRY(fetch) link;
     enum fetch_state state;
     struct pin pin;
+    int64_t asked_ms;
     uint32_t granted;
     struct pull pull;
 };
@@ -114,6 +115,7 @@ static void ask_more(struct peer *peer)
         TAILQ_REMOVE(&peer->waiting, fetch, link);
         TAILQ_INSERT_TAIL(&peer->asked, fetch, link);
         fetch->pin.ask = ++peer->last_ask;
+        fetch->asked_ms = clock_date_ms();
         protocol_write_ask(&peer->wire, fetch->pin.ask, batch, cluster_peer_tiers(peer->cluster),
                            MIN(batch->deadline_ns - now_ns, allowance_ns(peer, batch->pages) / 2));
     }
@@ -123,7 +125,8 @@ static int take_grant(struct peer *peer, struct fetch *fetch, struct reader *bod
                       struct error *error)
 {
     struct read_batch *batch = fetch->batch;
-    int granted = protocol_read_grant(body, batch, error);
+    int granted =
+        protocol_read_grant(body, peer->wire.agreement.features, batch, fetch->asked_ms, error);
     if (granted < 0)
         return granted;
     fetch->granted = (uint32_t)granted;

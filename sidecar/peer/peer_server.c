@@ -18,7 +18,7 @@ struct served_read {
     struct requester *requester;
     TAILQ_ENTRY(served_read) link;
     struct pin pin;
-    int64_t expires_ns;
+    int64_t asked_ms, expires_ns;
 };
 
 TAILQ_HEAD(served_list, served_read);
@@ -119,7 +119,7 @@ static int grant(struct requester *requester, struct served_read *served, struct
     const struct read_batch *batch = &served->read.batch;
     served->pin.boot_id = cluster->boot_id;
     served->pin.number = ++cluster->last_pin;
-    protocol_write_grant(requester->wire, served->pin, batch);
+    protocol_write_grant(requester->wire, served->pin, batch, served->asked_ms);
     requester->contact.counters.missing_blocks += batch->count - batch->delivered;
     if (batch->delivered == 0) {
         end(requester, &requester->ready, served);
@@ -169,6 +169,8 @@ static int take_ask(struct requester *requester, struct reader *body, struct err
     }
     served->store = requester->cluster->store;
     served->requester = requester;
+    served->asked_ms = clock_date_ms();
+    served->read.keeps_stamps = requester->wire->agreement.features & CLUSTER_STAMPS;
     served->read.batch.deadline_ns = clock_now_ns() + MIN(timeout_ns, LONGEST_TIMEOUT_NS);
     TAILQ_INSERT_TAIL(&requester->queued, served, link);
     requester->open_count++;

@@ -11,9 +11,22 @@ struct granted_block {
     uint64_t segment_digest;
 };
 
+/*
+ * Times count from the ask, which left the requester before it reached the owner. So the requester
+ * can only take a block for older and shorter-lived than it is, whatever the two clocks say.
+ */
+struct granted_stamp {
+    uint64_t tag;
+    uint64_t age_ms;  /* rounded up; 0 if it is unknown */
+    uint64_t left_ms; /* rounded down; NO_EXPIRY for none */
+};
+
 _Static_assert(64 + MAX_GROUPS * (8 + sizeof(struct segment_list)) +
-                       READ_BATCH_BLOCKS * sizeof(struct granted_block) <=
-                   MAX_PEER_FRAME_BYTES,
+                           READ_BATCH_BLOCKS * sizeof(struct granted_block) <=
+                       MAX_PEER_FRAME_BYTES &&
+                   64 + READ_BATCH_BLOCKS *
+                               (sizeof(struct granted_block) + sizeof(struct granted_stamp)) <=
+                       MAX_PEER_FRAME_BYTES,
                "the largest ask and grant fit a frame");
 
 static size_t listed_bytes(const struct segment_list *list)
@@ -100,7 +113,30 @@ static struct granted_block describe(const struct read_batch *batch, uint32_t i)
                                   shape->segments->digest};
 }
 
-void protocol_write_grant(struct wire *wire, struct pin pin, const struct read_batch *batch)
+static struct granted_stamp stamp_to_grant(const struct block_stamp *stamp, int64_t asked_ms)
+{
+    int64_t saved_ms = MIN(MAX(stamp->saved_ms, 0), asked_ms);
+    int64_t expires_ms = MAX(stamp->expires_ms, asked_ms + 1);
+    return (struct granted_stamp){
+        .tag = stamp->tag,
+        .age_ms = stamp->saved_ms ? (uint64_t)(asked_ms - saved_ms + 1) : 0,
+        .left_ms = (uint64_t)(stamp->expires_ms ? expires_ms - asked_ms - 1 : NO_EXPIRY),
+    };
+}
+
+static struct block_stamp stamp_from_grant(const struct granted_stamp *granted, int64_t asked_ms)
+{
+    int64_t age_ms = (int64_t)MIN(granted->age_ms, (uint64_t)asked_ms - 1);
+    bool expires = granted->left_ms < (uint64_t)(NO_EXPIRY - asked_ms);
+    return (struct block_stamp){
+        .tag = granted->tag,
+        .saved_ms = granted->age_ms ? asked_ms - age_ms : 0,
+        .expires_ms = expires ? asked_ms + (int64_t)granted->left_ms : 0,
+    };
+}
+
+void protocol_write_grant(struct wire *wire, struct pin pin, const struct read_batch *batch,
+                          int64_t asked_ms)
 {
     struct writer *body = wire_begin(wire, FRAME_GRANT);
     write_bytes(body, &pin, sizeof pin);
@@ -112,6 +148,10 @@ void protocol_write_grant(struct wire *wire, struct pin pin, const struct read_b
     }
     for (uint32_t i = batch->delivered; i < batch->count; i++)
         write_bytes(body, &(uint8_t){batch->blocks[i].lacking}, 1);
+    for (uint32_t i = 0; wire->agreement.features & CLUSTER_STAMPS && i < batch->delivered; i++) {
+        struct granted_stamp stamp = stamp_to_grant(&batch->blocks[i].stamp, asked_ms);
+        write_bytes(body, &stamp, sizeof stamp);
+    }
     wire_end(wire);
 }
 
@@ -131,7 +171,8 @@ static int check_block(const struct granted_block *granted, const struct granted
     return 0;
 }
 
-int protocol_read_grant(struct reader *body, struct read_batch *batch, struct error *error)
+int protocol_read_grant(struct reader *body, uint32_t features, struct read_batch *batch,
+                        int64_t asked_ms, struct error *error)
 {
     struct namespace_id id;
     read_bytes(body, &id, sizeof id);
@@ -154,6 +195,12 @@ int protocol_read_grant(struct reader *body, struct read_batch *batch, struct er
         uint8_t lacking;
         read_bytes(body, &lacking, 1);
         batch->blocks[i].lacking = lacking;
+    }
+    for (uint32_t i = 0; i < count; i++) {
+        struct granted_stamp stamp = {.left_ms = NO_EXPIRY};
+        if (features & CLUSTER_STAMPS)
+            read_bytes(body, &stamp, sizeof stamp);
+        batch->blocks[i].stamp = stamp_from_grant(&stamp, asked_ms);
     }
     int code = wire_check_end(body, "a grant", error);
     return code ? code : (int)count;

@@ -3,8 +3,9 @@
  * other serves. For each batch, with many under way at once:
  *
  *   ask      the namespace, the sizes that the requester expects, and the keys
- *   grant    the leading blocks that the owner has pinned, what it knows of their sizes, and which
- *            of the others it lacks; unless it grants none, the link's own frames follow
+ *   grant    the leading blocks that the owner has pinned, what it knows of their sizes, which of
+ *            the others it lacks, and with CLUSTER_STAMPS the stamps of the former; unless it
+ *            grants none, the link's own frames follow
  *   release  after the last read
  *   confirm  whether that pin still held. Only now are the blocks published.
  */
@@ -38,13 +39,17 @@ void protocol_write_ask(struct wire *wire, uint64_t ask, const struct read_batch
 int protocol_read_ask(struct reader *body, uint64_t *ask, struct remote_read *read,
                       int64_t *timeout_ns, struct error *error);
 
-void protocol_write_grant(struct wire *wire, struct pin pin, const struct read_batch *batch);
+/* `asked_ms` is the date at which the ask came, on the owner's clock. */
+void protocol_write_grant(struct wire *wire, struct pin pin, const struct read_batch *batch,
+                          int64_t asked_ms);
 
 /*
- * Reads what follows the pin, and notes each block's tier in the batch. Returns how many blocks
- * were granted, or -EPROTO unless they are the leading ones asked for, of the sizes expected.
+ * Reads what follows the pin, and notes each block's tier and stamp in the batch. `asked_ms` is the
+ * date at which the ask left, on the requester's clock. Returns how many blocks were granted, or
+ * -EPROTO unless they are the leading ones asked for, of the sizes expected.
  */
-int protocol_read_grant(struct reader *body, struct read_batch *batch, struct error *error);
+int protocol_read_grant(struct reader *body, uint32_t features, struct read_batch *batch,
+                        int64_t asked_ms, struct error *error);
 
 /* The time that a transfer may take, where a small one may take `timeout_ns`. */
 static inline int64_t protocol_allowance_ns(uint64_t timeout_ns, uint64_t pages)

@@ -6,10 +6,12 @@
 #include "tests/fuzz/fuzz.h"
 
 #define FRAME_HEADER_BYTES 8
+#define DATE_MS INT64_C(1800000000000)
 
 enum part {
     ASK,
     GRANT,
+    STAMPED_GRANT,
     OWNER,
     REQUESTER,
     PARTS
@@ -63,9 +65,9 @@ static bool take_ask(struct reader *body)
     granted_blocks = 0;
     if (protocol_read_ask(body, &ask, &read, &timeout_ns, &error) == 0) {
         struct store *store = open_owner();
-        struct wire wire = {.fd = -1};
+        struct wire wire = {.fd = -1, .agreement.features = CLUSTER_FEATURES};
         store_begin_remote_read(store, &read);
-        protocol_write_grant(&wire, (struct pin){ask}, &read.batch);
+        protocol_write_grant(&wire, (struct pin){ask}, &read.batch, DATE_MS);
         wire_close(&wire, NULL);
         store_end_remote_read(store, &read);
         fuzz_store_close(store);
@@ -100,17 +102,28 @@ static bool run_link(enum part part, struct reader input, struct writer *sent)
     return code == 0;
 }
 
+static uint32_t features_of(enum part part)
+{
+    return part == STAMPED_GRANT ? CLUSTER_STAMPS : 0;
+}
+
 bool fuzz_try(struct reader input)
 {
     enum part part = read_u8(&input) % PARTS;
     if (part == ASK)
         return take_ask(&input);
-    if (part != GRANT)
+    if (part >= OWNER)
         return run_link(part, input, NULL);
     static struct read_batch batch;
     batch = asked;
-    int granted = protocol_read_grant(&input, &batch, &(struct error){""});
+    int granted =
+        protocol_read_grant(&input, features_of(part), &batch, DATE_MS, &(struct error){""});
     MUST(granted <= (int)asked.count);
+    for (int i = 0; i < granted; i++) {
+        const struct block_stamp *stamp = &batch.blocks[i].stamp;
+        MUST(stamp->saved_ms >= 0 && stamp->saved_ms < DATE_MS);
+        MUST(stamp->expires_ms == 0 || stamp->expires_ms >= DATE_MS);
+    }
     return granted > 0;
 }
 
@@ -135,14 +148,14 @@ bool fuzz_example(unsigned number, struct writer *out)
         write_conversation(number, out);
         return true;
     }
-    struct wire wire = {.fd = -1};
-    size_t skipped = FRAME_HEADER_BYTES + (number == GRANT) * sizeof(struct pin);
+    struct wire wire = {.fd = -1, .agreement.features = features_of(number)};
+    size_t skipped = FRAME_HEADER_BYTES + (number != ASK) * sizeof(struct pin);
     fuzz_store_close(open_owner());
     asked.delivered = 1;
     if (number == ASK)
         protocol_write_ask(&wire, 1, &asked, ANY_TIER, SECOND);
     else
-        protocol_write_grant(&wire, (struct pin){0}, &asked);
+        protocol_write_grant(&wire, (struct pin){0}, &asked, DATE_MS);
     write_bytes(out, wire.out.data + skipped, wire.out.bytes - skipped);
     wire_close(&wire, NULL);
     return true;

@@ -19,8 +19,14 @@ static bool always_backed(void *context, uint64_t offset, uint64_t bytes)
     return true;
 }
 
+int64_t host_date_ms(const struct host *host)
+{
+    return INT64_C(1800000000000) + ((host - hosts) * 300 * MINUTE + world.now_ns) / MILLISECOND;
+}
+
 void host_tick(struct host *host)
 {
+    store_set_date(host->store, host_date_ms(host));
     int64_t wake_ns = store_tick(host->store, world.now_ns);
     batches_note_waits(host);
     event_schedule(&host->control, event_queue_is_empty(&host->events) ? wake_ns : soon());
@@ -60,6 +66,7 @@ static void boot(struct host *host)
         .lease_timeout_ns = TIMEOUT_NS,
         .shard_timeout_ns = TIMEOUT_NS,
         .seed = below(UINT32_MAX),
+        .date_ms = host_date_ms(host),
         .sources = {world.ring_count ? &host->ssd.source : NULL, &host->cluster},
         .tier = world.ring_count ? &host->ssd.tier : NULL,
         .cluster = &host->hooks,
@@ -134,7 +141,9 @@ static void inject_fault(struct sim_event *event)
     } else if (!host->ssd.hiding && strikes(4 * world.odds.drop)) {
         const struct namespace_id *id = &models[below(MODELS)].id;
         disks_drop(host, id);
-        store_erase(host->store, &(struct erasure){.kind = ERASE_NAMESPACE, .namespace_id = *id});
+        store_erase(host->store, &(struct erasure){.made_ms = host_date_ms(host),
+                                                   .kind = ERASE_NAMESPACE,
+                                                   .namespace_id = *id});
         counts.drops++;
     }
     if (!world.is_calm)

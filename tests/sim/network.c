@@ -14,6 +14,7 @@ struct fetch {
     struct read_batch *batch;
     const struct host *owner;
     struct served_read *served; /* NULL once the owner has let go */
+    int64_t asked_ms;
     uint32_t granted, read;
     uint32_t their_pages[POOL_PAGES];
     uint32_t pages_read;
@@ -30,6 +31,7 @@ struct served_read {
         GRANTED,
         ENDED
     } state;
+    int64_t asked_ms;
     struct remote_read read;
 };
 
@@ -63,13 +65,14 @@ static void grant(struct served_read *served)
 {
     struct fetch *fetch = served->fetch;
     const struct transfer *transfer = &served->read.batch.transfer;
-    struct wire wire = {.fd = -1};
+    struct wire wire = {.fd = -1, .agreement.features = CLUSTER_FEATURES};
     struct pin pin = {0};
     struct error error;
-    protocol_write_grant(&wire, pin, &served->read.batch);
+    protocol_write_grant(&wire, pin, &served->read.batch, served->asked_ms);
     struct reader body = body_of(&wire);
     read_bytes(&body, &pin, sizeof pin);
-    int granted = protocol_read_grant(&body, fetch->batch, &error);
+    int granted =
+        protocol_read_grant(&body, CLUSTER_FEATURES, fetch->batch, fetch->asked_ms, &error);
     PROMISE(2, granted >= 0, "a sound grant was refused: %s", error.text);
     wire_close(&wire, NULL);
     fetch->granted = (uint32_t)granted;
@@ -109,6 +112,7 @@ static void advance_served(struct sim_event *event)
         free_served(served);
     } else if (served->state == ON_ITS_WAY) {
         served->state = WITH_THE_STORE;
+        served->asked_ms = host_date_ms(host);
         store_begin_remote_read(host->store, &served->read);
     } else if (served->state == READY && !is_cut) {
         grant(served);
@@ -192,7 +196,9 @@ static void submit_fetch(struct source *source, struct read_batch *batch)
     }
     struct fetch *fetch = must_calloc(sizeof *fetch);
     struct served_read *served = must_calloc(sizeof *served);
-    *fetch = (struct fetch){.batch = batch, .owner = owner, .served = served};
+    *fetch = (struct fetch){
+        .batch = batch, .owner = owner, .served = served, .asked_ms = host_date_ms(host)};
+    served->read.keeps_stamps = true;
     served->fetch = fetch;
 
     struct wire wire = {.fd = -1};

@@ -167,6 +167,9 @@ extern struct host hosts[HOSTS];
 void host_begin(struct host *host);
 void host_end(struct host *host);
 
+/* The hosts' clocks are hours apart. */
+int64_t host_date_ms(const struct host *host);
+
 /* What the control thread does around each event of its host. */
 void host_tick(struct host *host);
 void host_wake_threads(struct host *host);

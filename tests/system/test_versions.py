@@ -150,6 +150,27 @@ def test_old_and_new_sidecars_fetch_from_each_other(
         assert requester.fetch(on_ssd) == Sources(peer_ssd=12)
 
 
+@pytest.mark.parametrize("tier", ["ram", "ssd"])
+def test_an_old_host_is_given_no_block_that_has_a_tag_or_an_expiry(old, cluster, tier):
+    new, older = cluster.host(ssd="3MiB"), cluster.host(build=old)
+    tagged, mortal = chain("tagged", 4), chain("mortal", 4)
+    new.engine.save(KEYS)
+    new.engine.save(KEYS + tagged, erase_tag="alice")
+    new.engine.save(mortal, ttl=600)
+    new.evict() if tier == "ssd" else new.sidecar.ask("flush")
+    assert older.fetch(KEYS + tagged) == Sources(**{f"peer_{tier}": 12})
+    assert (older.fetch(mortal), older["blocks"]) == (Sources(), 12)
+
+
+def test_an_old_hosts_blocks_have_no_age_so_any_erasure_of_them_keeps_them_out(old, cluster):
+    older, new = cluster.host(build=old), cluster.host()
+    older.save(KEYS)
+    new.sidecar.ctl("erase", "tag", "alice", "--local")
+    assert new.fetch(KEYS) == Sources(peer_ram=12)
+    new.sidecar.ctl("drop", new.sidecar.ask("clients")[0]["namespace"])
+    assert (new.fetch(KEYS), new["blocks"]) == (Sources(), 0)
+
+
 @pytest.fixture
 def attach_to_newer(folder):
     """Attaches to a stand-in for a later release, which states these versions and features."""

@@ -8,11 +8,12 @@
 
 struct store;
 
-/* A peer's pin on the leading blocks of a batch. The caller zeroes it and fills in the first three.
+/* A peer's pin on the leading blocks of a batch. The caller zeroes it and fills in the first four.
  */
 struct remote_read {
     struct read_batch batch; /* the answer: `delivered`, their `transfer`, and what is lacking */
     uint8_t tiers;           /* that may be used */
+    bool keeps_stamps;       /* if not, it gets no block that has a tag or an expiry */
     struct segment_list *segments[MAX_GROUPS]; /* what the batch's shapes point to */
 
     struct store *store;
@@ -20,6 +21,7 @@ struct remote_read {
     struct read_stream stream;
     bool is_reading, is_answered, is_ended;
     uint32_t found, started, checked;
+    uint32_t era; /* in which its blocks were found */
     uint64_t buffer_bytes;
     uint32_t slots[READ_BATCH_BLOCKS];
 };

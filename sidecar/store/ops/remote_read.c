@@ -41,6 +41,29 @@ static struct holder *find_on_ssd(const struct remote_read *read, uint32_t i)
     return is_there ? copy.holder : NULL;
 }
 
+/* With its tenant's time to live here, which the requester may not have. */
+static struct block_stamp stamp_to_send(const struct store *store, const struct space *space,
+                                        uint32_t id)
+{
+    struct block_stamp stamp = *block_stamp(store, id);
+    if (space && space->ttl_ms)
+        stamp.expires_ms = stamp_expiry_ms(&stamp, space->ttl_ms);
+    return stamp;
+}
+
+/* A pin outlasts an erasure, and a requester of release 0.1 can neither erase nor expire. */
+static bool may_send(const struct remote_read *read, const struct space *space, uint32_t id)
+{
+    const struct store *store = read->store;
+    struct block_stamp stamp = stamp_to_send(store, space, id);
+    if (read->era < store->erasures.count &&
+        erasure_list_match(&store->erasures, &read->batch.id, space ? space->record->tenant : NULL,
+                           stamp.tag)
+                .era > read->era)
+        return false;
+    return read->keeps_stamps || (!stamp.tag && !stamp.expires_ms);
+}
+
 /* Notes the leading blocks that are here and the buffers that they need, and pins none. */
 static void survey(struct remote_read *read, bool may_read)
 {
@@ -48,13 +71,15 @@ static void survey(struct remote_read *read, bool may_read)
     struct read_batch *batch = &read->batch;
     const struct space *space = space_find(blocks, &batch->id);
     correct_shapes(space, read);
+    read->era = read->store->erasures.count;
     read->found = 0;
     read->buffer_bytes = 0;
     for (uint32_t i = 0; i < batch->count; i++) {
         struct batch_block *wanted = &batch->blocks[i];
         uint32_t pages = batch->shapes[wanted->group].pages;
         uint32_t id = block_find_fresh(read->store, space, wanted->group, wanted->key);
-        wanted->lacking = id ? block_pages(blocks, id) != pages : !find_on_ssd(read, i);
+        wanted->lacking = id ? block_pages(blocks, id) != pages || !may_send(read, space, id)
+                             : !find_on_ssd(read, i);
         if (wanted->lacking || read->found < i || (!id && !may_read))
             continue;
         read->slots[read->found++] = id;
@@ -137,14 +162,14 @@ static void answer(struct store *store, struct remote_read *read)
     for (; batch->delivered < read->found; batch->delivered++) {
         uint32_t i = batch->delivered;
         bool in_ram = batch->blocks[i].tier == IN_RAM;
-        if ((!in_ram && !has_buffer(read, i, BUFFER_FILLED)) ||
+        if (!in_ram && !has_buffer(read, i, BUFFER_FILLED))
+            break;
+        batch->blocks[i].lacking = !may_send(read, space, read->slots[i]);
+        if (batch->blocks[i].lacking ||
             !block_add_to_transfer(&store->blocks, read->slots[i], (struct transfer_block){0},
                                    &batch->transfer))
             break;
-        struct block_stamp *stamp = &batch->blocks[i].stamp;
-        *stamp = *block_stamp(store, read->slots[i]);
-        if (space && space->ttl_ms)
-            stamp->expires_ms = stamp_expiry_ms(stamp, space->ttl_ms);
+        batch->blocks[i].stamp = stamp_to_send(store, space, read->slots[i]);
         ++*(in_ram ? &store->stats.lent_ram_blocks : &store->stats.lent_ssd_blocks);
     }
     read->is_answered = true;

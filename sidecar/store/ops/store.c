@@ -7,7 +7,7 @@
 #include "sidecar/store/ops/lease.h"
 #include "sidecar/store/ops/stale.h"
 
-static void end_read(struct reads *reads, uint32_t id, const struct read_batch *batch,
+static bool end_read(struct reads *reads, uint32_t id, const struct read_batch *batch,
                      const struct batch_block *arrived)
 {
     struct store *store = CONTAINER_OF(reads, struct store, reads);
@@ -20,11 +20,12 @@ static void end_read(struct reads *reads, uint32_t id, const struct read_batch *
     bool is_kept = arrived && stamp_accept(store, space, batch, block_stamp(store, id));
     if (is_buffer) {
         remote_read_note_buffer(store, id, is_kept);
-        return;
+        return is_kept;
     }
     if (is_kept)
         block_note_stamp(store, space, id);
     block_end_read(store, id, is_kept, is_kept ? arrived->tier : 0);
+    return is_kept;
 }
 
 struct store *store_create(const struct store_config *config)

@@ -31,8 +31,11 @@ struct read_stream {
     LIST_HEAD(, read_batch) batches;
 };
 
-/* A block that reads_add() took has been answered. `arrived` is NULL if it did not come. */
-typedef void read_ending(struct reads *reads, uint32_t id, const struct read_batch *batch,
+/*
+ * A block that reads_add() took has been answered. `arrived` is NULL if it did not come. Returns
+ * whether its bytes were accepted.
+ */
+typedef bool read_ending(struct reads *reads, uint32_t id, const struct read_batch *batch,
                          const struct batch_block *arrived);
 
 struct reads {

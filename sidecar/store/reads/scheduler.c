@@ -197,8 +197,6 @@ void source_deliver(struct read_batch *batch, uint32_t i, bool has_arrived)
     const struct batch_block *block = &batch->blocks[i];
     uint32_t id = batch->transfer.blocks[i].engine_block, pages = batch->shapes[block->group].pages;
     batch->transfer.blocks[i].engine_block = 0;
-    if (block->lacking && batch->query && !batch->query->is_pending)
-        batch->query->groups[block->group].refusers[block->at] = batch->holder_number;
     meter_note(&holder->meter, reads->now_ns, has_arrived ? pages * PAGE_BYTES : 0);
     holder->pages_out -= pages;
     if (--holder->blocks_out == 0)
@@ -206,7 +204,9 @@ void source_deliver(struct read_batch *batch, uint32_t i, bool has_arrived)
     reads->pending_blocks[holder->source->is_remote]--;
     reads->failed_blocks[holder->source->is_remote] += !has_arrived;
     update_ready(reads, holder);
-    reads->ended(reads, id, batch, has_arrived ? block : NULL);
+    bool is_refused = !reads->ended(reads, id, batch, has_arrived ? block : NULL) && has_arrived;
+    if ((block->lacking || is_refused) && batch->query && !batch->query->is_pending)
+        batch->query->groups[block->group].refusers[block->at] = batch->holder_number;
     release_batch(batch);
 }
 
