@@ -1,6 +1,7 @@
 /* What a kind of directory provides. directory.c has checked the arguments by then. */
 #pragma once
 
+#include "base/bytes.h"
 #include "meta/directory.h"
 
 /* The first member of a back end's own connection. */
@@ -22,6 +23,9 @@ struct directory_back_end {
                    int64_t deadline_ns, struct error *error);
     int (*plan)(struct directory *directory, const struct plan_question *question,
                 struct plan *plan, int64_t deadline_ns, struct error *error);
+    /* Appends each as a `struct directory_host`, in any order and perhaps more than once. */
+    int (*list_hosts)(struct directory *directory, struct writer *hosts, int64_t deadline_ns,
+                      struct error *error);
 };
 
 extern const struct directory_back_end kvring_back_end, valkey_back_end;

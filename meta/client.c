@@ -139,6 +139,37 @@ static int ask_for_plan(struct directory *directory, const struct plan_question 
     return code ? code : read_plan(&answer, plan, error);
 }
 
+static int need_erasures(struct directory *directory, struct error *error)
+{
+    if (wire_of(directory)->agreement.features & CLUSTER_ERASURES)
+        return 0;
+    return FAIL(error, EOPNOTSUPP,
+                "it is a kvring-meta of release 0.1, which lists no hosts and carries no erasures; "
+                "upgrade it");
+}
+
+static int list_hosts(struct directory *directory, struct writer *hosts, int64_t deadline_ns,
+                      struct error *error)
+{
+    int code = need_erasures(directory, error);
+    for (uint32_t from = 0, next = 1; code == 0 && next != 0; from = next) {
+        struct reader answer;
+        write_u32(wire_begin(wire_of(directory), FRAME_LIST_HOSTS), from);
+        if ((code = ask(directory, FRAME_LIST_HOSTS, &answer, deadline_ns, error)) != 0)
+            break;
+        next = read_u32(&answer);
+        answer.failed |= next != 0 && next <= from;
+        while (answer.left > 0 && !answer.failed) {
+            struct directory_host host = {.features = read_u32(&answer)};
+            read_address(&answer, &host.address);
+            answer.failed |= !owner_is_valid(host.address.text);
+            write_bytes(hosts, &host, sizeof host);
+        }
+        code = wire_check_end(&answer, "a list of hosts", error);
+    }
+    return code;
+}
+
 const struct directory_back_end kvring_back_end = {
-    dial, hang_up, begin_epoch, heartbeat, end_epoch, publish, ask_for_plan,
+    dial, hang_up, begin_epoch, heartbeat, end_epoch, publish, ask_for_plan, list_hosts,
 };

@@ -1,5 +1,6 @@
 /* Checks what goes to a back end and what comes back from it. */
 #include <errno.h>
+#include <stdlib.h>
 
 #include "base/text.h"
 #include "meta/back_end.h"
@@ -141,4 +142,47 @@ int directory_plan(struct directory *directory, const struct plan_question *ques
     if (code != 0)
         plan->key_count = plan->owner_count = plan->leg_count = 0;
     return tidy(code, error);
+}
+
+static int compare_names(const void *left, const void *right)
+{
+    return strcmp(left, right);
+}
+
+/* Each row begins with its name. Returns how many are left, with each name once. */
+static uint32_t sort_rows(struct writer *rows, size_t row_bytes)
+{
+    size_t kept = 0;
+    if (rows->bytes > 0)
+        qsort(rows->data, rows->bytes / row_bytes, row_bytes, compare_names);
+    for (size_t at = 0; at < rows->bytes; at += row_bytes) {
+        if (kept > 0 && strcmp(rows->data + kept - row_bytes, rows->data + at) == 0)
+            continue;
+        memmove(rows->data + kept, rows->data + at, row_bytes);
+        kept += row_bytes;
+    }
+    return (uint32_t)(kept / row_bytes);
+}
+
+/* Frees the rows of a listing that failed. */
+static int end_listing(int code, struct writer *rows, struct error *error)
+{
+    if (code == 0 && rows->failed)
+        code = FAIL_MEMORY(error);
+    if (code != 0) {
+        free(rows->data);
+        *rows = (struct writer){0};
+    }
+    return tidy(code, error);
+}
+
+int directory_list_hosts(struct directory *directory, struct directory_host **hosts,
+                         uint32_t *count, int64_t deadline_ns, struct error *error)
+{
+    struct writer rows = {0};
+    int code = directory->location->back_end->list_hosts(directory, &rows, deadline_ns, error);
+    code = end_listing(code, &rows, error);
+    *count = sort_rows(&rows, sizeof **hosts);
+    *hosts = (struct directory_host *)rows.data;
+    return code;
 }

@@ -77,3 +77,15 @@ int directory_publish(struct directory *directory, struct directory_update *upda
 
 int directory_plan(struct directory *directory, const struct plan_question *question,
                    struct plan *plan, int64_t deadline_ns, struct error *error);
+
+struct directory_host {
+    struct address address;
+    uint32_t features; /* of the cluster protocol; release 0.1 has none */
+};
+
+/*
+ * The owners whose epochs are alive, sorted by address. The caller frees `hosts`. A kvring-meta of
+ * release 0.1 gives -EOPNOTSUPP, and that error alone leaves the connection usable.
+ */
+int directory_list_hosts(struct directory *directory, struct directory_host **hosts,
+                         uint32_t *count, int64_t deadline_ns, struct error *error);

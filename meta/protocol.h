@@ -19,6 +19,11 @@ enum directory_frame {
      * Answer: a plan_header, the owners, the legs.
      */
     FRAME_PLAN,
+
+    /* The rest need CLUSTER_ERASURES. */
+    /* u32 where to go on, or 0. Answer: the same, 0 at the end; u32 features and address of each.
+     */
+    FRAME_LIST_HOSTS,
 };
 
 struct section_header {
@@ -39,6 +44,9 @@ struct plan_header {
 #define UPDATE_BYTES (sizeof(struct key) + 1)
 #define MAX_REQUEST_BYTES (DIRECTORY_UPDATES * (sizeof(struct section_header) + UPDATE_BYTES))
 #define MAX_ANSWER_BYTES sizeof(struct plan)
+#define ROWS_PER_FRAME 64
+
+_Static_assert(4 + ROWS_PER_FRAME * sizeof(struct directory_host) <= MAX_ANSWER_BYTES, "they fit");
 
 _Static_assert(sizeof(struct question_header) == 44 && sizeof(struct plan_leg) == 6, "no padding");
 

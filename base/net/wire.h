@@ -20,8 +20,9 @@
  */
 #define MIN_CLUSTER_VERSION 1
 #define MAX_CLUSTER_VERSION 1
-#define CLUSTER_STAMPS 1U /* a grant carries each block's tag, age and time to live */
-#define CLUSTER_FEATURES CLUSTER_STAMPS
+#define CLUSTER_STAMPS 1U   /* a grant carries each block's tag, age and time to live */
+#define CLUSTER_ERASURES 4U /* the directory lists hosts, and carries erasures to them */
+#define CLUSTER_FEATURES (CLUSTER_STAMPS | CLUSTER_ERASURES)
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "frames are written as they lie");
 

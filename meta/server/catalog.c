@@ -16,6 +16,7 @@ struct epoch {
     uint64_t serial; /* 0 when dead */
     int64_t dies_ns, lifetime_ns;
     uint64_t entries, copies;
+    uint32_t features;
 };
 
 struct catalog {
@@ -95,6 +96,24 @@ bool catalog_begin_epoch(struct catalog *catalog, const struct address *owner, i
     catalog->epochs[number] =
         (struct epoch){handle->serial, clock_after(now_ns, lifetime_ns), lifetime_ns};
     return true;
+}
+
+void catalog_set_features(struct catalog *catalog, struct epoch_handle handle, uint32_t features)
+{
+    catalog->epochs[handle.number].features = features;
+}
+
+uint32_t catalog_list_hosts(const struct catalog *catalog, uint32_t *place, int64_t now_ns,
+                            struct directory_host *hosts, uint32_t most)
+{
+    uint32_t count = 0, i = *place;
+    for (; i < catalog->epochs_ever_used && count < most; i++) {
+        const struct epoch *epoch = &catalog->epochs[i];
+        if (is_alive(epoch, now_ns))
+            hosts[count++] = (struct directory_host){catalog->owners[i], epoch->features};
+    }
+    *place = i < catalog->epochs_ever_used ? i : 0;
+    return count;
 }
 
 bool catalog_heartbeat(struct catalog *catalog, struct epoch_handle handle, int64_t now_ns)

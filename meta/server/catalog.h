@@ -30,6 +30,13 @@ void catalog_destroy(struct catalog *catalog);
 bool catalog_begin_epoch(struct catalog *catalog, const struct address *owner, int64_t lifetime_ns,
                          int64_t now_ns, struct epoch_handle *handle);
 
+/* What the owner of a new epoch can do, for catalog_list_hosts(). */
+void catalog_set_features(struct catalog *catalog, struct epoch_handle handle, uint32_t features);
+
+/* Up to `most` live owners from `*place` on, which becomes 0 at the end. Returns how many. */
+uint32_t catalog_list_hosts(const struct catalog *catalog, uint32_t *place, int64_t now_ns,
+                            struct directory_host *hosts, uint32_t most);
+
 /* False if the epoch has died. */
 bool catalog_heartbeat(struct catalog *catalog, struct epoch_handle handle, int64_t now_ns);
 void catalog_end_epoch(struct catalog *catalog, struct epoch_handle handle);

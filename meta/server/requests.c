@@ -16,6 +16,7 @@
 struct caller {
     struct shared_catalog *shared;
     const char *who;
+    uint32_t features;
     struct address owner;
     struct epoch_handle epoch;
     uint64_t salt;
@@ -38,6 +39,8 @@ static int begin_epoch(struct caller *caller, struct reader *body, struct writer
     int64_t now_ns = shared_lock_to_change(caller->shared);
     bool begun = catalog_begin_epoch(caller->shared->catalog, &caller->owner, lifetime_ns, now_ns,
                                      &caller->epoch);
+    if (begun)
+        catalog_set_features(caller->shared->catalog, caller->epoch, caller->features);
     shared_unlock(caller->shared);
     if (!begun)
         return FAIL(error, EUSERS, "%u epochs are alive or being swept, which is the most",
@@ -168,18 +171,39 @@ static int answer_question(struct caller *caller, struct reader *body, struct wr
     return 0;
 }
 
+static int list_hosts(struct caller *caller, struct reader *body, struct writer *answer,
+                      struct error *error)
+{
+    uint32_t place = read_u32(body);
+    int code = wire_check_end(body, "a request for the hosts", error);
+    if (code != 0)
+        return code;
+    struct directory_host hosts[ROWS_PER_FRAME];
+    int64_t now_ns = shared_lock_to_read(caller->shared);
+    uint32_t count =
+        catalog_list_hosts(caller->shared->catalog, &place, now_ns, hosts, ROWS_PER_FRAME);
+    shared_unlock(caller->shared);
+    write_u32(answer, place);
+    for (uint32_t i = 0; i < count; i++) {
+        write_u32(answer, hosts[i].features);
+        write_text(answer, hosts[i].address.text);
+    }
+    return 0;
+}
+
 static int answer_one(struct caller *caller, struct wire *wire, struct error *error)
 {
     static handler *const handlers[] = {
         [FRAME_BEGIN_EPOCH] = begin_epoch, [FRAME_HEARTBEAT] = heartbeat,
         [FRAME_END_EPOCH] = end_epoch,     [FRAME_PUBLISH] = publish,
-        [FRAME_PLAN] = answer_question,
+        [FRAME_PLAN] = answer_question,    [FRAME_LIST_HOSTS] = list_hosts,
     };
     struct frame frame;
     int code = wire_receive(wire, &frame, MAX_REQUEST_BYTES, NEVER, error);
     if (code != 0)
         return code;
-    if (frame.type >= COUNT_OF(handlers) || !handlers[frame.type])
+    if (frame.type >= COUNT_OF(handlers) || !handlers[frame.type] ||
+        (frame.type >= FRAME_LIST_HOSTS && !(caller->features & CLUSTER_ERASURES)))
         return FAIL(error, EPROTO, "it sent a frame of the unknown type %u", frame.type);
     int64_t start_ns = clock_now_ns();
     code = handlers[frame.type](caller, &frame.body, wire_begin(wire, frame.type), error);
@@ -198,7 +222,7 @@ static int answer_one(struct caller *caller, struct wire *wire, struct error *er
 
 int requests_serve(void *context, struct wire *wire, const char *who, struct error *error)
 {
-    struct caller caller = {.shared = context, .who = who};
+    struct caller caller = {.shared = context, .who = who, .features = wire->agreement.features};
     randombytes_buf(&caller.salt, sizeof caller.salt);
     int code;
     while ((code = answer_one(&caller, wire, error)) == 0)

@@ -62,8 +62,10 @@ int valkey_epoch_begin(struct valkey_epoch *epoch, struct shards *shards,
     place_marks(epoch, shards);
     struct pipeline pipeline = {shards};
     struct key_name name = name_of_owner(&epoch->id);
-    pipeline_add(&pipeline, name.text, "SET %s %b%s PX %lld", name.text, &epoch->id,
-                 sizeof epoch->id, owner->text, epoch->lifetime_ms);
+    uint32_t features = CLUSTER_FEATURES;
+    pipeline_add(&pipeline, name.text, "SET %s %b%b%b PX %lld", name.text, &epoch->id,
+                 sizeof epoch->id, owner->text, strlen(owner->text) + 1, &features, sizeof features,
+                 epoch->lifetime_ms);
     add_mark_commands(&pipeline, epoch, "SET %s %lld PX %lld");
     code = pipeline_run(&pipeline, deadline_ns, error);
     pipeline_free(&pipeline);

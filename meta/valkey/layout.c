@@ -6,9 +6,7 @@
 
 #include "base/util.h"
 
-/* With the layout's version, so that releases never misread each other. */
-#define PREFIX "kvring1:"
-#define PART_PREFIX PREFIX "blocks:"
+#define PART_PREFIX KEY_PREFIX "blocks:"
 
 struct hex {
     char text[2 * sizeof(struct namespace_id) + 1];
@@ -63,7 +61,7 @@ bool part_from_name(struct part *part, const char *name)
 struct key_name name_of_owner(const struct epoch_id *epoch)
 {
     struct key_name name;
-    snprintf(name.text, sizeof name.text, PREFIX "owner:%s",
+    snprintf(name.text, sizeof name.text, OWNER_PREFIX "%s",
              hex_of(epoch->owner, sizeof epoch->owner).text);
     return name;
 }
@@ -71,7 +69,7 @@ struct key_name name_of_owner(const struct epoch_id *epoch)
 struct key_name name_of_mark(const struct epoch_id *epoch, uint32_t number)
 {
     struct key_name name;
-    snprintf(name.text, sizeof name.text, PREFIX "mark:%s:%u", hex_of(epoch, sizeof *epoch).text,
-             number);
+    snprintf(name.text, sizeof name.text, KEY_PREFIX "mark:%s:%u",
+             hex_of(epoch, sizeof *epoch).text, number);
     return name;
 }

@@ -4,6 +4,10 @@
 #include "base/block_name.h"
 #include "base/net/address.h"
 
+/* With the layout's version, so that releases never misread each other. */
+#define KEY_PREFIX "kvring1:"
+#define OWNER_PREFIX KEY_PREFIX "owner:"
+
 /* Hashes for each namespace and group. More would spread better, and make a plan more commands. */
 #define PARTS 1024
 
@@ -41,7 +45,10 @@ struct part part_of(const struct namespace_id *id, uint32_t group, struct key ke
 struct key_name name_of_part(const struct part *part);
 bool part_from_name(struct part *part, const char *name);
 
-/* Holds the id of the owner's one live epoch and then its address, and expires with that epoch. */
+/*
+ * Holds the id of the owner's one live epoch and then its address, and expires with that epoch. A
+ * zero byte and u32 features follow, which release 0.1 neither writes nor reads.
+ */
 struct key_name name_of_owner(const struct epoch_id *epoch);
 
 /* Holds how often the epoch has written to one shard. `number` steers it there. */

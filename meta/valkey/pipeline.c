@@ -146,6 +146,22 @@ int pipeline_expect_array(const struct pipeline *pipeline, uint32_t command, siz
                 pipeline->shards->nodes[pipeline->commands[command].node].address.text, count);
 }
 
+int pipeline_read_scan(const struct pipeline *pipeline, uint32_t command,
+                       struct scan_cursor *cursor, const redisReply **found, struct error *error)
+{
+    int code = pipeline_expect_array(pipeline, command, 2, error);
+    if (code != 0)
+        return code;
+    const redisReply *next = pipeline->commands[command].reply->element[0];
+    *found = pipeline->commands[command].reply->element[1];
+    if (next->type != REDIS_REPLY_STRING || next->len >= sizeof cursor->text ||
+        (*found)->type != REDIS_REPLY_ARRAY)
+        return FAIL(error, EPROTO, "%s sent a malformed reply to a scan",
+                    pipeline->shards->nodes[pipeline->commands[command].node].address.text);
+    memcpy(cursor->text, next->str, next->len + 1);
+    return 0;
+}
+
 void pipeline_free(struct pipeline *pipeline)
 {
     for (uint32_t i = 0; i < pipeline->count; i++) {

@@ -37,5 +37,13 @@ int pipeline_run(struct pipeline *pipeline, int64_t deadline_ns, struct error *e
 int pipeline_expect_array(const struct pipeline *pipeline, uint32_t command, size_t count,
                           struct error *error);
 
+struct scan_cursor {
+    char text[64];
+};
+
+/* The reply to a SCAN or an HSCAN: where to go on, which is "0" at the end, and a list. */
+int pipeline_read_scan(const struct pipeline *pipeline, uint32_t command,
+                       struct scan_cursor *cursor, const redisReply **found, struct error *error);
+
 /* Leaves it empty, and fit for use. */
 void pipeline_free(struct pipeline *pipeline);

@@ -6,6 +6,7 @@
 #include "meta/valkey/changes.h"
 #include "meta/valkey/epoch.h"
 #include "meta/valkey/lookup.h"
+#include "meta/valkey/owners.h"
 #include "meta/valkey/sweep.h"
 
 struct valkey {
@@ -121,6 +122,12 @@ static int ask_for_plan(struct directory *directory, const struct plan_question 
     return valkey_plan(&((struct valkey *)directory)->shards, question, plan, deadline_ns, error);
 }
 
+static int list_hosts(struct directory *directory, struct writer *hosts, int64_t deadline_ns,
+                      struct error *error)
+{
+    return valkey_list_owners(&((struct valkey *)directory)->shards, hosts, deadline_ns, error);
+}
+
 const struct directory_back_end valkey_back_end = {
-    dial, hang_up, begin_epoch, heartbeat, end_epoch, publish, ask_for_plan,
+    dial, hang_up, begin_epoch, heartbeat, end_epoch, publish, ask_for_plan, list_hosts,
 };

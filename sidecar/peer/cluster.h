@@ -59,6 +59,13 @@ void cluster_close(struct cluster *cluster);
 /* Waits until the directory knows of every change so far, or cannot be reached. */
 int cluster_flush(struct cluster *cluster, int64_t deadline_ns, struct error *error);
 
+/*
+ * The other hosts that listen and are alive, as the directory has them now. It blocks. The caller
+ * frees `hosts`. -EOPNOTSUPP from a kvring-meta of release 0.1.
+ */
+int cluster_list_hosts(struct cluster *cluster, struct directory_host **hosts, uint32_t *count,
+                       int64_t deadline_ns, struct error *error);
+
 /* Appends a sentence to `problems` while the directory is down. */
 json_t *cluster_report(struct cluster *cluster, json_t *problems);
 json_t *cluster_report_peers(struct cluster *cluster);

@@ -39,6 +39,7 @@ RawPlan = structure(
     owners=Address * 8,
     legs=structure(first=c_uint16, count=c_uint16, owner=c_uint8, tier=c_uint8) * 4096,
 )
+Host = structure(address=Address, features=c_uint32)
 
 
 class Plan(NamedTuple):
@@ -115,6 +116,14 @@ class Directory:
         array = (Update * len(updates)).from_buffer_copy(packed)
         self.ask("publish", array, len(updates))
         return [update.reclaimable for update in array]
+
+    def hosts(self):
+        """The features of each live owner."""
+        rows, count = ctypes.POINTER(Host)(), c_uint32()
+        self.ask("list_hosts", byref(rows), byref(count))
+        found = {row.address.decode(): row.features for row in rows[: count.value]}
+        ctypes.CDLL(None).free(rows)
+        return found
 
     def plan(self, namespace, keys, *, group=0, held=None, tiers=BOTH, gaps=False, excluded=()):
         held = bytes(held or len(keys))

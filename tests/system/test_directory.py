@@ -74,6 +74,18 @@ def world(server):
         yield World(server, stack)
 
 
+def test_the_hosts_are_those_whose_epochs_are_alive(world):
+    prefix = world.namespace.hex()
+    owners = [f"{prefix}-{i:03}:1" for i in range(150)]
+    host = world.connect()
+    for owner in owners:
+        host.begin(owner)
+    host.begin(owners[0]).end()
+    listed = {name: bits for name, bits in host.hosts().items() if name.startswith(prefix)}
+    assert list(listed) == owners[1:]
+    assert all(listed.values())
+
+
 def test_the_two_tiers_of_an_entry_are_independent(world):
     host = world.host("a")
     for tiers in (RAM, BOTH, SSD, BOTH, RAM, 0, SSD, 0):
