@@ -89,7 +89,7 @@ endef
 $(BUILD)/bin/kvringd: $(SIDECAR_OBJECTS) $(SHARED_PARTS)
 	$(call link,$(SIDECAR_LIBS))
 
-$(BUILD)/bin/kvring-meta: $(META_SERVER_OBJECTS) $(call objects,meta/directory.c meta/planner.c) \
+$(BUILD)/bin/kvring-meta: $(META_SERVER_OBJECTS) $(call objects,meta/directory.c meta/erasures.c meta/planner.c) \
 		$(SHARED_PARTS)
 	$(call link,-lsodium -ljansson -lmicrohttpd)
 

@@ -1,8 +1,7 @@
 /* What a kind of directory provides. directory.c has checked the arguments by then. */
 #pragma once
 
-#include "base/bytes.h"
-#include "meta/directory.h"
+#include "meta/erasures.h"
 
 /* The first member of a back end's own connection. */
 struct directory {
@@ -26,6 +25,12 @@ struct directory_back_end {
     /* Appends each as a `struct directory_host`, in any order and perhaps more than once. */
     int (*list_hosts)(struct directory *directory, struct writer *hosts, int64_t deadline_ns,
                       struct error *error);
+    int (*check_in)(struct directory *directory, const struct check_in *check_in,
+                    struct list_news *news, int64_t deadline_ns, struct error *error);
+    /* As list_hosts does. Each step can only make `state` worse. */
+    int (*list_reports)(struct directory *directory, struct list_place place,
+                        struct list_state *state, struct writer *reports, int64_t deadline_ns,
+                        struct error *error);
 };
 
 extern const struct directory_back_end kvring_back_end, valkey_back_end;

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/net/handshake.h"
+#include "base/util.h"
 #include "meta/back_end.h"
 #include "meta/protocol.h"
 
@@ -170,6 +171,60 @@ static int list_hosts(struct directory *directory, struct writer *hosts, int64_t
     return code;
 }
 
+static int check_in(struct directory *directory, const struct check_in *check_in,
+                    struct list_news *news, int64_t deadline_ns, struct error *error)
+{
+    int code = need_erasures(directory, error);
+    if (code != 0)
+        return code;
+    struct writer *out = wire_begin(wire_of(directory), FRAME_CHECK_IN);
+    write_bytes(out, &check_in->place, sizeof check_in->place);
+    host_report_write(out, &check_in->report);
+    write_bytes(out, check_in->erasures, check_in->count * sizeof *check_in->erasures);
+    struct reader answer;
+    if ((code = ask(directory, FRAME_CHECK_IN, &answer, deadline_ns, error)) != 0)
+        return code;
+    struct list_header header;
+    read_bytes(&answer, &header, sizeof header);
+    news->state = (struct list_state){header.flags & LIST_IS_LOST, header.quiet_ms};
+    news->has_more = header.flags & LIST_HAS_MORE;
+    news->was_caught_up = header.flags & LIST_HOST_WAS_CAUGHT_UP;
+    news->place.mark = read_u64(&answer);
+    news->count = read_erasures(&answer, news->erasures);
+    news->place.count = check_in->place.count + news->count;
+    return wire_check_end(&answer, "a list of erasures", error);
+}
+
+static int list_reports(struct directory *directory, struct list_place place,
+                        struct list_state *state, struct writer *reports, int64_t deadline_ns,
+                        struct error *error)
+{
+    int code = need_erasures(directory, error);
+    struct list_header header = {.next = 1};
+    for (uint32_t from = 0; code == 0 && header.next != 0; from = header.next) {
+        struct reader answer;
+        struct writer *out = wire_begin(wire_of(directory), FRAME_LIST_REPORTS);
+        write_bytes(out, &place, sizeof place);
+        write_u32(out, from);
+        if ((code = ask(directory, FRAME_LIST_REPORTS, &answer, deadline_ns, error)) != 0)
+            break;
+        read_bytes(&answer, &header, sizeof header);
+        answer.failed |= header.next != 0 && header.next <= from;
+        state->is_lost |= header.flags & LIST_IS_LOST;
+        state->quiet_ms = MIN(state->quiet_ms, header.quiet_ms);
+        while (answer.left > 0 && !answer.failed) {
+            struct host_report report;
+            uint64_t silent_ms = read_u64(&answer);
+            host_report_read(&answer, &report);
+            report.silent_ms = silent_ms;
+            write_bytes(reports, &report, sizeof report);
+        }
+        code = wire_check_end(&answer, "a list of reports", error);
+    }
+    return code;
+}
+
 const struct directory_back_end kvring_back_end = {
-    dial, hang_up, begin_epoch, heartbeat, end_epoch, publish, ask_for_plan, list_hosts,
+    dial,    hang_up,      begin_epoch, heartbeat, end_epoch,
+    publish, ask_for_plan, list_hosts,  check_in,  list_reports,
 };

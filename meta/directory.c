@@ -186,3 +186,33 @@ int directory_list_hosts(struct directory *directory, struct directory_host **ho
     *hosts = (struct directory_host *)rows.data;
     return code;
 }
+
+int directory_check_in(struct directory *directory, const struct check_in *check_in,
+                       struct list_news *news, int64_t deadline_ns, struct error *error)
+{
+    if (check_in->count > DIRECTORY_ERASURES || !*check_in->report.name.text)
+        return FAIL(error, EINVAL, "a check-in has a name and at most %d erasures",
+                    DIRECTORY_ERASURES);
+    int code =
+        directory->location->back_end->check_in(directory, check_in, news, deadline_ns, error);
+    /* Either would have the caller ask again without end. */
+    if (code == 0 &&
+        (news->state.is_lost ? check_in->place.count == 0
+                             : news->count == 0 && (news->has_more || check_in->count)))
+        code = FAIL(error, EPROTO, "it sent erasures that do not fit the question");
+    return tidy(code, error);
+}
+
+int directory_list_reports(struct directory *directory, struct list_place place,
+                           struct list_state *state, struct host_report **reports, uint32_t *count,
+                           int64_t deadline_ns, struct error *error)
+{
+    struct writer rows = {0};
+    *state = (struct list_state){.quiet_ms = UINT64_MAX};
+    int code = directory->location->back_end->list_reports(directory, place, state, &rows,
+                                                           deadline_ns, error);
+    code = end_listing(code, &rows, error);
+    *count = sort_rows(&rows, sizeof **reports);
+    *reports = (struct host_report *)rows.data;
+    return code;
+}

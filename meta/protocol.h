@@ -5,7 +5,7 @@
 #pragma once
 
 #include "base/net/wire.h"
-#include "meta/directory.h"
+#include "meta/erasures.h"
 
 enum directory_frame {
     FRAME_BEGIN_EPOCH = FIRST_SERVICE_FRAME, /* u64 lifetime in ns, the owner; answered empty */
@@ -24,6 +24,23 @@ enum directory_frame {
     /* u32 where to go on, or 0. Answer: the same, 0 at the end; u32 features and address of each.
      */
     FRAME_LIST_HOSTS,
+    /* A list_place, a report, the erasures. Answer: a list_header, u64 mark, the erasures. */
+    FRAME_CHECK_IN,
+    /*
+     * A list_place, u32 where to go on.
+     * Answer: a list_header, and for each host u64 ms of silence and its report.
+     */
+    FRAME_LIST_REPORTS,
+};
+
+#define LIST_IS_LOST 1U
+#define LIST_HAS_MORE 2U
+#define LIST_HOST_WAS_CAUGHT_UP 4U
+
+struct list_header {
+    uint64_t quiet_ms;
+    uint32_t flags;
+    uint32_t next; /* of reports: where to go on, or 0 at the end */
 };
 
 struct section_header {
@@ -44,9 +61,12 @@ struct plan_header {
 #define UPDATE_BYTES (sizeof(struct key) + 1)
 #define MAX_REQUEST_BYTES (DIRECTORY_UPDATES * (sizeof(struct section_header) + UPDATE_BYTES))
 #define MAX_ANSWER_BYTES sizeof(struct plan)
-#define ROWS_PER_FRAME 64
+#define ROWS_PER_FRAME 32
 
-_Static_assert(4 + ROWS_PER_FRAME * sizeof(struct directory_host) <= MAX_ANSWER_BYTES, "they fit");
+_Static_assert(sizeof(struct list_news) <= MAX_ANSWER_BYTES &&
+                   sizeof(struct list_header) + ROWS_PER_FRAME * sizeof(struct host_report) <=
+                       MAX_ANSWER_BYTES,
+               "the longest answers fit");
 
 _Static_assert(sizeof(struct question_header) == 44 && sizeof(struct plan_leg) == 6, "no padding");
 
@@ -57,4 +77,13 @@ static inline void read_address(struct reader *reader, struct address *address)
     size_t bytes = strlen(text) + 1;
     reader->failed |= bytes > sizeof address->text;
     memcpy(address->text, reader->failed ? "" : text, reader->failed ? 1 : bytes);
+}
+
+/* The rest of a body. Returns how many. More than DIRECTORY_ERASURES are left unread. */
+static inline uint32_t read_erasures(struct reader *reader, struct directory_erasure *erasures)
+{
+    uint32_t count = 0;
+    for (; count < DIRECTORY_ERASURES && reader->left >= sizeof *erasures; count++)
+        read_bytes(reader, &erasures[count], sizeof *erasures);
+    return count;
 }

@@ -119,13 +119,17 @@ static int run(struct meta *meta, struct error *error)
         return code;
     struct key seed;
     randombytes_buf(&seed, sizeof seed);
-    if (!(meta->shared.catalog = catalog_create(seed, meta->max_entries)))
+    uint64_t mark;
+    randombytes_buf(&mark, sizeof mark);
+    if (!(meta->shared.catalog = catalog_create(seed, meta->max_entries)) ||
+        !(meta->shared.erasures = erasure_book_create(mark, clock_now_ns())))
         return FAIL_MEMORY(error);
     code = serve_until_signal(meta, signal_fd, error);
     if (!net_server_close(&meta->server, clock_now_ns() + STOP_TIMEOUT_NS))
         return FAIL(error, ETIMEDOUT, "a connection did not end within %.0f s",
                     clock_seconds(STOP_TIMEOUT_NS));
     catalog_destroy(meta->shared.catalog);
+    erasure_book_destroy(meta->shared.erasures);
     return code;
 }
 

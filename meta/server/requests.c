@@ -191,12 +191,62 @@ static int list_hosts(struct caller *caller, struct reader *body, struct writer 
     return 0;
 }
 
+static int check_in(struct caller *caller, struct reader *body, struct writer *answer,
+                    struct error *error)
+{
+    struct check_in check_in;
+    struct list_news news;
+    read_bytes(body, &check_in.place, sizeof check_in.place);
+    host_report_read(body, &check_in.report);
+    check_in.count = read_erasures(body, check_in.erasures);
+    int code = wire_check_end(body, "a check-in", error);
+    if (code != 0)
+        return code;
+    if (check_in.report.flags & ~HOST_FLAGS)
+        return FAIL(error, EPROTO, "it reported with the unknown flag %#x",
+                    check_in.report.flags & ~HOST_FLAGS);
+    code = erasure_book_check_in(caller->shared->erasures, &check_in, clock_now_ns(), &news, error);
+    if (code != 0)
+        return code;
+    struct list_header header = {news.state.quiet_ms,
+                                 (news.state.is_lost ? LIST_IS_LOST : 0) |
+                                     (news.has_more ? LIST_HAS_MORE : 0) |
+                                     (news.was_caught_up ? LIST_HOST_WAS_CAUGHT_UP : 0)};
+    write_bytes(answer, &header, sizeof header);
+    write_u64(answer, news.place.mark);
+    write_bytes(answer, news.erasures, news.count * sizeof *news.erasures);
+    return 0;
+}
+
+static int list_reports(struct caller *caller, struct reader *body, struct writer *answer,
+                        struct error *error)
+{
+    struct list_place place;
+    read_bytes(body, &place, sizeof place);
+    uint32_t from = read_u32(body);
+    int code = wire_check_end(body, "a request for the reports", error);
+    if (code != 0)
+        return code;
+    struct host_report reports[ROWS_PER_FRAME];
+    struct list_state state;
+    uint32_t count = erasure_book_list(caller->shared->erasures, place, clock_now_ns(), &state,
+                                       &from, reports, ROWS_PER_FRAME);
+    struct list_header header = {state.quiet_ms, state.is_lost ? LIST_IS_LOST : 0, from};
+    write_bytes(answer, &header, sizeof header);
+    for (uint32_t i = 0; i < count; i++) {
+        write_u64(answer, reports[i].silent_ms);
+        host_report_write(answer, &reports[i]);
+    }
+    return 0;
+}
+
 static int answer_one(struct caller *caller, struct wire *wire, struct error *error)
 {
     static handler *const handlers[] = {
         [FRAME_BEGIN_EPOCH] = begin_epoch, [FRAME_HEARTBEAT] = heartbeat,
         [FRAME_END_EPOCH] = end_epoch,     [FRAME_PUBLISH] = publish,
         [FRAME_PLAN] = answer_question,    [FRAME_LIST_HOSTS] = list_hosts,
+        [FRAME_CHECK_IN] = check_in,       [FRAME_LIST_REPORTS] = list_reports,
     };
     struct frame frame;
     int code = wire_receive(wire, &frame, MAX_REQUEST_BYTES, NEVER, error);

@@ -6,12 +6,15 @@
 #include "base/clock.h"
 #include "base/metrics.h"
 #include "meta/server/catalog.h"
+#include "meta/server/erasure_book.h"
 
 struct shared_catalog {
     struct catalog *catalog;
     /* Whoever waits for the lock holds this, so that neither readers nor writers are starved. */
     pthread_mutex_t turnstile;
     pthread_rwlock_t lock;
+
+    struct erasure_book *erasures;
 
     _Atomic uint64_t epochs, expired_epochs, updates;
     struct histogram plans, publications;

@@ -13,6 +13,7 @@ static const struct metric metrics[] = {
     {"epochs", "kvring_meta_epochs_total", "Epochs that sidecars began."},
     {"expired_epochs", "kvring_meta_expired_epochs_total", "Epochs whose heartbeats stopped."},
     {"updates", "kvring_meta_updates_total", "Changes that sidecars published."},
+    {"erasures", "kvring_meta_erasures", "Erasures in the list that hosts follow."},
     {0},
 };
 
@@ -33,6 +34,7 @@ static void write_metrics(const struct web_source *source, struct catalog_stats 
     json_put_count(row, "epochs", shared->epochs);
     json_put_count(row, "expired_epochs", shared->expired_epochs);
     json_put_count(row, "updates", shared->updates);
+    json_put_count(row, "erasures", erasure_book_count(shared->erasures));
     metrics_write_version(out, "kvring_meta_build_info");
     metrics_write(out, metrics, row, NULL);
     json_decref(row);

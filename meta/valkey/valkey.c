@@ -5,6 +5,7 @@
 #include "meta/back_end.h"
 #include "meta/valkey/changes.h"
 #include "meta/valkey/epoch.h"
+#include "meta/valkey/erasures.h"
 #include "meta/valkey/lookup.h"
 #include "meta/valkey/owners.h"
 #include "meta/valkey/sweep.h"
@@ -128,6 +129,22 @@ static int list_hosts(struct directory *directory, struct writer *hosts, int64_t
     return valkey_list_owners(&((struct valkey *)directory)->shards, hosts, deadline_ns, error);
 }
 
+static int check_in(struct directory *directory, const struct check_in *check_in,
+                    struct list_news *news, int64_t deadline_ns, struct error *error)
+{
+    return valkey_check_in(&((struct valkey *)directory)->shards, check_in, news, deadline_ns,
+                           error);
+}
+
+static int list_reports(struct directory *directory, struct list_place place,
+                        struct list_state *state, struct writer *reports, int64_t deadline_ns,
+                        struct error *error)
+{
+    return valkey_list_reports(&((struct valkey *)directory)->shards, place, state, reports,
+                               deadline_ns, error);
+}
+
 const struct directory_back_end valkey_back_end = {
-    dial, hang_up, begin_epoch, heartbeat, end_epoch, publish, ask_for_plan, list_hosts,
+    dial,    hang_up,      begin_epoch, heartbeat, end_epoch,
+    publish, ask_for_plan, list_hosts,  check_in,  list_reports,
 };

@@ -29,4 +29,5 @@ int sidecar_ask(const struct settings *settings, const char *command, const char
 int top_run(const struct settings *settings, struct error *error);
 int trace_run(const struct settings *settings, struct error *error);
 int erase_run(const struct settings *settings, struct error *error);
+int erasures_run(const struct settings *settings, struct error *error);
 void why_show(json_t *instances);

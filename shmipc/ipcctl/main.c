@@ -13,7 +13,7 @@
 
 #define COMMAND_NAMES                                                                              \
     "status|health|top|trace|why|doctor|clients|tenants|namespaces|rings|dump|ssd|gpus|peers|"     \
-    "flush|evict|drop|erase|erasures"
+    "flush|evict|drop|erase|erasures|forget"
 
 /* In the order of COMMAND_NAMES. */
 static const struct command {
@@ -54,7 +54,8 @@ static const struct command {
     {"evict", .waits_for_disk = true},
     {"drop", .waits_for_disk = true, .argument = "NAMESPACE"},
     {"erase", .argument = "[...]", .run = erase_run},
-    {"erasures", "erasure made scope overwrite confirmed tenant tag_hash namespace"},
+    {"erasures", .argument = "[ID]", .run = erasures_run},
+    {"forget", .argument = "HOST"},
 };
 
 static int decode(const struct command *command, const struct settings *settings, json_t **rows,
@@ -129,7 +130,8 @@ static const char usage[] =
     "  drop NAMESPACE  remove a namespace's blocks from this host for good\n"
     "  erase namespace ID | tenant NAME | tag TAG [TENANT]\n"
     "                  remove those blocks from every host for good, and say who has confirmed\n"
-    "  erasures        the latest erasures, and whether this host has confirmed each";
+    "  erasures [ID]   the latest erasures, or which hosts have confirmed one\n"
+    "  forget HOST     stop waiting for the confirmations of a host that is gone for good";
 
 int main(int argc, char **argv)
 {
@@ -159,8 +161,8 @@ int main(int argc, char **argv)
         {"force", OPTION_SWITCH, &settings.is_forced, NULL, "off",
          "erase: for a tenant that this host does not know."},
         {"wait", OPTION_DURATION, &settings.timeout_ns, "TIME", "2m",
-         "erase: how long to wait for confirmations. The work goes on after that.", MILLISECOND,
-         24 * 60 * MINUTE},
+         "erase, erasures: how long to wait for confirmations. The work goes on after that.",
+         MILLISECOND, 24 * 60 * MINUTE},
         {0},
     };
     const struct program program = {"ipcctl", usage, options, .max_words = 4};

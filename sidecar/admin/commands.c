@@ -5,7 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "base/clock.h"
+#include "base/json.h"
 #include "shmipc/command.h"
 #include "sidecar/admin/actions.h"
 #include "sidecar/admin/erase.h"
@@ -16,6 +16,7 @@
 #include "sidecar/ssd/ssd.h"
 
 #define SEND_NS (5 * SECOND)
+#define FORGET_NS (4 * SECOND)
 
 struct call {
     struct admin *admin;
@@ -180,9 +181,18 @@ static int erase(struct call *call, struct error *error)
 
 static int list_erasures(struct call *call, struct error *error)
 {
-    (void)error;
+    if (*call->question.argument)
+        return erase_ask_again(call->admin, call->question.argument, &call->result, error);
     call->result = erase_report(call->admin);
     return 0;
+}
+
+static int forget_host(struct call *call, struct error *error)
+{
+    const char *host = call->question.argument;
+    call->result = json_object();
+    json_put_text(call->result, "forgotten", host);
+    return cluster_forget_host(call->admin->cluster, host, clock_now_ns() + FORGET_NS, error);
 }
 
 static int dispatch(struct call *call, const char *name, struct error *error)
@@ -209,6 +219,7 @@ static int dispatch(struct call *call, const char *name, struct error *error)
         {"drop", drop, true},
         {"erase", erase, true},
         {"erasures", list_erasures, true},
+        {"forget", forget_host, true},
     };
     for (size_t i = 0; i < COUNT_OF(commands); i++) {
         if (strcmp(name, commands[i].name) != 0)

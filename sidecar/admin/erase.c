@@ -7,6 +7,7 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "shmipc/command.h"
+#include "sidecar/admin/confirmations.h"
 #include "sidecar/admin/task.h"
 
 #define MIN_ID_DIGITS 6
@@ -144,21 +145,24 @@ static json_t *count_erased(struct admin *admin, void *counts)
     return json_null();
 }
 
-/* The result is there after a failure too. */
+/* The result is there after a failure too. Unless `*era` is 0, the erasure has begun. */
 static int erase_here(struct admin *admin, struct erasure *erasure, int64_t deadline_ns,
-                      json_t **result, struct error *error)
+                      uint32_t *era, json_t **result, struct error *error)
 {
     struct erased_counts before, after;
     json_t *nothing;
-    uint32_t era;
     randombytes_buf(erasure->id, sizeof erasure->id);
     erasure->made_ms = clock_date_ms();
     *result = describe(erasure);
     int code = admin_task_run(admin, count_erased, &before, &nothing, error);
-    if (code != 0 || (code = eraser_add(admin->eraser, erasure, &era, error)) != 0)
+    if (code != 0 || (code = eraser_add(admin->eraser, erasure, era, error)) != 0) {
+        *era = 0;
         return FAIL(error, -code, "nothing was erased: %s", error->text);
+    }
     log_info("erasure %s began", json_text(*result, "erasure"));
-    if ((code = eraser_wait(admin->eraser, era, deadline_ns, error)) != 0)
+    if (!(erasure->flags & ERASURE_IS_LOCAL))
+        cluster_spread_erasures(admin->cluster);
+    if ((code = confirmations_await_own(admin, *era, deadline_ns, error)) != 0)
         return FAIL(error, -code,
                     "its blocks are misses now, but it is not confirmed until `ipcctl erasures` "
                     "says so: %s",
@@ -170,6 +174,12 @@ static int erase_here(struct admin *admin, struct erasure *erasure, int64_t dead
     return 0;
 }
 
+static int64_t deadline_of(const json_t *order)
+{
+    json_int_t timeout_ns = json_integer_value(json_object_get(order, "timeout_ns"));
+    return clock_after(clock_now_ns(), timeout_ns > 0 ? timeout_ns : COMMAND_WORK_NS);
+}
+
 int erase_command(struct admin *admin, const char *order_text, const json_t *namespaces,
                   json_t **result, struct error *error)
 {
@@ -179,12 +189,61 @@ int erase_command(struct admin *admin, const char *order_text, const json_t *nam
     erasure.flags =
         (json_is_true(json_object_get(order, "local")) || !admin->cluster ? ERASURE_IS_LOCAL : 0) |
         (json_is_true(json_object_get(order, "overwrite")) ? ERASURE_OVERWRITES : 0);
-    json_int_t timeout_ns = json_integer_value(json_object_get(order, "timeout_ns"));
-    int64_t deadline_ns =
-        clock_after(clock_now_ns(), timeout_ns > 0 ? timeout_ns : COMMAND_WORK_NS);
+    int64_t deadline_ns = deadline_of(order);
+    uint32_t era = 0;
     int code = name_target(admin, order, namespaces, &erasure, error);
     json_decref(order);
-    return code ? code : erase_here(admin, &erasure, deadline_ns, result, error);
+    if (code == 0)
+        code = erase_here(admin, &erasure, deadline_ns, &era, result, error);
+    if (era == 0)
+        return code;
+    confirmations_await_all(admin, &erasure, era, deadline_ns, *result);
+    return 0;
+}
+
+static int find_erasure(struct admin *admin, const char *name, struct erasure *found, uint32_t *era,
+                        struct error *error)
+{
+    size_t digits = strlen(name);
+    if (digits < MIN_ID_DIGITS || digits > 2 * sizeof found->id ||
+        strspn(name, "0123456789abcdefABCDEF") != digits)
+        return FAIL(error, EINVAL,
+                    "'%.80s' is not an erasure; give at least %d digits of an id from `ipcctl "
+                    "erasures`",
+                    name, MIN_ID_DIGITS);
+    unsigned matches = 0;
+    struct erasure erasure;
+    for (uint32_t i = 0; eraser_list(admin->eraser, i, &erasure, 1); i++) {
+        char id[2 * sizeof erasure.id + 1];
+        sodium_bin2hex(id, sizeof id, erasure.id, sizeof erasure.id);
+        if (strncasecmp(id, name, digits) != 0)
+            continue;
+        *found = erasure;
+        *era = i + 1;
+        matches++;
+    }
+    if (matches == 0)
+        return FAIL(error, ENOENT, "this host knows no erasure %s; ask the host that made it",
+                    name);
+    return matches == 1
+               ? 0
+               : FAIL(error, EINVAL, "%u erasures begin with %s; give more digits", matches, name);
+}
+
+int erase_ask_again(struct admin *admin, const char *order_text, json_t **result,
+                    struct error *error)
+{
+    json_t *order = json_loads(order_text, 0, NULL);
+    int64_t deadline_ns = deadline_of(order);
+    struct erasure erasure;
+    uint32_t era = 0;
+    int code = find_erasure(admin, json_text(order, "erasure"), &erasure, &era, error);
+    json_decref(order);
+    if (code != 0)
+        return code;
+    *result = describe(&erasure);
+    confirmations_await_all(admin, &erasure, era, deadline_ns, *result);
+    return 0;
 }
 
 int erase_drop(struct admin *admin, const char *name, const json_t *namespaces, json_t **result,
@@ -195,7 +254,8 @@ int erase_drop(struct admin *admin, const char *name, const json_t *namespaces, 
     erasure.flags = ERASURE_IS_LOCAL;
     int code = name_namespace(name, namespaces, &erasure, error);
     if (code == 0)
-        code = erase_here(admin, &erasure, clock_now_ns() + COMMAND_WORK_NS, result, error);
+        code = erase_here(admin, &erasure, clock_now_ns() + COMMAND_WORK_NS, &(uint32_t){0}, result,
+                          error);
     for (const char *const *field =
              (const char *const[]){"erasure", "made", "scope", "overwrite", NULL};
          *field; field++)

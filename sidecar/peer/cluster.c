@@ -120,6 +120,7 @@ int cluster_open(struct cluster **opened, const struct cluster_config *config, u
     sem_init(&cluster->publisher.done, 0, 0);
     for (unsigned i = 0; i < DIRECTORY_CLIENTS; i++)
         cluster->directory_clients[i].base.cluster = cluster;
+    follower_init(&cluster->follower, cluster);
     pthread_mutex_init(&cluster->lock, NULL);
     pthread_cond_init(&cluster->owners_emptied, NULL);
     TAILQ_INIT(&cluster->owners);
@@ -146,7 +147,7 @@ int cluster_start(struct cluster *cluster, struct pool *pool, struct store *stor
     for (unsigned i = 0; code == 0 && i < DIRECTORY_CLIENTS; i++)
         code = directory_thread_start(&cluster->directory_clients[i].base, "directory",
                                       directory_client_run, error);
-    if (code != 0)
+    if (code != 0 || (code = follower_start(&cluster->follower, error)) != 0)
         return code;
     if (!cluster->config.listen) {
         log_info("without --listen this host fetches from peers, and shares nothing");
@@ -168,6 +169,7 @@ bool cluster_stop(struct cluster *cluster, int64_t deadline_ns)
     bool stopped = directory_thread_stop(&cluster->publisher.base, deadline_ns);
     for (unsigned i = 0; i < DIRECTORY_CLIENTS; i++)
         stopped &= directory_thread_stop(&cluster->directory_clients[i].base, deadline_ns);
+    stopped &= follower_stop(&cluster->follower, deadline_ns);
     stopped &= !cluster->config.listen || net_server_close(&cluster->server, deadline_ns);
     if (!stopped || !owners_stop(cluster, deadline_ns))
         return false;
@@ -187,6 +189,7 @@ void cluster_close(struct cluster *cluster)
     for (unsigned i = 0; i < DIRECTORY_CLIENTS; i++)
         event_queue_close(&cluster->directory_clients[i].base.events);
     dirty_free(&cluster->publisher.dirty);
+    follower_free(&cluster->follower);
     free(cluster);
 }
 

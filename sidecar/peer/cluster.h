@@ -1,7 +1,7 @@
 /*
  * This host's part in a cluster, which the store reads as a source. A thread publishes
- * what the host holds, two put lookups to the directory, and each peer's connection has its own.
- * The main thread opens, starts, stops and closes it.
+ * what the host holds, one follows the erasures, two put lookups to the directory, and each peer's
+ * connection has its own. The main thread opens, starts, stops and closes it.
  */
 #pragma once
 
@@ -43,7 +43,18 @@ struct cluster_hooks *cluster_hooks(struct cluster *cluster);
 /* For any thread, from cluster_open() until cluster_close(). It never waits. */
 void cluster_note_change(void *cluster, const struct block_name *name);
 
-/* After a failure too, call cluster_stop(). */
+struct cluster_storage {
+    bool has_blocks; /* it may, from before this start */
+    bool is_lasting; /* blocks outlast the process */
+};
+
+/* Before cluster_start(). */
+void cluster_note_storage(struct cluster *cluster, struct cluster_storage storage);
+
+/*
+ * Waits up to --erasure-wait for the erasures that this host has missed, and only then serves
+ * peers. -EINTR if a signal asks for a stop first. After a failure too, call cluster_stop().
+ */
 int cluster_start(struct cluster *cluster, struct pool *pool, struct store *store,
                   struct event_queue *store_events, struct eraser *eraser, struct error *error);
 
@@ -66,6 +77,22 @@ int cluster_flush(struct cluster *cluster, int64_t deadline_ns, struct error *er
 int cluster_list_hosts(struct cluster *cluster, struct directory_host **hosts, uint32_t *count,
                        int64_t deadline_ns, struct error *error);
 
-/* Appends a sentence to `problems` while the directory is down. */
+/* Has the eraser's new erasures sent now, and not with the next check-in. It never waits. */
+void cluster_spread_erasures(struct cluster *cluster);
+
+/*
+ * Appends a row to `hosts` for this host and each other that the directory knows: its "host", its
+ * "state" for this erasure, and a "reason". After an error hosts may be missing: for a moment with
+ * -EAGAIN, and until the directory is upgraded with -EOPNOTSUPP. `cluster` is not NULL.
+ */
+int cluster_poll_erasure(struct cluster *cluster, const struct erasure *erasure,
+                         const char *own_state, const char *own_reason, json_t *hosts,
+                         int64_t deadline_ns, struct error *error);
+
+/* The directory stops naming a host that is down. */
+int cluster_forget_host(struct cluster *cluster, const char *host, int64_t deadline_ns,
+                        struct error *error);
+
+/* Appends sentences to `problems` while the directory is down, or erasures do not get through. */
 json_t *cluster_report(struct cluster *cluster, json_t *problems);
 json_t *cluster_report_peers(struct cluster *cluster);

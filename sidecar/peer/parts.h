@@ -6,6 +6,7 @@
 #include "base/net/server.h"
 #include "sidecar/peer/cluster.h"
 #include "sidecar/peer/dirty.h"
+#include "sidecar/peer/follower.h"
 #include "sidecar/peer/protocol.h"
 
 #define DIRECTORY_CLIENTS 2
@@ -82,6 +83,7 @@ struct directory_client {
 struct cluster {
     struct publisher publisher;
     struct directory_client directory_clients[DIRECTORY_CLIENTS];
+    struct follower follower;
     struct source source;
     struct cluster_hooks hooks;
     struct cluster_config config;

@@ -69,11 +69,12 @@ class Host:
 
 class Cluster:
     def __init__(self, folder, sidecars, engines, kind):
+        """`kind` names a directory to make, or is one that runs."""
         self.folder, self.sidecars, self.engines = folder, sidecars, engines
         self.secret_file = folder / "secret"
         self.secret_file.write_text(SECRET + "\n")
         (folder / "directory").mkdir()
-        self.directory = DIRECTORIES[kind](folder / "directory")
+        self.directory = DIRECTORIES[kind](folder / "directory") if kind in DIRECTORIES else kind
         self.count = 0
 
     def sidecar(self, *flags, ssd=None, port=0, build=BUILD):

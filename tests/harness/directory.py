@@ -40,6 +40,35 @@ RawPlan = structure(
     legs=structure(first=c_uint16, count=c_uint16, owner=c_uint8, tier=c_uint8) * 4096,
 )
 Host = structure(address=Address, features=c_uint32)
+Place = structure(count=ctypes.c_uint64, mark=ctypes.c_uint64)
+Report = structure(
+    name=Address,
+    address=Address,
+    flags=c_uint32,
+    lifetime_ms=c_uint32,
+    confirmed=c_uint32,
+    failed=c_uint32,
+    problem=c_char * 240,
+    silent_ms=ctypes.c_uint64,
+)
+Erasures = c_uint8 * 104 * 128
+CheckIn = structure(place=Place, report=Report, count=c_uint32, erasures=Erasures)
+ListState = structure(is_lost=c_bool, quiet_ms=ctypes.c_uint64)
+News = structure(
+    state=ListState,
+    was_caught_up=c_bool,
+    has_more=c_bool,
+    place=Place,
+    count=c_uint32,
+    erasures=Erasures,
+)
+CAUGHT_UP, REFILLING, STOPPED, GONE = 1, 2, 4, 8
+
+
+class Roll(NamedTuple):
+    is_lost: bool
+    quiet_ms: int
+    hosts: dict  # how many erasures each has confirmed
 
 
 class Plan(NamedTuple):
@@ -124,6 +153,22 @@ class Directory:
         found = {row.address.decode(): row.features for row in rows[: count.value]}
         ctypes.CDLL(None).free(rows)
         return found
+
+    def check_in(self, name, place=None, erasures=(), **report):
+        """Returns the news, whose `listed` has its erasures."""
+        said = CheckIn(place or Place(), Report(name.encode(), **report), len(erasures))
+        ctypes.memmove(said.erasures, b"".join(erasures), 104 * len(erasures))
+        news = News()
+        self.ask("check_in", byref(said), byref(news))
+        news.listed = [bytes(erasure) for erasure in news.erasures[: news.count]]
+        return news
+
+    def reports(self, place=None):
+        state, rows, count = ListState(), ctypes.POINTER(Report)(), c_uint32()
+        self.ask("list_reports", place or Place(), byref(state), byref(rows), byref(count))
+        found = {row.name.decode(): row.confirmed for row in rows[: count.value]}
+        ctypes.CDLL(None).free(rows)
+        return Roll(state.is_lost, state.quiet_ms, found)
 
     def plan(self, namespace, keys, *, group=0, held=None, tiers=BOTH, gaps=False, excluded=()):
         held = bytes(held or len(keys))

@@ -10,7 +10,7 @@ from collections import Counter
 
 import pytest
 
-from harness.directory import Directory, DirectoryError, with_a_short_lifetime
+from harness.directory import CAUGHT_UP, GONE, REFILLING, Directory, DirectoryError, with_a_short_lifetime
 from harness.meta import BOTH, RAM, SSD, Meta
 from harness.raw_wire import RawListener
 from harness.redis_servers import PASSWORD, Redis, RedisCluster
@@ -84,6 +84,74 @@ def test_the_hosts_are_those_whose_epochs_are_alive(world):
     listed = {name: bits for name, bits in host.hosts().items() if name.startswith(prefix)}
     assert list(listed) == owners[1:]
     assert all(listed.values())
+
+
+def end_of_list(connection):
+    news = connection.check_in("reader", flags=GONE)
+    while news.has_more:
+        news = connection.check_in("reader", news.place, flags=GONE)
+    return news.place
+
+
+def test_erasures_are_listed_once_and_read_on_in_bounded_steps(world):
+    writer, reader = world.connect(), world.connect()
+    start, made = end_of_list(reader), [os.urandom(104) for _ in range(200)]
+    for first in (0, 50, 100):
+        writer.check_in("writer", erasures=made[first : first + 100])
+    first = reader.check_in("reader", start)
+    second = reader.check_in("reader", first.place)
+    assert (first.listed, second.listed) == (made[:128], made[128:])
+    assert (first.has_more, second.has_more) == (True, False)
+    assert reader.check_in("reader", second.place).listed == []
+
+
+def test_each_hosts_latest_report_is_listed_until_it_is_gone(world):
+    names = [f"{world.namespace.hex()} {i}" for i in range(300)]
+    for confirmed in (1, 2):
+        for name in names:
+            world.requester.check_in(name, confirmed=confirmed)
+    world.requester.check_in(names[0], flags=GONE)
+    hosts = world.requester.reports().hosts
+    assert [hosts.get(name) for name in names] == [None] + [2] * 299
+
+
+def test_a_host_stays_caught_up_until_the_list_may_lack_something(world):
+    connection, name = world.requester, world.namespace.hex()
+    assert not connection.check_in(name).was_caught_up
+    beyond = end_of_list(connection)
+    beyond.count += 1
+    for disturbance in ({"flags": REFILLING}, {"place": beyond}):
+        connection.check_in(name, flags=CAUGHT_UP)
+        assert connection.check_in(name).was_caught_up
+        eventually(lambda: connection.reports().quiet_ms > 20)
+        began = time.monotonic()
+        connection.check_in("other", **disturbance)
+        news = connection.check_in(name)
+        assert not news.was_caught_up
+        assert news.state.quiet_ms <= (time.monotonic() - began) * 1000 + 2
+
+
+@on_lone_redis
+def test_a_list_that_lost_its_end_and_grew_again_is_not_taken_for_the_same(world):
+    connection, (kept, lost, other, last) = world.requester, [os.urandom(104) for _ in range(4)]
+    early = connection.check_in("a", end_of_list(connection), [kept]).place
+    snapshot = {name: world.server("DUMP", name) for name in world.server("KEYS", "*}:[li]*")}
+    late = connection.check_in("a", early, [lost, last]).place
+    for name, value in snapshot.items():
+        world.server("RESTORE", name, 0, value, "REPLACE")
+    assert connection.check_in("b", early, [other, last]).place.count == late.count
+    assert connection.check_in("a", late).state.is_lost
+    assert connection.reports(late).is_lost
+
+
+def test_a_server_that_restarts_from_a_snapshot_vouches_for_nobody(folder):
+    with Redis(folder) as server:
+        with Directory(server.url) as connection:
+            assert connection.check_in("a", flags=CAUGHT_UP).was_caught_up
+        server("SAVE")
+        with Directory(server.restart().url) as connection:
+            assert "a" in connection.reports().hosts
+            assert not connection.check_in("a").was_caught_up
 
 
 def test_the_two_tiers_of_an_entry_are_independent(world):
@@ -402,6 +470,8 @@ def test_passwords_users_and_databases(world, folder):
     with Directory(f"valkey://kv@{address}/3", password_file=file) as elsewhere:
         world.put(elsewhere.begin("a:1"), [0], RAM)
         elsewhere.heartbeat()
+        assert elsewhere.check_in("a", erasures=[bytes(104)]).listed == [bytes(104)]
+        assert (list(elsewhere.hosts()), list(elsewhere.reports().hosts)) == (["a:1"], ["a"])
         assert elsewhere.plan(world.namespace, world.keys[:1]).key_count == 1
     assert world.plan(1).key_count == 0
     for url, complaint in [
