@@ -158,6 +158,18 @@ static int restore(struct sidecar *sidecar, int signal_fd, struct error *error)
     return 0;
 }
 
+/* Before the control thread starts. */
+static struct cluster_storage storage_of(const struct sidecar *sidecar)
+{
+    struct cluster_storage storage = {
+        .has_blocks = store_stats(sidecar->store).restored_blocks > 0,
+        .is_lasting = sidecar->config.pool.file || sidecar->ssd.ring_count > 0,
+    };
+    for (uint32_t i = 0; i < sidecar->ssd.ring_count; i++)
+        storage.has_blocks |= !sidecar->ssd.rings[i]->file.is_new;
+    return storage;
+}
+
 static int run_store(struct sidecar *sidecar, int signal_fd, struct error *error)
 {
     struct store_config config = {
@@ -183,6 +195,7 @@ static int run_store(struct sidecar *sidecar, int signal_fd, struct error *error
     if (!sidecar->store)
         return FAIL_MEMORY(error);
     int code = restore(sidecar, signal_fd, error);
+    cluster_note_storage(sidecar->cluster, storage_of(sidecar));
     if (code == 0)
         code = run_threads(sidecar, signal_fd, error);
     store_destroy(sidecar->store);
