@@ -86,8 +86,10 @@ def measure(engine: LLM) -> dict[str, list[float]]:
         if time.monotonic() > deadline:
             raise SystemExit(f"A repeated prompt did not hit within {MAX_WARM_UP_SECONDS} s.")
     spent: dict[str, list[float]] = defaultdict(list)
+    connector = engine.llm_engine.engine_core.engine_core.scheduler.connector
     for name in CALLS:
-        time_calls(engine.llm_engine.engine_core.engine_core.scheduler.connector, name, spent)
+        time_calls(connector, name, spent)
+    time_calls(connector._scheduler._lookups, "pin", spent)  # within vLLM's allocate_slots
     samples = defaultdict(list)
     for _ in range(ROUNDS):
         spent.clear()

@@ -72,7 +72,7 @@ class Kvring(Cache):
         )
 
     async def await_reads(self) -> None:
-        """Those of a declined hit go on, and would bring it into RAM for the next round."""
+        """Those that were under way when a hit was declined would reach into the next round."""
         command = ["ipcctl", "status", "--json", "--socket", str(self.socket)]
         await self.servers[0].wait_until(
             lambda: json.loads(subprocess.check_output(command))["pins"] == 0

@@ -1,8 +1,11 @@
+import dataclasses
 import logging
 import os
+import types
 
 import pytest
 
+import kvring
 from harness.held_copies import HeldCopies
 from harness.vllm_process import ENVIRONMENT
 
@@ -40,6 +43,39 @@ def said():
     logging.getLogger("vllm.kvring").addHandler(handler)
     yield warnings
     logging.getLogger("vllm.kvring").removeHandler(handler)
+
+
+@pytest.fixture
+def ssd(sidecars, folder):
+    return sidecars("--ssd-dir", folder / "ssd", "--ssd-size", "16MiB")
+
+
+@pytest.fixture
+def prefetches(monkeypatch):
+    """Each with its number of keys."""
+    made, prefetch = [], kvring.Cache.prefetch
+
+    def record(cache, keys, **options):
+        made.append((prefetch(cache, keys, **options), len(keys)))
+        return made[-1][0]
+
+    monkeypatch.setattr(kvring.Cache, "prefetch", record)
+    return made
+
+
+@pytest.fixture
+def estimates(monkeypatch):
+    """Probes say that any read takes its `seconds`."""
+    said, value = types.SimpleNamespace(seconds=0), kvring.Probe._value
+    monkeypatch.setattr(
+        kvring.Probe, "_value", lambda it: dataclasses.replace(value(it), seconds=said.seconds)
+    )
+    return said
+
+
+@pytest.fixture
+def slow_reads(estimates):
+    estimates.seconds = 60
 
 
 @pytest.fixture

@@ -209,10 +209,10 @@ def test_under_vllm_serve_no_request_fails_whatever_becomes_of_the_sidecar(
 
     def await_answers(count=12):
         goal = len(answered) + count
-        eventually(lambda: len(answered) >= goal or any(f.done() for f in askers), timeout=120)
+        eventually(lambda: len(answered) >= goal or any(f.done() for f in senders), timeout=120)
 
     with ThreadPoolExecutor(4) as threads:
-        askers = [threads.submit(keep_asking, number) for number in range(4)]
+        senders = [threads.submit(keep_asking, number) for number in range(4)]
         try:
             await_answers()
             metrics = get(f"{server}/metrics")
@@ -226,8 +226,8 @@ def test_under_vllm_serve_no_request_fails_whatever_becomes_of_the_sidecar(
                 sidecar.start()
         finally:
             stop.set()
-        for asker in askers:
-            asker.result()
+        for sender in senders:
+            sender.result()
     (hits,) = [
         line
         for line in metrics.splitlines()

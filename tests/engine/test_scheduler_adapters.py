@@ -151,3 +151,20 @@ def test_a_request_whose_adapter_is_replaced_under_it_saves_no_more(sidecar, sta
         rig.step()
     rig.run()
     assert sidecar["blocks"] == 5
+
+
+def test_a_queued_request_has_no_adapter_read_for_it_and_gets_the_keys_of_new_bytes(start, folder):
+    rig, lora = start(max_num_seqs=1), write_adapter(folder / "lora", "old")
+    rig.ask(TEXT, **lora)
+    ahead = rig.add(prompt("b", 9), count=100, **lora)
+    rig.add(TEXT, **lora)
+    unknown = rig.add(TEXT, **write_adapter(folder / "other", "other", name="other", number=2))
+    rig.run(lambda: ahead.num_output_tokens > 2)
+    assert managers(rig)[0].reads == 1
+    write_adapter(folder / "lora", "new")
+    unload(rig)
+    rig.step()
+    rig.abort(ahead), rig.abort(unknown)
+    rig.run()
+    assert rig.count("hit_tokens") == {}
+    assert start().ask(TEXT, **write_adapter(folder / "lora", "new")) == HIT

@@ -83,7 +83,7 @@ def test_a_prompt_that_needs_most_blocks_starts_no_later_than_without_the_cache(
     assert seconds_until_it_starts(rigs(sidecar, **options), text) <= 1.05 * without
 
 
-@pytest.mark.parametrize("waits_for", ["lookup", "load"])
+@pytest.mark.parametrize("waits_for", ["probe", "lookup", "load"])
 @pytest.mark.parametrize("scarce", [{"blocks": 12}, {"max_num_seqs": 1}])
 def test_a_later_request_does_not_take_what_a_waiting_one_needs(
     sidecar, rigs, copies, scarce, waits_for

@@ -32,11 +32,6 @@ def first_token(rig, text, busy=False):
     return result
 
 
-@pytest.fixture
-def ssd(sidecars, folder):
-    return sidecars("--ssd-dir", folder / "ssd", "--ssd-size", "16MiB")
-
-
 @pytest.mark.parametrize("busy", [False, True])
 @pytest.mark.parametrize("as_on_a_gpu", [False, True])
 def test_a_hit_in_ram_waits_only_until_its_load_can_be_reported(sidecar, rigs, as_on_a_gpu, busy):
@@ -102,8 +97,9 @@ def slower(operation):
 
 @pytest.mark.parametrize("busy", [False, True])
 def test_a_disk_that_gives_nothing_costs_next_to_nothing_and_the_part_in_ram_is_used(
-    ssd, rigs, busy
+    ssd, rigs, estimates, busy
 ):
+    estimates.seconds = 0.001  # the sidecar has yet to notice
     options = GPU | {"step_seconds": 0.1, "token_seconds": 0.0005}
     rig, plain = warmed(rigs(ssd, **options)), rigs(ssd, **options | NO_CACHE)
     other = prompt("b", len(TEXT))
@@ -112,41 +108,79 @@ def test_a_disk_that_gives_nothing_costs_next_to_nothing_and_the_part_in_ram_is_
     ssd.ctl("evict")
     plain.ask(other[: 60 * BLOCK + 1])
     with ssd.stuck("ssd"):
-        assert first_token(rig, TEXT, busy)[1] <= 1.05 * computed
+        # A busy engine can look at the reads again only after a step.
+        assert first_token(rig, TEXT, busy)[1] <= 1.03 * computed + busy * rig.step_seconds
         assert first_token(rig, other, busy)[1] < 0.7 * computed
     assert rig.count("hit_tokens") == {"ram": 60 * BLOCK}
     assert rig.count("declined_tokens") == {"late": (100 + 40) * BLOCK}
     eventually(lambda: ssd["leases"] == 0)
 
 
-def test_a_disk_that_was_not_waited_for_is_measured_all_the_same_and_then_used(ssd, rigs, copies):
-    rig = warmed(rigs(ssd, **GPU | {"token_seconds": 0.001}))
+def test_a_busy_engine_waits_a_step_for_a_disk_that_is_worth_it(ssd, rigs, prefetches):
+    rig = warmed(rigs(ssd, **GPU | {"step_seconds": 0.1, "token_seconds": 0.0005}))
+    rig.ask(TEXT)
+    other = rig.add(prompt("other", 9), count=3000)
+    rig.run(lambda: other.num_output_tokens > 12)
+    ssd.ctl("evict")
+    with ssd.stuck("ssd"):
+        request = rig.add(TEXT, count=1)
+        rig.run(lambda: prefetches)
+    prefetches[0][0].wait()
+    rig.run(request.is_finished)
+    rig.abort(other)
+    assert (rig.count("hit_tokens"), rig.count("declined_tokens")) == ({"ssd": 100 * BLOCK}, {})
+
+
+@pytest.mark.parametrize("estimate", ["holds", "worsens"])
+def test_a_request_waits_as_long_as_the_estimate_says_unless_a_new_one_is_too_slow(
+    ssd, rigs, prefetches, estimates, estimate
+):
+    rig = warmed(rigs(ssd, **GPU | {"token_seconds": 0.0002}))
     rig.ask(TEXT)
     ssd.ctl("evict")
-    copies.hold("lookup")
-    assert rig.first_token(rig.add(TEXT, count=1))[1] > 3
-    eventually(lambda: ssd["ssd_hit_blocks"] == 100)
-    copies.release("lookup")
+    estimates.seconds = 0.04
+    with ssd.stuck("ssd"):
+        request = rig.add(TEXT, count=1)
+        rig.run(lambda: prefetches)
+        began = rig.clock()
+        estimates.seconds = 0.04 if estimate == "holds" else 60
+        rig.run(lambda: request.num_computed_tokens)
+        assert rig.clock() - began == pytest.approx(
+            0.06 if estimate == "holds" else 0.013, abs=0.01
+        )
     rig.run()
-    assert rig.scheduler.connector._scheduler._costs.read_ahead(100) > 0
+    assert rig.count("declined_tokens") == {"late": 100 * BLOCK}
+
+
+def test_a_hit_that_would_take_longer_to_read_than_to_compute_is_not_read(ssd, rigs, slow_reads):
+    rig = warmed(rigs(ssd, **GPU))
+    rig.ask(TEXT)
     ssd.ctl("evict")
-    assert rig.ask(TEXT) == 100 * BLOCK
-    assert rig.count("hit_tokens") == {"ssd": 100 * BLOCK}
+    assert (rig.ask(TEXT), ssd.ring()["read_records"]) == (0, 0)
+    assert rig.count("declined_tokens") == {"ssd": 100 * BLOCK}
+    assert rig.ask(TEXT) == 100 * BLOCK, "it was saved again"
 
 
-@pytest.mark.parametrize(("cap", "expected"), [(None, [0.16, 1.6]), ("300ms", [0.16, 0.3])])
-def test_a_lookups_deadline_is_what_its_hit_would_save_and_the_setting_caps_it(
-    sidecar, rigs, monkeypatch, cap, expected
-):
-    options = GPU | {"token_seconds": 0.0005, "settings": {"lookup_timeout": cap}}
-    rig, lookup, timeouts = warmed(rigs(sidecar, **options)), kvring.Cache.lookup, []
-    monkeypatch.setattr(
-        kvring.Cache,
-        "lookup",
-        lambda it, keys, timeout: timeouts.append(timeout) or lookup(it, keys, timeout=timeout),
-    )
-    rig.ask(prompt("b", 10 * BLOCK + 1)), rig.ask(TEXT)
-    assert [timeout for timeout in timeouts if timeout] == pytest.approx(expected, rel=0.05)
+def test_the_sidecar_counts_each_request_once_and_knows_why_it_missed(ssd, rigs, slow_reads):
+    rig = rigs(ssd)
+    assert [rig.ask(TEXT[: blocks * BLOCK + 1]) for blocks in (3, 5)] == [0, 3 * BLOCK]
+    ssd.ctl("evict")
+    assert rig.ask(TEXT[: 4 * BLOCK + 1]) == 0
+    (why,) = ssd.ctl("why")
+    causes = {row["cause"]: row["keys"] for row in why["misses"] if row["keys"]}
+    assert (ssd["lookups"], causes) == (3, {"never_saved": 3 + 2, "deadline": 4})
+
+
+@pytest.mark.parametrize(("cap", "waited"), [(None, 0.064), ("20ms", 0.02)])
+def test_the_setting_caps_the_wait_for_reads(ssd, rigs, cap, waited):
+    options = GPU | {"token_seconds": 0.001, "settings": {"lookup_timeout": cap}}
+    rig = warmed(rigs(ssd, **options))
+    rig.ask(TEXT)
+    ssd.ctl("evict")
+    with ssd.stuck("ssd"):
+        request, began = rig.add(TEXT, count=1), rig.clock()
+        rig.run(lambda: request.num_computed_tokens)
+        assert rig.clock() - began == pytest.approx(waited, abs=0.01)
 
 
 def test_a_frozen_sidecar_costs_a_request_a_small_share_of_its_time(sidecar, rigs):

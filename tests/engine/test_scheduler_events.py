@@ -34,21 +34,27 @@ def overwrite_free_blocks(rig):
 
 
 def play(rig, copies, text, events, load_fails):
+    def answer():
+        copies.release("probe"), copies.release("lookup")
+        rig.run(lambda: is_answered(request))
+
     request = rig.add(text, count=12)
-    copies.hold("lookup", "load", "save")
+    copies.hold("probe", "lookup", "load", "save")
     actions = {
-        "answer": lambda: (copies.release("lookup"), rig.run(lambda: is_answered(request))),
+        "answer": answer,
         "load ends": lambda: copies.fail("load") if load_fails else copies.release("load"),
         "save ends": lambda: copies.release("save", count=99),
         "preempt": lambda: rig.preempt(request),
         "abort": lambda: rig.abort(request),
     }
+    if load_fails:  # so half of the orders begin with the probe unanswered, and half the lookup
+        copies.release("probe")
     steps(rig, 1)
     for event in events:
         actions[event]()
         overwrite_free_blocks(rig)
         steps(rig)
-    for kind in ("lookup", "load", "save"):
+    for kind in ("probe", "lookup", "load", "save"):
         overwrite_free_blocks(rig)
         copies.release(kind)
     free = [block.block_id for block in rig.pool.blocks if block.ref_cnt == 0]
@@ -188,15 +194,17 @@ def test_a_slow_lookup_holds_up_no_other_request(sidecars, rigs, folder):
     assert (is_right(slow), sidecar["ssd_hit_blocks"]) == (True, 5)
 
 
-def test_a_long_queue_is_not_all_looked_up_at_once(sidecar, rigs, copies):
-    rig = rigs(sidecar, blocks=256, max_num_seqs=128)
-    copies.hold("lookup")
+def test_a_long_queue_is_not_all_probed_at_once(sidecar, rigs, copies, monkeypatch):
+    rig, probe, probes = rigs(sidecar, blocks=256, max_num_seqs=128), kvring.Cache.probe, []
+    monkeypatch.setattr(kvring.Cache, "probe", lambda *a, **k: probes.append(1) or probe(*a, **k))
+    copies.hold("probe")
     requests = [rig.add(prompt(number, 40), count=1) for number in range(100)]
     steps(rig)
-    eventually(lambda: sidecar["lookups"] == 32)
-    copies.release("lookup")
+    assert len(probes) == 32
+    copies.release("probe")
     rig.run()
     assert all(request.is_finished() and is_right(request) for request in requests)
+    assert sidecar["lookups"] == 100
 
 
 def test_an_engine_that_is_out_of_blocks_does_not_wait_for_ever_for_a_save(sidecar, rigs, copies):
@@ -290,7 +298,7 @@ def test_one_engine_prefills_and_another_decodes_from_its_blocks(sidecar, rigs, 
     prefill = producer.add(TEXT, count=1)
     producer.run(prefill.is_finished)
     decode = consumer.add(TEXT, 40, transfer_params=producer.transfer_params[prefill.request_id])
-    consumer.run(lambda: sidecar["lookups"] > 2)
+    steps(consumer, 5)
     assert decode.status == RequestStatus.WAITING, "the answer has overtaken the save"
     copies.release("save")
     consumer.run()

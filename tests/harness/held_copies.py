@@ -6,16 +6,20 @@ import kvring
 
 
 class HeldCopies:
-    """Copies of the kinds in `held` are submitted fenced, and wait for release() or fail()."""
+    """Copies of the kinds in `held` are submitted fenced, and wait for release() or fail().
+
+    A held probe, prefetch or lookup runs, but its answer is not seen.
+    """
 
     def __init__(self, monkeypatch):
         self.held, self.waiting = set(), {"load": [], "save": []}
         for kind in self.waiting:
             monkeypatch.setattr(kvring.Cache, kind, self.wrap(kind, getattr(kvring.Cache, kind)))
-        done = kvring.Lookup.done
-        monkeypatch.setattr(
-            kvring.Lookup, "done", lambda it: "lookup" not in self.held and done(it)
-        )
+        for kind in (kvring.Probe, kvring.Prefetch, kvring.Lookup):
+            monkeypatch.setattr(kind, "done", self.hide(kind.__name__.lower(), kind.done))
+
+    def hide(self, kind, done):
+        return lambda operation: kind not in self.held and done(operation)
 
     def wrap(self, kind, submit):
         def submit_fenced(cache, *arguments, **options):

@@ -142,6 +142,10 @@ class KnownAdapters:
             self._questions.append(request)
         return self._asked_in[source] <= self._steps_ended
 
+    def was_described(self, request: Any) -> bool:
+        """The same without asking, which would make the workers read the adapter."""
+        return self._asked_in.get(_source(request), self._steps_ended + 1) <= self._steps_ended
+
     def identify(self, request: Any) -> Adapter | None:
         digests = tuple(self._digests.get(request.lora_int_id, [UNKNOWN]))
         seen = self._first_seen.setdefault(request.lora_name, (request.lora_int_id, digests))

@@ -1,4 +1,4 @@
-"""What computing, loading and reading cost in this engine, as it has lately seen them.
+"""What computing and loading cost in this engine, as it has lately seen them.
 
 Where it has seen too little, each estimate errs towards trying the cache, because only a try
 brings the evidence. A wrong estimate of prefill mends itself, since what is declined is computed.
@@ -52,8 +52,6 @@ class Costs:
         self._decode_step, self._empty_step = _RecentMedian(), _RecentMedian()
         self._prefill = Fit()
         self._load = Fit(_COPY_MEMORY_SECONDS)
-        self._reads: dict[str, Fit] = {}
-        self._last_tier = ""
 
     # ---- Learning ----
 
@@ -80,16 +78,6 @@ class Costs:
     def loaded(self, blocks: int, seconds: float) -> None:
         if blocks and seconds:
             self._load.add((blocks, 1), seconds)
-
-    def read(self, tier: str, blocks: int, seconds: float) -> None:
-        if seconds:
-            self._last_tier = tier
-            self._reads.setdefault(tier, Fit()).add((blocks, 1), seconds)
-
-    def read_was_late(self) -> None:
-        """One slow read counts for more than any number of earlier fast ones."""
-        if fit := self._reads.get(self._last_tier):
-            fit.clear()
 
     # ---- Estimates, in seconds ----
 
@@ -122,9 +110,3 @@ class Costs:
     def load(self, blocks: int, is_busy: bool) -> float:
         """From a load's command to the step that can use it."""
         return self._steps_at_once * self.step(is_busy) + self.copy(blocks)
-
-    def read_ahead(self, blocks: int) -> float | None:
-        """A lookup does not say where blocks are until they arrive, so this is by the tier that
-        was last read. None if none has been, or it was late."""
-        fit = self._reads.get(self._last_tier)
-        return fit.predict((blocks, 1)) if fit and fit.count() else None

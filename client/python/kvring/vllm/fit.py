@@ -45,10 +45,6 @@ class Fit:
         if len(samples) <= 2:
             self._refit_at = 0
 
-    def clear(self) -> None:
-        self._classes.clear()
-        self._refit_at = 0
-
     def count(self) -> int:
         self._refresh()
         return self._count

@@ -1,5 +1,5 @@
 """What vLLM has no connector call for: sleep, weights and adapters being read or changed, a reset,
-and holding a request back.
+holding a request back, and the moment before its admission.
 
 This is the one place where the connector wraps vLLM's own methods. A worker's wrappers only tell
 listeners, and then do what the method always did. `coverage.workers` says which methods they are.
@@ -139,14 +139,42 @@ def around_prefix_cache_reset(manager: Any, around: Callable[[Callable[[], bool]
     manager.reset_prefix_cache = functools.partial(around, manager.reset_prefix_cache)
 
 
-def refuse_blocks(manager: Any, is_refused: Callable[[Any], bool]) -> None:
-    """To vLLM such a request does not fit, so it stays in the queue and none passes it."""
-    allocate = manager.allocate_slots
+class _RefusedError(Exception):
+    pass
+
+
+def guard_admission(
+    manager: Any, is_held_back: Callable[[Any], bool], may_load: Callable[[str, int], bool]
+) -> None:
+    """To vLLM a refused request does not fit, so it stays in the queue and none passes it.
+
+    `may_load` gets a request's id and the tokens to be loaded, once vLLM has found that it fits.
+    That is at the first call that changes anything, so a refusal there leaves nothing to undo.
+    """
+    allocate, adopt = manager.allocate_slots, manager.coordinator.allocate_new_computed_blocks
 
     def allocate_unless_refused(request: Any, *arguments: Any, **options: Any) -> Any:
-        return None if is_refused(request) else allocate(request, *arguments, **options)
+        try:
+            return None if is_held_back(request) else allocate(request, *arguments, **options)
+        except _RefusedError:
+            return None
+
+    def adopt_unless_refused(**options: Any) -> Any:
+        tokens = options["num_external_computed_tokens"]
+        if tokens and not may_load(options["request_id"], tokens):
+            raise _RefusedError
+        return adopt(**options)
 
     manager.allocate_slots = allocate_unless_refused
+    manager.coordinator.allocate_new_computed_blocks = adopt_unless_refused
+
+
+def cached_tokens(manager: Any, request: Any) -> int:
+    """In vLLM's own cache. The manager's method for this can also publish events."""
+    if not manager.enable_caching:
+        return 0
+    hit = manager.coordinator.find_longest_cache_hit(request.block_hashes, request.num_tokens - 1)
+    return int(hit[1])
 
 
 def around_adapters(

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import kvring
-from kvring.vllm import clock
+from kvring.vllm import clock, hooks
 from kvring.vllm.costs import Costs
 from kvring.vllm.fairness import Reservations
 from kvring.vllm.groups import Geometry
 from kvring.vllm.lookups import Lookups
 from kvring.vllm.messages import LoadCommand, Report
 from kvring.vllm.saving import block_ids
+from kvring.vllm.search import Search
 from kvring.vllm.settings import Settings
 from kvring.vllm.stats import Recorder
 from kvring.vllm.tracked import Tracked
@@ -22,6 +23,11 @@ SAVED_TOKENS = "kvring_saved_tokens"  # in kv_transfer_params, from the engine t
 
 _IDLE_WAIT_SECONDS = 0.02  # a request that arrives meanwhile waits for as long
 _OVERDUE_SHARE = 0.25  # of the time that a load saves
+
+
+def _saved_tokens(request: Any) -> int:
+    tokens = (request.kv_transfer_params or {}).get(SAVED_TOKENS)
+    return tokens if isinstance(tokens, int) else 0
 
 
 @dataclass
@@ -76,9 +82,7 @@ class Loader:
     def tokens_to_load(self, tracked: Tracked, lookups: Lookups) -> int | None:
         """None means to ask again in the next step."""
         request, key_tokens = tracked.request, self._geometry.key_tokens
-        # One token is always left to compute, since the next is sampled from it.
-        first = tracked.cached_tokens // key_tokens
-        end = tracked.keys.count_within(request.num_tokens - 1) if tracked.may_load else 0
+        first, end = tracked.cached_tokens // key_tokens, tracked.loadable_end
         if (load := self._load_to_wait_for(request, first, end, lookups)) is not None:
             self.pass_over(request, max(load.is_due_at - clock.now(), 0))
             return None
@@ -97,24 +101,35 @@ class Loader:
                 return None
         return keys * key_tokens
 
+    def search_ahead(self, tracked: Tracked) -> Search | None:
+        """For a request in the queue. What the engine has itself must not be read."""
+        if not (tracked.search or tracked.is_searched) and (end := tracked.loadable_end):
+            first = hooks.cached_tokens(self._manager, tracked.request) // self._geometry.key_tokens
+            tracked.search = self._new_search(tracked, first, end) if first < end else None
+        tracked.is_searched = True
+        return tracked.search
+
+    def _new_search(self, tracked: Tracked, first: int, end: int) -> Search:
+        is_forced = self._settings.always_load or _saved_tokens(tracked.request) > 0
+        return Search(tracked.keys.table(first, end), first, end, is_forced)
+
     def _keys_to_load(self, tracked: Tracked, first: int, end: int, lookups: Lookups) -> int | None:
-        if first >= end:
+        if tracked.search and not (first < end and tracked.search.serves(first, end)):
+            lookups.drop(tracked.search)
             tracked.search = None
+        if first >= end:
             return 0
-        saved = (tracked.request.kv_transfer_params or {}).get(SAVED_TOKENS)
-        saved = saved if isinstance(saved, int) else 0
-        if tracked.search is None or not tracked.search.still_serves(first, end):
-            is_forced = self._settings.always_load or saved > 0
-            tracked.search = lookups.begin(tracked.keys, first, end, is_forced)
-        keys = lookups.keys_to_load(tracked.search, first)
+        search = tracked.search = tracked.search or self._new_search(tracked, first, end)
+        keys = lookups.keys_to_load(search, first)
         # The answer of an engine that prefills can overtake its saves.
         if (
             keys is not None
-            and first + keys < min(end, saved / self._geometry.key_tokens)
+            and first + keys < min(end, _saved_tokens(tracked.request) / self._geometry.key_tokens)
             and lookups.is_connected
             and clock.now() - tracked.first_asked_at < lookups.blind_timeout
         ):
-            tracked.search = keys = None
+            lookups.drop(search)
+            tracked.search, keys = Search(search.table, search.first, end, search.is_forced), None
         return keys
 
     def _shared_end(self, load: _Load, hashes: list[bytes], end: int) -> int:
@@ -156,8 +171,8 @@ class Loader:
         first = tracked.cached_tokens // geometry.key_tokens
         end = first + tokens // geometry.key_tokens
         in_this_step = self._settings.layer_by_layer
-        tracked.sources = search.sources
-        self._recorder.add_by_tier("hit_tokens", tokens, search.sources)
+        tracked.sources = search.hit.sources
+        self._recorder.add_by_tier("hit_tokens", tokens, search.hit.sources)
         blocks = [
             block_ids(tables[group.index][first // group.span : end // group.span])
             for group in geometry.groups
@@ -168,7 +183,7 @@ class Loader:
                 token=search.hit.token,
                 first=first - search.first,
                 blocks=blocks,
-                sources=search.sources,
+                sources=search.hit.sources,
                 adapter=tracked.keys.adapter,
                 in_this_step=in_this_step,
             )

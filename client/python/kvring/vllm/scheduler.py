@@ -17,7 +17,9 @@ from kvring.vllm.keys import Keys, Naming, complete_hashes, describe_lora, hashe
 from kvring.vllm.loading import SAVED_TOKENS, Loader
 from kvring.vllm.lookups import Lookups
 from kvring.vllm.messages import Commands, Report, this_host
+from kvring.vllm.prefetching import Prefetcher
 from kvring.vllm.saving import Saver
+from kvring.vllm.search import Search
 from kvring.vllm.settings import Settings
 from kvring.vllm.stats import Recorder
 from kvring.vllm.tracked import Phase, Tracked
@@ -52,6 +54,7 @@ class SchedulerSide:
         )
         self._costs = Costs(self._steps_at_once)
         self._loader = Loader(config, settings, geometry, manager, self._costs, recorder)
+        self._prefetcher = Prefetcher(geometry, len(manager.block_pool.blocks))
         self._saver = Saver(geometry, manager, config.parallel_config.world_size)
         self._adapters = KnownAdapters(config)
         self._tracked: dict[str, Tracked] = {}
@@ -60,9 +63,10 @@ class SchedulerSide:
         self._steps = 0
         self._vllm_has_stale_blocks = False
         self._lookups: Lookups | None = None
+        self._nonce = ""
         self._enter_namespace("")
         hooks.around_prefix_cache_reset(manager, self._reset_prefix_cache)
-        hooks.refuse_blocks(manager, lambda request: request is self._held_back)
+        hooks.guard_admission(manager, lambda request: request is self._held_back, self._pin)
 
     # ---- Namespaces ----
 
@@ -103,6 +107,14 @@ class SchedulerSide:
 
     def arrived(self, request: Any) -> None:
         complete_hashes(request, self._naming)
+        if self._transfer.is_kv_consumer:
+            self._prefetcher.add(request)
+
+    def _search_ahead(self, request: Any) -> Search | None:
+        if request.lora_request and not self._adapters.was_described(request.lora_request):
+            return None
+        tracked = self._track(request)
+        return self._loader.search_ahead(tracked) if tracked else None
 
     def _track(self, request: Any) -> Tracked | None:
         """None until the workers have said what its adapter is."""
@@ -118,6 +130,12 @@ class SchedulerSide:
             self._tracked[request.request_id] = tracked
         return tracked
 
+    def _untrack(self, request: Any) -> Tracked | None:
+        tracked = self._tracked.pop(request.request_id, None)
+        if tracked and tracked.search and self._lookups:
+            self._lookups.drop(tracked.search)
+        return tracked
+
     def match(self, request: Any, local_tokens: int) -> tuple[int | None, bool]:
         if (lookups := self._lookups) is None:
             return 0, False
@@ -126,18 +144,30 @@ class SchedulerSide:
         tracked = self._track(request)
         if tracked:
             tracked.ask(local_tokens)
-        is_new = tracked is None or tracked.search is None
-        if (is_new and lookups.is_full()) or self._loader.has_no_room(request, len(self._running)):
+        if lookups.is_full() or self._loader.has_no_room(request, len(self._running)):
             self._held_back = request
             return 0, False
         if tracked is None:
             self._loader.pass_over(request)
             return None, False
         tokens = self._loader.tokens_to_load(tracked, lookups)
+        if tracked.search:
+            self._prefetcher.add(request)  # one that was preempted is in the queue again
         return tokens, bool(tokens) and not self._settings.layer_by_layer
+
+    def _pin(self, request_id: str, tokens: int) -> bool:
+        """Under MultiConnector the tokens may be another's."""
+        tracked, key_tokens = self._tracked.get(request_id), self._geometry.key_tokens
+        if not (self._lookups and tracked and tracked.search):
+            return True
+        if tokens > tracked.matched_keys * key_tokens:
+            return True
+        end = tracked.cached_tokens // key_tokens + tracked.matched_keys
+        return self._lookups.pin(tracked.search, end)
 
     def allocated(self, request: Any, blocks: Any, external_tokens: int) -> None:
         tracked = self._tracked.get(request.request_id)
+        self._prefetcher.remove(request, tracked.search if tracked else None)
         if tracked is None or tracked.phase is not Phase.ASKING or self._lookups is None:
             return
         # vLLM keeps its blocks, and the embeddings of media, under the adapter's name.
@@ -147,9 +177,10 @@ class SchedulerSide:
             self._loader.issue(tracked, blocks.blocks, external_tokens, self._lookups)
         if search := tracked.search:
             # What the engine had itself may not be in the sidecar. A second save copies nothing.
-            tracked.stored = search.stored_end if search.first == 0 else 0
+            # What was not read is saved too, which is how a declined hit gets back into RAM.
+            tracked.stored = search.hit_end if search.first == 0 else 0
             local_keys = tracked.cached_tokens // self._geometry.key_tokens
-            self._lookups.settle(search, local_keys + tracked.matched_keys)
+            self._lookups.settle(search, local_keys + tracked.matched_keys, bool(external_tokens))
         tracked.admit(external_tokens, in_background=not self._settings.layer_by_layer)
         if not external_tokens or self._settings.layer_by_layer:
             self._running.add(request.request_id)
@@ -184,6 +215,8 @@ class SchedulerSide:
         self._running.difference_update(set(output.preempted_req_ids or ()).difference(scheduled))
         self._held_back = None
         if self._lookups:
+            self._lookups.is_busy = bool(scheduled or self._running)
+            self._prefetcher.end_step(self._lookups, self._search_ahead)
             self._lookups.end_step()
         self._steps += 1
         self._costs.step_began(self._steps, step)
@@ -209,9 +242,11 @@ class SchedulerSide:
             if tracked := self._tracked.get(request_id):
                 tracked.load_failed()
         changed = self._adapters.receive(report.step, report.adapters)
-        for tracked in self._tracked.values() if changed else ():
+        for tracked in list(self._tracked.values()) if changed else ():
             if tracked.keys.adapter and tracked.keys.adapter.request.lora_int_id in changed:
                 tracked.may_load = tracked.may_save = False
+                if tracked.phase is Phase.NEW:  # it will get the keys of the new bytes
+                    self._untrack(tracked.request)
         problems = report.problems | (
             {SEVERAL_HOSTS} if report.hosts and report.hosts != {this_host()} else set()
         )
@@ -233,7 +268,8 @@ class SchedulerSide:
         """Returns what an engine that decodes from these blocks should be told."""
         self._running.discard(request.request_id)
         self._loader.request_ended(request.request_id)
-        tracked = self._tracked.pop(request.request_id, None)
+        self._prefetcher.remove(request, None)
+        tracked = self._untrack(request)
         if tracked is None or not tracked.may_save or tracked.phase is not Phase.COMPUTING:
             return None
         # Its last step may have accepted drafts, or have run before its tokens were hashed.
@@ -248,8 +284,8 @@ class SchedulerSide:
         return {SAVED_TOKENS: saved * self._geometry.key_tokens}
 
     def needs_more_steps(self) -> bool:
-        """Only a step frees the blocks of a save, or the pins of a lookup that was given up."""
-        has_lookups = self._lookups is not None and self._lookups.has_given_up_lookups()
+        """Only a step frees the blocks of a save, or the pins of a hit that was declined."""
+        has_lookups = self._lookups is not None and self._lookups.needs_more_steps()
         return has_lookups or self._saver.holds_blocks()
 
     def frees_blocks_soon(self) -> bool:

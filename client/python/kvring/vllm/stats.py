@@ -16,7 +16,7 @@ from kvring import Sources
 
 _TIERS = Sources._fields
 _NO_TIER = ("",)
-LATE = "late"  # in place of the tier of blocks that had not arrived by a lookup's deadline
+LATE = "late"  # in place of the tier of blocks that had not arrived when the wait for them ended
 # Each with its tiers. A name that ends in _seconds is a histogram, and any other a counter.
 _METRICS = {
     "hit_tokens": (_TIERS, "Tokens that were found in kvring, by where."),
@@ -27,7 +27,7 @@ _METRICS = {
     "loaded_bytes": (_TIERS, "Bytes loaded into the engine, by where the lookup found them."),
     "failed_loads": (_TIERS, "Loads that were recomputed, on each rank, by their farthest tier."),
     "load_seconds": (_TIERS, "From a load's start to the step that saw its end."),
-    "lookup_seconds": (("miss", *_TIERS), "From a lookup's start to the step that saw its end."),
+    "lookup_seconds": (("miss", *_TIERS), "From a request's turn to the choice of what to load."),
     "failed_lookups": (_NO_TIER, "Lookups that no sidecar answered."),
     "saved_bytes": (
         _NO_TIER,

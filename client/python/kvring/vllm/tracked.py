@@ -18,7 +18,7 @@ from typing import Any
 import kvring
 from kvring.vllm import clock
 from kvring.vllm.keys import Keys
-from kvring.vllm.lookups import Search
+from kvring.vllm.search import Search
 
 
 class Phase(enum.Enum):
@@ -37,12 +37,18 @@ class Tracked:
     may_save: bool
     phase: Phase = Phase.NEW
     search: Search | None = None
+    is_searched: bool = False  # ahead of its turn. There may have been nothing to search for
     first_asked_at: float = 0.0
     cached_tokens: int = 0  # from the engine's own cache, and from our load
     matched_keys: int = 0  # what we last said that we would load
     unproven_steps: int = 0
     stored: int = 0  # leading keys that the sidecar has, or has been sent
     sources: kvring.Sources | None = None  # of its load
+
+    @property
+    def loadable_end(self) -> int:
+        """One token is always left to compute, since the next is sampled from it."""
+        return self.keys.count_within(self.request.num_tokens - 1) if self.may_load else 0
 
     def ask(self, local_tokens: int) -> None:
         if self.phase is not Phase.ASKING:
