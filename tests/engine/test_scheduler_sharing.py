@@ -151,3 +151,53 @@ def test_old_blocks_that_vllm_kept_across_an_update_are_gone_after_its_own_reset
         rig.run()
     assert rig.scheduler.reset_prefix_cache()
     assert rig.ask(TEXT) == 0
+
+
+@pytest.fixture
+def small(sidecars):
+    """It has room for five of the long prompts, and on its own would evict the oldest."""
+    return sidecars("--pool-size", "2MiB", "--eviction", "lru")
+
+
+def long(name):
+    return prompt(name, 96 * BLOCK + 1)
+
+
+LONG = {"blocks": 100, "max_model_len": 4096, "max_num_batched_tokens": 4096}
+
+
+def reload_weights(rig):
+    """As a worker in a process of its own would."""
+    rig.ranks[0].connector._worker.weights_change()
+    rig.ask(prompt("so that the scheduler learns of it", 9))
+
+
+@pytest.mark.parametrize("told_by", ["a reset", "the worker"])
+def test_the_blocks_of_earlier_training_steps_are_evicted_first(small, rigs, told_by):
+    other = rigs(small, settings={"weights_id": "other"}, **LONG)
+    for number in range(3):
+        other.ask(long(("kept", number)), count=1)
+    trainer = rigs(small, **LONG)
+    for step in range(4):
+        trainer.ask(long(step), count=1)
+        trainer.weights += 1
+        if told_by == "a reset":
+            assert trainer.scheduler.reset_prefix_cache(reset_connector=True)
+            trainer.step()
+        else:
+            reload_weights(trainer)
+    trainer.ask(long("last"), count=1), trainer.ask(long("and another"), count=1)
+    assert small["saved_blocks"] == 9 * 96
+    assert [other.ask(long(("kept", n)), count=1) for n in range(3)] == [96 * BLOCK] * 3
+
+
+def test_blocks_keep_their_turn_while_another_engine_has_the_old_weights(small, rigs):
+    other = rigs(small, settings={"weights_id": "other"}, **LONG)
+    trainer, server = rigs(small, **LONG), rigs(small, **LONG)
+    for number in range(3):
+        other.ask(long(number), count=1)
+    trainer.ask(long("kept"), count=1)
+    reload_weights(trainer)
+    for number in range(3):
+        trainer.ask(long(number), count=1)
+    assert (small["evicted_blocks"] > 0, server.ask(long("kept"))) == (True, 96 * BLOCK)

@@ -84,6 +84,7 @@ class SchedulerSide:
     def reset(self) -> None:
         if self._lookups:
             logger.info("kvring: this engine moves to a fresh namespace")
+            self._lookups.cache.retire()  # that has no effect while another engine uses it
             self._enter_namespace(secrets.token_hex(16))
 
     def _reset_prefix_cache(self, reset: Callable[[], bool]) -> bool:
@@ -100,6 +101,8 @@ class SchedulerSide:
         self._tracked.clear()
         self._saver.withdraw_commands()
         if self._lookups:
+            if self._nonce:  # no engine can draw it again
+                self._lookups.cache.retire()
             self._lookups.cache.close()
         self._lookups = None
 
