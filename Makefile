@@ -47,7 +47,8 @@ LIBRARIES := $(addprefix $(BUILD)/lib/,libkvring.so libkvring.a pkgconfig/kvring
 PYTHON_PACKAGE := $(BUILD)/python/kvring/libkvring.so
 
 .PHONY: all built help clean demo demo-cluster demo-vllm test test-built test-rdma test-vllm \
-	test-vllm-older bench bench-serving bench-vllm test-gpu gpu-bundle test-sanitizers lint lint-installed format
+	test-vllm-older bench bench-queue bench-serving bench-vllm test-gpu gpu-bundle test-sanitizers \
+	lint lint-installed format
 
 all: ## build the programs, the library and the Python package
 	@scripts/install-packages $(BUILD_PACKAGES)
@@ -224,6 +225,13 @@ bench: $(PEERS)/ready ## measure beside the limits and the peers, and rewrite do
 	@scripts/install-packages redis-server iproute2
 	@$(MAKE) all
 	@$(WITH_PEERS) scripts/on-loopback $(VLLM_VENV)/bin/python -m report $(BENCH_ARGUMENTS)
+	@$(if $(filter --only% --docs%,$(BENCH_FLAGS)),:,$(MAKE) bench-queue BENCH_FLAGS=)
+
+bench-queue: $(VLLM_VENV)/ready ## the first token of an SSD hit that has waited in vLLM's queue
+	@scripts/install-packages iproute2
+	@$(MAKE) all
+	@$(WITH_PEERS) scripts/on-loopback $(VLLM_VENV)/bin/python -m serving.queued \
+		--output $(BUILD)/serving/queued $(BENCH_FLAGS)
 
 # The model is fetched first, since the benchmark has no network.
 bench-serving: $(PEERS)/ready ## vllm serve under HTTP load, with kvring, the peers and no connector

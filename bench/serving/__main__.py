@@ -7,19 +7,16 @@ import asyncio
 import dataclasses
 import json
 import lzma
-import os
-import signal
 from importlib.metadata import version
 from pathlib import Path
 
 import kvring
 from report.tables import rewrite
-from serving import caches, outputs, tables, trace
+from serving import caches, outputs, processes, tables, trace
 from serving.models import MODELS
 from serving.results import BASELINE, Results
 from serving.run import LOADS, Plan, run
 
-_NO_TELEMETRY = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "LMCACHE_TRACK_USAGE": "false"}
 _NARROWING = ("models", "loads", "contenders", "rounds", "ssd_rate", "keep_docs")
 
 
@@ -64,10 +61,7 @@ def _plan(parser: argparse.ArgumentParser, options: argparse.Namespace) -> Plan:
 
 
 async def _measure(models: list[str], plan: Plan) -> list[Results]:
-    task = asyncio.current_task()
-    assert task
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+    processes.cancel_on_signals()
     runs: list[Results] = []
     for model in dict.fromkeys(models):
         runs.append(await run(model, plan))
@@ -86,10 +80,7 @@ def main() -> None:
     parser = _parser()
     options = parser.parse_args()
     plan = _plan(parser, options)
-    # The user's own settings must not aim the benchmark at a sidecar or a file in real use.
-    for name in [name for name in os.environ if name.startswith("KVRING_")]:
-        del os.environ[name]
-    os.environ.update(_NO_TELEMETRY)
+    processes.isolate()
     try:
         runs = asyncio.run(_measure(options.models, plan))
     except asyncio.CancelledError:

@@ -44,6 +44,7 @@ class Engine:
         connector: dict[str, Any] | None,
         environment: dict[str, str],
         log: Path,
+        flags: Sequence[object] = (),
     ) -> None:
         self._port = free_port()
         command: list[object] = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve"]
@@ -52,7 +53,7 @@ class Engine:
         command += ["--max-model-len", model.max_tokens, "--block-size", BLOCK_TOKENS]
         command += ["--enable-prefix-caching", "--kv-cache-memory-bytes", model.own_cache_bytes]
         command += ["--max-num-batched-tokens", CONCURRENCY * model.max_tokens]
-        command += ["--enable-prompt-tokens-details", "--disable-uvicorn-access-log"]
+        command += ["--enable-prompt-tokens-details", "--disable-uvicorn-access-log", *flags]
         if connector:
             common = {"kv_role": "kv_both", "kv_load_failure_policy": "recompute"}
             command += ["--kv-transfer-config", json.dumps(common | connector)]

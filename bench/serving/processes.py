@@ -17,6 +17,22 @@ import psutil
 from report.store import die_with_parent
 
 _MAX_START_SECONDS = 900  # several engines start at once, perhaps with no bytecode yet
+_NO_TELEMETRY = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "LMCACHE_TRACK_USAGE": "false"}
+
+
+def isolate() -> None:
+    # The user's own settings must not aim the benchmark at a sidecar or a file in real use.
+    for name in [name for name in os.environ if name.startswith("KVRING_")]:
+        del os.environ[name]
+    os.environ.update(_NO_TELEMETRY)
+
+
+def cancel_on_signals() -> None:
+    """The calling task then unwinds, and stops its servers."""
+    task = asyncio.current_task()
+    assert task
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
 
 
 def _lead_a_group() -> None:
