@@ -35,6 +35,19 @@ static void hold_pool_pages(struct host *host, const struct io *io, int step)
     }
 }
 
+/* A disk may finish two writes of one page in either order. */
+static void mark_written_pages(struct disk *disk, const struct io *io, bool begins)
+{
+    uint64_t page = io->offset / PAGE_BYTES;
+    for (uint32_t i = 0; io->kind == IO_WRITE && i < io->piece_count; i++) {
+        for (uint64_t end = page + io->pieces[i].iov_len / PAGE_BYTES; page < MIN(end, FILE_PAGES);
+             page++) {
+            PROMISE(3, disk->being_written[page] != begins, "two writes of one page overlap");
+            disk->being_written[page] = begins;
+        }
+    }
+}
+
 static void write_piece(struct disk *disk, uint64_t offset, const struct iovec *piece)
 {
     for (uint64_t at = offset; at < offset + piece->iov_len; at += PAGE_BYTES) {
@@ -84,6 +97,7 @@ static void advance_io(struct sim_event *event)
         return;
     }
     hold_pool_pages(event->host, io, -1);
+    mark_written_pages(going->disk, io, false);
     event_queue_post(&io->ring->events, &io->event, io_deliver);
     event_remove(event);
     free(going);
@@ -106,6 +120,7 @@ static void submit(struct io_engine *engine, struct io *io)
     *going = (struct disk_io){.disk = disk, .io = io, .offset = io->offset};
     check_reads_are_wanted(io, disk->host);
     hold_pool_pages(disk->host, io, 1);
+    mark_written_pages(disk, io, true);
     event_add(&going->event, (struct sim_event){advance_io, disk->host, true},
               io->kind == IO_READ && !io->ring->recovery ? after_read_latency()
                                                          : soon_unless_stalled());
@@ -262,6 +277,7 @@ void disks_make(struct host *host)
             .bytes = must_calloc(FILE_PAGES * PAGE_BYTES),
             .synced = must_calloc(FILE_PAGES * PAGE_BYTES),
             .unsynced = must_calloc(FILE_PAGES),
+            .being_written = must_calloc(FILE_PAGES),
             .seed = below(UINT32_MAX),
             .is_new = true,
             .is_pristine = true,
@@ -275,5 +291,6 @@ void disks_free(struct host *host)
         free(disk->bytes);
         free(disk->synced);
         free(disk->unsynced);
+        free(disk->being_written);
     }
 }

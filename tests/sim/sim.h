@@ -118,8 +118,8 @@ struct disk {
     struct host *host;
     struct ssd_ring *ring;
     struct sim_event turn;
-    char *bytes, *synced; /* `synced` has the old contents of the unsynced pages */
-    bool *unsynced;
+    char *bytes, *synced;           /* `synced` has the old contents of the unsynced pages */
+    bool *unsynced, *being_written; /* for each page */
     struct drop_state state;
     uint64_t seed;
     bool is_new, is_pristine; /* pristine: no record on it can be damaged */

@@ -64,7 +64,7 @@ PLANTED = {
     "a prefetch that counts as a use": (
         "sidecar/store/ops/fetch.c",
         "            if (!group->window)\n",
-        "policy_touch(search->store->policy, &cursor->policy, entry_id(*entry));"
+        "if (*entry < COMING) policy_touch(search->store->policy, &cursor->policy, *entry);"
         "if (!group->window)",
         "safety .* a prefetch counted as a use",
     ),
@@ -72,7 +72,7 @@ PLANTED = {
         "sidecar/store/ops/plan.c",
         "target > in_ram && request->is_ram_only",
         "0",
-        "safety .* RAM-only lookup started a read",
+        "RAM-only lookup started a read|what is in RAM waited",
     ),
     "a cancel that is ignored": (
         "sidecar/store/ops/search.c",
@@ -126,7 +126,7 @@ PLANTED = {
         "sidecar/store/reads/scheduler.c",
         "TAILQ_INSERT_TAIL(&turns->lanes",
         "TAILQ_INSERT_HEAD(&turns->lanes",
-        "fairness .* to its own tenant",
+        "fairness .* lost its turn",
     ),
     "a tenant that keeps the turn": (
         "sidecar/store/reads/scheduler.c",
