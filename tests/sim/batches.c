@@ -96,20 +96,25 @@ static void check_it_is_wanted(struct op *sender)
            "a search started a read after its deadline");
 }
 
-/* Blocks that this event found in RAM are left out: they may have been pinned after the last read.
- */
-static void check_saves_keep_their_part(const struct host *host, const struct share *share)
+/* What the turn may have found in RAM, and pinned, after it had decided on this block's read. */
+static uint32_t pages_found_after(const struct search *search, const struct batch_block *block)
 {
-    const struct blocks *blocks = &host->store->blocks;
-    uint64_t pages = 0;
-    for (uint32_t id = 1; id < blocks_slot_count(blocks); id++) {
-        const struct block *block = block_at(blocks, id);
-        if (promises_share_of(host, id) != share || !promises_is_pinned(block))
-            continue;
-        if (block_is_being_read(block) || host->pinned_pages >> block->first.page & 1)
-            pages += block_pages(blocks, id);
+    uint32_t pages = 0, keys_before = block->at * search_group(search, block->group)->span;
+    for (uint32_t g = 0; g < search->lease->group_count; g++) {
+        const struct lease_group *entries = &search->lease->groups[g];
+        for (uint32_t at = keys_before / search_group(search, g)->span; at < entries->end; at++) {
+            if (entries->blocks[at] && !(entries->blocks[at] & COMING))
+                pages += search_group(search, g)->pages;
+        }
     }
-    FAIRNESS(pages <= share->page_limit - share->page_limit / 8,
+    return pages;
+}
+
+static void check_saves_keep_their_part(const struct search *search, const struct read_batch *batch)
+{
+    const struct share *share = search->space->share;
+    FAIRNESS(share->pinned_pages - pages_found_after(search, &batch->blocks[batch->count - 1]) <=
+                 share->page_limit - share->page_limit / 8,
              "a read took the part of the pool that is kept for saves");
 }
 
@@ -122,5 +127,5 @@ void batches_check(struct host *host, const struct read_batch *batch)
     if (!sender)
         return;
     check_it_is_wanted(sender);
-    check_saves_keep_their_part(host, search_of(sender)->space->share);
+    check_saves_keep_their_part(search_of(sender), batch);
 }

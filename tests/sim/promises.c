@@ -19,7 +19,8 @@ void rule_broken(const char *rule, const char *format, ...)
     va_start(arguments, format);
     printf("%s is broken at event %" PRIu64 ": ", rule, world.events);
     vprintf(format, arguments);
-    printf("\nTo see it again: --seed %" PRIu64 " --seeds 1\n", world.seed);
+    printf("\nTo see it again: --seed %" PRIu64 " --seeds 1 --events %" PRIu64 "\n", world.seed,
+           world.event_limit);
     va_end(arguments);
     fflush(stdout);
     _Exit(EXIT_FAILURE);
@@ -90,7 +91,13 @@ static uint64_t pages_of(const struct table *table, uint32_t id)
     return pages;
 }
 
-const struct share *promises_share_of(const struct host *host, uint32_t id)
+static bool is_pinned(const struct block *block)
+{
+    return block->pins || block_state(block) == BLOCK_BUFFER;
+}
+
+/* Of the block or the buffer in a slot. NULL if it holds neither. */
+static const struct share *share_of(const struct host *host, uint32_t id)
 {
     const struct blocks *blocks = &host->store->blocks;
     const struct block *block = block_at(blocks, id);
@@ -106,10 +113,10 @@ static void check_shares(const struct host *host)
     const struct blocks *blocks = &host->store->blocks;
     uint32_t pages[1 + TENANTS] = {0}, pinned[1 + TENANTS] = {0};
     for (uint32_t id = 1; id < blocks_slot_count(blocks); id++) {
-        const struct share *share = promises_share_of(host, id);
+        const struct share *share = share_of(host, id);
         if (share)
             pages[share->number] += block_pages(blocks, id);
-        if (share && promises_is_pinned(block_at(blocks, id)))
+        if (share && is_pinned(block_at(blocks, id)))
             pinned[share->number] += block_pages(blocks, id);
     }
     for (uint32_t i = 0; i < blocks->share_count; i++) {
@@ -167,7 +174,7 @@ void promises_check_step(struct host *host)
         uint64_t pages = pages_of(&table, id);
         PROMISE(3, !(owned & pages), "a page belongs to two blocks");
         owned |= pages;
-        pinned |= promises_is_pinned(block) ? pages : 0;
+        pinned |= is_pinned(block) ? pages : 0;
         pins += block->pins;
         published += state == BLOCK_PUBLISHED;
     }
@@ -183,7 +190,6 @@ void promises_check_step(struct host *host)
             "a count is off, so something ended twice or not at all");
     check_shares(host);
     check_reads_in_flight(host);
-    host->pinned_pages = pinned;
 }
 
 static void check_nothing_is_held(const struct host *host)

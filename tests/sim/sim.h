@@ -35,7 +35,7 @@ struct sim_event {
 };
 
 struct world {
-    uint64_t seed, random, events, digest;
+    uint64_t seed, event_limit, random, events, digest;
     int64_t now_ns;
     bool is_calm; /* nothing new begins, and nothing fails */
     bool is_verbose;
@@ -158,7 +158,6 @@ struct host {
 
     uint16_t movers[POOL_PAGES]; /* copies, I/Os and transfers that may touch each page */
     uint64_t moving_pages;
-    uint64_t pinned_pages; /* after the last event */
     uint64_t verified[WATCHED_SLOTS];
 };
 
@@ -259,14 +258,6 @@ __attribute__((noreturn, format(printf, 2, 3))) void rule_broken(const char *rul
 #define SAFETY(...) RULE("safety", __VA_ARGS__)
 #define FAIRNESS(...) RULE("fairness", __VA_ARGS__)
 #define PROGRESS(...) RULE("progress", __VA_ARGS__)
-
-/* Of the block or the buffer in a slot. NULL if it holds neither. */
-const struct share *promises_share_of(const struct host *host, uint32_t id);
-
-static inline bool promises_is_pinned(const struct block *block)
-{
-    return block->pins || block_state(block) == BLOCK_BUFFER;
-}
 
 /* From now until the same call with -1, these pages may be read or written. */
 void promises_hold_pages(struct host *host, const struct extent *extents, uint32_t count, int step);

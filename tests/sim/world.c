@@ -124,7 +124,8 @@ static void come_to_rest(void)
 
 void world_run(uint64_t seed, uint64_t event_limit)
 {
-    world = (struct world){seed, mix64(seed), .now_ns = SECOND, .is_verbose = world.is_verbose};
+    world = (struct world){seed, event_limit, mix64(seed), .now_ns = SECOND,
+                           .is_verbose = world.is_verbose};
     choose_setting();
     directory_begin();
     for (uint32_t i = 0; i < world.host_count; i++)

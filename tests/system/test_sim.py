@@ -215,4 +215,4 @@ def test_a_planted_fault_is_caught_and_its_seed_replays_it(folder, fault):
     subprocess.run([compiler, "-D_GNU_SOURCE", "-I", ROOT, folder / "faulty.c", *parts], check=True)
     found = simulate("--seeds", 1000, program=folder / "sim").stdout
     assert re.search(verdict, found)
-    assert simulate(*found.split()[-4:], program=folder / "sim").stdout == found
+    assert simulate(*found.split()[-6:], program=folder / "sim").stdout == found
