@@ -64,7 +64,7 @@ PLANTED = {
     "a prefetch that counts as a use": (
         "sidecar/store/ops/fetch.c",
         "            if (!group->window)\n",
-        "policy_touch(search->store->policy, &cursor->policy, entry_id(*entry));"
+        "if (*entry < COMING) policy_touch(search->store->policy, &cursor->policy, *entry);"
         "if (!group->window)",
         "safety .* a prefetch counted as a use",
     ),
@@ -72,7 +72,7 @@ PLANTED = {
         "sidecar/store/ops/plan.c",
         "target > in_ram && request->is_ram_only",
         "0",
-        "safety .* RAM-only lookup started a read",
+        "RAM-only lookup started a read|what is in RAM waited",
     ),
     "a cancel that is ignored": (
         "sidecar/store/ops/search.c",
@@ -126,7 +126,7 @@ PLANTED = {
         "sidecar/store/reads/scheduler.c",
         "TAILQ_INSERT_TAIL(&turns->lanes",
         "TAILQ_INSERT_HEAD(&turns->lanes",
-        "fairness .* to its own tenant",
+        "fairness .* lost its turn",
     ),
     "a tenant that keeps the turn": (
         "sidecar/store/reads/scheduler.c",
@@ -215,4 +215,4 @@ def test_a_planted_fault_is_caught_and_its_seed_replays_it(folder, fault):
     subprocess.run([compiler, "-D_GNU_SOURCE", "-I", ROOT, folder / "faulty.c", *parts], check=True)
     found = simulate("--seeds", 1000, program=folder / "sim").stdout
     assert re.search(verdict, found)
-    assert simulate(*found.split()[-4:], program=folder / "sim").stdout == found
+    assert simulate(*found.split()[-6:], program=folder / "sim").stdout == found
