@@ -35,3 +35,9 @@ def test_a_disk_that_gives_nothing_is_waited_for_only_a_part_of_what_the_hit_sav
         assert rig.first_token(rig.add(TEXT, count=1))[1] <= 1.4 * computed
     rig.run()
     eventually(lambda: old["leases"] == 0)
+
+
+def test_salted_requests_still_hit_and_those_with_a_tag_are_not_saved(old, rigs):
+    rig, tagged = rigs(old), {"kvring_erase_tag": "alice"}
+    assert [rig.ask(TEXT, cache_salt="alice") for _ in range(2)] == [0, 8 * BLOCK]
+    assert [rig.ask(TEXT, transfer_params=tagged) for _ in range(2)] == [0, 0]

@@ -115,6 +115,10 @@ def put_blocks(request: _native.Request, lists: list[list[Any]], spans: Sequence
 def put_terms(request: _native.Request, erase_tag: str | None, ttl: float | None, era: int) -> None:
     if erase_tag is not None:
         request.erase_tag = _native.c_text("erase_tag", erase_tag)
+        try:
+            erase_tag.encode()
+        except UnicodeEncodeError:
+            raise UsageError("erase_tag is not UTF-8 text, so no command could name it") from None
     if ttl is not None:
         if isinstance(ttl, bool) or not isinstance(ttl, int | float) or not ttl > 0:
             raise UsageError(f"ttl is {ttl!r}; give a positive number of seconds, or None")

@@ -14,6 +14,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 
 from kvring import Sources, Token
 from kvring.vllm.adapters import Adapter
+from kvring.vllm.retention import Retention
 
 BlockLists = list[list[int | None]]  # a list for each cached group; None leaves a position out
 
@@ -42,6 +43,7 @@ class SaveCommand:
     parent: bytes | None
     blocks: BlockLists
     adapter: Adapter | None
+    retention: Retention
 
 
 @dataclass

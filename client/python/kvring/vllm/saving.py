@@ -93,6 +93,7 @@ class Saver:
                 for group, listed in zip(self._geometry.groups, blocks, strict=True)
             ],
             adapter=tracked.keys.adapter,
+            retention=tracked.retention,
         )
         self._held[command.number] = _Held(held, self._workers, clock.now())
         self._commands.append(command)

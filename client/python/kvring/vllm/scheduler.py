@@ -18,6 +18,7 @@ from kvring.vllm.loading import SAVED_TOKENS, Loader
 from kvring.vllm.lookups import Lookups
 from kvring.vllm.messages import Commands, Report, this_host
 from kvring.vllm.prefetching import Prefetcher
+from kvring.vllm.retention import Retention, retention_of
 from kvring.vllm.saving import Saver
 from kvring.vllm.search import Search
 from kvring.vllm.settings import Settings
@@ -58,6 +59,7 @@ class SchedulerSide:
         self._saver = Saver(geometry, manager, config.parallel_config.world_size)
         self._adapters = KnownAdapters(config)
         self._tracked: dict[str, Tracked] = {}
+        self._arrival_eras: dict[str, int] = {}
         self._running: set[str] = set()
         self._held_back: Any = None  # the request at which this step's admissions end
         self._steps = 0
@@ -110,6 +112,8 @@ class SchedulerSide:
 
     def arrived(self, request: Any) -> None:
         complete_hashes(request, self._naming)
+        if self._lookups:
+            self._arrival_eras[request.request_id] = self._lookups.cache.status().era
         if self._transfer.is_kv_consumer:
             self._prefetcher.add(request)
 
@@ -129,7 +133,9 @@ class SchedulerSide:
             adapter = self._adapters.identify(lora) if lora else None
             keys = Keys(request, self._naming, adapter)
             may_load = self._transfer.is_kv_consumer and keys.may_load
-            tracked = Tracked(request, keys, may_load, self._transfer.is_kv_producer)
+            retention = retention_of(request, self._arrival_eras.get(request.request_id, 0))
+            may_save = self._transfer.is_kv_producer and retention is not None
+            tracked = Tracked(request, keys, may_load, may_save, retention or Retention())
             self._tracked[request.request_id] = tracked
         return tracked
 
@@ -270,6 +276,7 @@ class SchedulerSide:
     def finished(self, request: Any) -> dict[str, int] | None:
         """Returns what an engine that decodes from these blocks should be told."""
         self._running.discard(request.request_id)
+        self._arrival_eras.pop(request.request_id, None)
         self._loader.request_ended(request.request_id)
         self._prefetcher.remove(request, None)
         tracked = self._untrack(request)

@@ -18,6 +18,7 @@ from typing import Any
 import kvring
 from kvring.vllm import clock
 from kvring.vllm.keys import Keys
+from kvring.vllm.retention import Retention
 from kvring.vllm.search import Search
 
 
@@ -35,6 +36,7 @@ class Tracked:
     keys: Keys
     may_load: bool
     may_save: bool
+    retention: Retention
     phase: Phase = Phase.NEW
     search: Search | None = None
     is_searched: bool = False  # ahead of its turn. There may have been nothing to search for

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import kvring
-from kvring.vllm import clock
+from kvring.vllm import clock, retention
 from kvring.vllm.adapters import Adapter, HeldAdapters
 from kvring.vllm.memory import Memory
 from kvring.vllm.messages import Commands, LoadCommand, Report, SaveCommand, this_host
@@ -232,7 +232,9 @@ class WorkerSide:
                 continue
             try:
                 cache = self._cache_for(command.adapter, self._adapters.last_used)
-                operation = cache.save(command.keys, command.blocks, command.parent)
+                operation = retention.save(
+                    cache, command.keys, command.blocks, command.parent, command.retention
+                )
                 self._saves.append(_Save(command, operation, clock.now()))
             except kvring.Error as error:
                 logger.debug("kvring: a save was refused: %s", error)

@@ -1,0 +1,60 @@
+"""A request's erase tag and time to live, and the saves that carry them."""
+
+from __future__ import annotations
+
+import errno
+import logging
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import kvring
+
+logger = logging.getLogger("vllm.kvring")
+
+ERASE_TAG, TTL = "kvring_erase_tag", "kvring_ttl"  # in kv_transfer_params
+
+
+@dataclass(frozen=True)
+class Retention:
+    era: int = 0  # the sidecar's, when the request arrived
+    erase_tag: str | None = None
+    ttl: float | None = None
+    is_asked_for: bool = False  # else the tag is only the request's cache_salt
+
+
+def _seconds(value: Any) -> float:
+    seconds = float(value) if type(value) in (int, float, str) else math.nan
+    if not seconds > 0:
+        raise ValueError(value)
+    return seconds
+
+
+def retention_of(request: Any, era: int) -> Retention | None:
+    """None if the request's terms cannot be read. Its blocks are then not saved."""
+    params = request.kv_transfer_params or {}
+    tag, ttl = params.get(ERASE_TAG), params.get(TTL)
+    if tag is not None and (type(tag) not in (str, int) or tag == ""):
+        logger.warning("kvring: a request is not saved: its %s must be text", ERASE_TAG)
+        return None
+    try:
+        seconds = None if ttl is None else _seconds(ttl)
+    except (ValueError, OverflowError):
+        logger.warning("kvring: a request is not saved: its %s must be seconds, above 0", TTL)
+        return None
+    text = request.cache_salt or None if tag is None else str(tag)
+    return Retention(era, text, seconds, tag is not None or ttl is not None)
+
+
+def save(
+    cache: kvring.Cache, keys: list[bytes], blocks: Any, parent: bytes | None, terms: Retention
+) -> kvring.Save:
+    """A sidecar that cannot erase still gets salted blocks, as it always did."""
+    operation = cache.save(
+        keys, blocks, parent, erase_tag=terms.erase_tag, ttl=terms.ttl, era=terms.era
+    )
+    if terms.erase_tag and not terms.is_asked_for and operation.done():
+        error = operation.error
+        if error and error.errno == errno.EOPNOTSUPP:
+            return cache.save(keys, blocks, parent)
+    return operation
