@@ -14,12 +14,15 @@
 #define ENTRY_BYTES (sizeof(uint64_t) + sizeof(struct directory_erasure))
 
 /*
- * ARGV begins with a place. The clock is what has gone of the state's very long time to live, since
- * an ACL may forbid TIME. Another run id means a restart or a fail-over.
+ * ARGV begins with a place. If a key was evicted, the rest go too, and hosts refill them. The clock
+ * is what has gone of the state's very long time to live, since an ACL may forbid TIME. Another run
+ * id means a restart or a fail-over.
  */
 #define PRELUDE                                                                                    \
     "local list,ids,hosts,state=unpack(KEYS) "                                                     \
-    "local left=redis.call('PTTL',state) "                                                         \
+    "local left,length=redis.call('PTTL',state),redis.call('LLEN',list) "                          \
+    "if left<0 or length~=redis.call('SCARD',ids) then "                                           \
+    " redis.call('DEL',unpack(KEYS)) left,length=-1,0 end "                                        \
     "local now=left<0 and 0 or math.max(4e12-left,0) "                                             \
     "local function disturb() "                                                                    \
     " redis.call('HSET',state,'since',now) redis.call('HINCRBY',state,'round',1) end "             \
@@ -30,7 +33,7 @@
     "local run=type(info)=='string' and info:match('run_id:(%x+)') "                               \
     "if run and run~=redis.call('HGET',state,'run') then "                                         \
     " redis.call('HSET',state,'run',run) disturb() end "                                           \
-    "local place,length=tonumber(ARGV[1]),redis.call('LLEN',list) "                                \
+    "local place=tonumber(ARGV[1]) "                                                               \
     "local lost=place>length or "                                                                  \
     " place>0 and redis.call('LINDEX',list,place-1-length):sub(1,8)~=ARGV[2] "                     \
     "if lost then disturb() end "

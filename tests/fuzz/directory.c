@@ -6,9 +6,9 @@
 #include "meta/protocol.h"
 #include "meta/server/requests.h"
 #include "meta/server/shared.h"
-#include "tests/fuzz/fuzz.h"
+#include "tests/fuzz/erasure_calls.h"
 
-#define CALLS 5
+#define CALLS 8
 
 /* As meta/client.c has it after the handshake. */
 struct client {
@@ -16,15 +16,24 @@ struct client {
     struct wire wire;
 };
 
+static struct wire open_wire(struct reader input)
+{
+    struct wire wire = wire_open(fuzz_socket_open(input));
+    wire.agreement.features = CLUSTER_FEATURES;
+    return wire;
+}
+
 static bool run_server(struct reader input, struct writer *sent)
 {
     struct shared_catalog shared = {catalog_create((struct key){1, 2}, 100),
-                                    PTHREAD_MUTEX_INITIALIZER, PTHREAD_RWLOCK_INITIALIZER};
-    struct wire wire = wire_open(fuzz_socket_open(input));
+                                    PTHREAD_MUTEX_INITIALIZER, PTHREAD_RWLOCK_INITIALIZER,
+                                    erasure_book_create(7, 0)};
+    struct wire wire = open_wire(input);
     int code = requests_serve(&shared, &wire, "", &(struct error){""});
     wire_close(&wire, NULL);
     fuzz_socket_close(sent);
     catalog_destroy(shared.catalog);
+    erasure_book_destroy(shared.erasures);
     return code == -ECONNRESET && shared.updates > 0;
 }
 
@@ -44,7 +53,7 @@ static bool run_client(struct reader input, struct writer *sent)
                                      false,
                                      &(struct address){"other:1"},
                                      1};
-    struct client client = {{&location}, wire_open(fuzz_socket_open(input))};
+    struct client client = {{&location}, open_wire(input)};
     struct directory *directory = &client.directory;
     struct error error;
     bool failed =
@@ -52,7 +61,7 @@ static bool run_client(struct reader input, struct writer *sent)
         directory_publish(directory, updates, 2, 0, &error) ||
         directory_heartbeat(directory, 0, &error) ||
         directory_plan(directory, &question, &plan, 0, &error) ||
-        directory_end_epoch(directory, 0, &error);
+        !fuzz_follow_erasures(directory, 0) || directory_end_epoch(directory, 0, &error);
     for (const struct plan_leg *leg = plan.legs; !failed && leg < plan.legs + plan.leg_count; leg++)
         MUST(leg->first + leg->count <= 3 && leg->owner < plan.owner_count);
     wire_close(&client.wire, NULL);

@@ -3,7 +3,7 @@
 
 #include "base/clock.h"
 #include "meta/back_end.h"
-#include "tests/fuzz/fuzz.h"
+#include "tests/fuzz/erasure_calls.h"
 
 #define RECORD "$12\r\nownerAnonce\1\r\n"
 #define OWNER "$18\r\nownerAnonceother:1\r\n"
@@ -17,6 +17,9 @@
 #define NO_PARTS "$-1\r\n$-1\r\n$-1\r\n$-1\r\n$-1\r\n"
 #define SWEEP                                                                                      \
     PART NO_PARTS NO_PARTS NO_PARTS "*2\r\n$16\r\n" HEX "\r\n" RECORD "$-1\r\n*1\r\n:0\r\n"
+#define HOSTS "*2\r\n$1\r\n0\r\n*1\r\n$15\r\nkvring1:owner:0\r\n" OWNER
+#define NEWS "*4\r\n:9\r\n:0\r\n:1\r\n*1\r\n$112\r\n" HEX HEX HEX HEX HEX HEX HEX "\r\n"
+#define REPORTS "*2\r\n$1\r\n0\r\n*3\r\n:9\r\n:1\r\n$24\r\n" HEX "a\0a:1\0b\0\r\n"
 #define END ":1\r\n:1\r\n"
 
 static int the_socket;
@@ -65,6 +68,7 @@ bool fuzz_try(struct reader input)
                                         &error) ||
                   directory_publish(directory, &update, 1, deadline_ns, &error) ||
                   directory_heartbeat(directory, deadline_ns, &error) ||
+                  !fuzz_follow_erasures(directory, deadline_ns) ||
                   directory_end_epoch(directory, deadline_ns, &error);
     directory_close(directory);
     fuzz_socket_close(NULL);
@@ -73,11 +77,12 @@ bool fuzz_try(struct reader input)
 
 bool fuzz_example(unsigned number, struct writer *out)
 {
-    static const char *const examples[] = {
-        "-ERR no cluster\r\n" PLAN BEGIN PUBLISH RENEW SWEEP END,
-        MAP "-MOVED 1 :1\r\n-ASK 1 :1\r\n+OK\r\n" PLAN MAP BEGIN PUBLISH MAP RENEW SWEEP END,
-    };
-    if (number < COUNT_OF(examples))
-        write_bytes(out, examples[number], strlen(examples[number]));
-    return number < COUNT_OF(examples);
+    static const char alone[] =
+        "-ERR no cluster\r\n" PLAN BEGIN PUBLISH RENEW SWEEP HOSTS NEWS REPORTS END;
+    static const char clustered[] = MAP "-MOVED 1 :1\r\n-ASK 1 :1\r\n+OK\r\n" PLAN MAP BEGIN PUBLISH
+        MAP RENEW SWEEP MAP HOSTS NEWS REPORTS END;
+    if (number < 2)
+        write_bytes(out, number ? clustered : alone,
+                    (number ? sizeof clustered : sizeof alone) - 1);
+    return number < 2;
 }

@@ -9,7 +9,8 @@ from harness.process import ServerProcess
 from harness.raw_wire import RawWire, text
 from harness.sidecar import BUILD, eventually
 
-BEGIN_EPOCH, HEARTBEAT, END_EPOCH, PUBLISH, PLAN = range(16, 21)
+BEGIN_EPOCH, HEARTBEAT, END_EPOCH, PUBLISH, PLAN, LIST_HOSTS, CHECK_IN, LIST_REPORTS = range(16, 24)
+ERASURES = 4  # the feature that the last three need
 RAM, SSD, BOTH = 1, 2, 3
 
 
@@ -55,8 +56,9 @@ class Meta(ServerProcess):
         finally:
             self.kill()
 
-    def dial(self):
-        wire = RawWire.dial(self.address).shake(raw_wire.DIRECTORY, self.secret)
+    def dial(self, features=0):
+        support = {"newest": raw_wire.VERSION, "features": features} if features else {}
+        wire = RawWire.dial(self.address).shake(raw_wire.DIRECTORY, self.secret, **support)
         assert wire.proved
         return wire
 
@@ -84,6 +86,11 @@ def plan_body(key_count, owners, legs):
     """A leg is (first, count, owner's place, tier)."""
     header = struct.pack("<III", key_count, len(owners), len(legs))
     return header + b"".join([*map(text, owners), *(struct.pack("<HHBB", *leg) for leg in legs)])
+
+
+def check_in_body(name, address="", problem="", flags=0, erasures=b""):
+    numbers = struct.pack("<QQIIII", 0, 0, flags, 1000, 0, 0)
+    return numbers + text(name) + text(address) + text(problem) + erasures
 
 
 def keys_covered(wire, namespace, keys, tiers=BOTH):

@@ -2,8 +2,10 @@
 
 import contextlib
 import json
+import os
 import shutil
 import signal
+import struct
 
 import pytest
 
@@ -11,7 +13,6 @@ from harness import redis_servers, release
 from harness.cluster import DIRECTORIES, PIECE, Cluster, Host, free_port
 from harness.directory import GONE, Directory
 from harness.engine import chain
-from harness.raw_client import RawClient
 from harness.sidecar import eventually, run
 from kvring import Sources
 
@@ -89,6 +90,11 @@ def save_all(host):
 
 def hits(host):
     return [sum(host.fetch(keys)) for keys in (SHARED, ALICE, BOB)]
+
+
+def of_a_tag(kind=3):
+    """An erasure as a host sends it."""
+    return os.urandom(16) + struct.pack("<qqII8s56x", 1, 0, 0, kind, os.urandom(8))
 
 
 def lasting_host(cluster, shm, *flags):
@@ -170,6 +176,20 @@ def test_a_host_that_cannot_confirm_says_why(cluster, folder):
     (folder / "away").rename(folder / "state")
     broken.sidecar.ctl("erase", "tag", "nobody", "--local")  # sooner than its own next try
     eventually(lambda: ask_again(asked, answer)["confirmed"])
+
+
+def test_a_host_goes_on_erasing_beyond_an_erasure_that_it_cannot_read(
+    folder, mounts, sidecars, engines
+):
+    cluster = Cluster(folder, sidecars, engines, "kvring")
+    mounts.enter_context(cluster.directory)
+    asked, other = cluster.host(), cluster.host()
+    save_all(other)
+    with connect(cluster.directory) as connection:
+        connection.check_in("later release", erasures=[of_a_tag(kind=9)], flags=GONE)
+    answer = erase(asked, "tag", "alice", "--wait", "10ms")
+    eventually(lambda: "cannot read" in str(ask_again(asked, answer, "--wait", "10ms")["hosts"]))
+    eventually(lambda: other["blocks"] == 10)
 
 
 @on_both
@@ -274,14 +294,15 @@ def test_an_erasure_spreads_once_a_directory_of_the_first_release_is_upgraded(
 
 @on_both
 def test_a_restarted_directory_holds_a_start_back_until_it_is_refilled(cluster, shm):
-    """It loses one erasure, and misses a thousand. Their only holder is late to refill it."""
+    """It loses a thousand erasures, and misses one. Their only holder is late to refill it."""
     asked, away = cluster.host(), lasting_host(cluster, shm, "--erasure-wait", "1m")
     away.sidecar.stop()
     before = erase(asked, "tag", "alice")
+    with connect(cluster.directory) as connection:
+        for _ in range(10):
+            connection.check_in("gone", erasures=[of_a_tag() for _ in range(100)], flags=GONE)
+    eventually(lambda: asked["cluster"]["listed_erasures"] > 1000)
     cluster.directory.kill()
-    for number in range(999):
-        with RawClient(asked.sidecar.admin_socket) as client:
-            client.command("erase", json.dumps({"tag": f"user {number}", "timeout_ns": 1}))
     after = erase(asked, "tag", "bob", "--wait", "10ms")
     assert "other hosts have not been told" in after["problem"]
     assert "cannot say who has confirmed" in ask_again(asked, before, "--wait", "10ms")["problem"]
@@ -296,7 +317,7 @@ def test_a_restarted_directory_holds_a_start_back_until_it_is_refilled(cluster, 
         assert not served, roll
     away.sidecar.await_start()
     assert away.sidecar.ask("erasures")[-1]["erasure"] == after["erasure"]
-    assert away["cluster"]["listed_erasures"] == asked["cluster"]["listed_erasures"] >= 1001
+    assert away["cluster"]["listed_erasures"] == asked["cluster"]["listed_erasures"] >= 1002
     assert hits(reattached(cluster, away)) == [4, 0, 0]
     for answer in (before, after):
         assert list(ask_again(asked, answer)["states"].values()) == ["confirmed"] * 2

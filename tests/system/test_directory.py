@@ -10,7 +10,14 @@ from collections import Counter
 
 import pytest
 
-from harness.directory import CAUGHT_UP, GONE, REFILLING, Directory, DirectoryError, with_a_short_lifetime
+from harness.directory import (
+    CAUGHT_UP,
+    GONE,
+    REFILLING,
+    Directory,
+    DirectoryError,
+    with_a_short_lifetime,
+)
 from harness.meta import BOTH, RAM, SSD, Meta
 from harness.raw_wire import RawListener
 from harness.redis_servers import PASSWORD, Redis, RedisCluster
@@ -142,6 +149,17 @@ def test_a_list_that_lost_its_end_and_grew_again_is_not_taken_for_the_same(world
     assert connection.check_in("b", early, [other, last]).place.count == late.count
     assert connection.check_in("a", late).state.is_lost
     assert connection.reports(late).is_lost
+
+
+@on_lone_redis
+@pytest.mark.parametrize("key", ["list", "ids", "state"])
+def test_no_report_outlives_the_eviction_of_a_part_of_its_list(world, key):
+    connection, erasure = world.requester, os.urandom(104)
+    place = connection.check_in("a", end_of_list(connection), [erasure], confirmed=1).place
+    world.server("DEL", "kvring1:{erasures}:" + key)
+    assert connection.check_in("b", erasures=[erasure]).listed == [erasure]
+    assert list(connection.reports().hosts) == ["b"]
+    assert connection.reports(place).is_lost
 
 
 def test_a_server_that_restarts_from_a_snapshot_vouches_for_nobody(folder):

@@ -15,12 +15,17 @@ from harness import raw_wire
 from harness.directory import Directory, DirectoryError, with_a_short_lifetime
 from harness.meta import (
     BEGIN_EPOCH,
+    CHECK_IN,
+    ERASURES,
     HEARTBEAT,
+    LIST_HOSTS,
+    LIST_REPORTS,
     PLAN,
     PUBLISH,
     RAM,
     SSD,
     Meta,
+    check_in_body,
     epoch_body,
     keys_covered,
     plan_body,
@@ -163,18 +168,29 @@ BAD_FRAMES = [
     (frame(PLAN, question_body(NAMESPACE, KEYS)[:-1]), "too short"),
     (frame(PLAN, section_header(NAMESPACE, 0) + struct.pack("<BBH", 3, 0, 33)), "33 excluded"),
     (frame(PLAN, section_header(NAMESPACE, 0) + struct.pack("<BBH", 3, 5, 0)), "unknown flag 0x4"),
+    (frame(LIST_HOSTS), "too short"),
+    (frame(LIST_REPORTS, bytes(21)), "too long"),
+    (frame(CHECK_IN, check_in_body("")), "a check-in"),
+    (frame(CHECK_IN, check_in_body("b" * 272)), "a check-in"),
+    (frame(CHECK_IN, check_in_body("b", address="b")), "a check-in"),
+    (frame(CHECK_IN, check_in_body("b", problem="b" * 240)), "a check-in"),
+    (frame(CHECK_IN, check_in_body("b", flags=17)), "unknown flag 0x10"),
+    (frame(CHECK_IN, check_in_body("b", erasures=bytes(103))), "too long"),
+    (frame(CHECK_IN, check_in_body("b", erasures=bytes(104 * 129))), "too long"),
 ]
 
 
 def test_a_bad_frame_closes_its_own_connection_with_the_reason(meta, owner):
     for data, complaint in BAD_FRAMES:
-        with meta.dial() as wire:
+        with meta.dial(ERASURES) as wire:
             wire.ask(BEGIN_EPOCH, epoch_body("b:1"))
             wire.send_bytes(data)
             assert complaint in wire.await_close()
     for kind in (HEARTBEAT, PUBLISH):
         with meta.dial() as without_epoch, pytest.raises(Closed, match="epoch"):
             without_epoch.ask(kind)
+    with meta.dial() as without_feature, pytest.raises(Closed, match="unknown type 22"):
+        without_feature.ask(CHECK_IN, check_in_body("b"))
 
 
 def test_damaged_and_cut_frames_harm_no_other_connection(meta, owner):
