@@ -12,6 +12,8 @@ int thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void
     sigset_t all;
     sigset_t previous;
     sigfillset(&all);
+    sigdelset(&all,
+              SIGBUS); /* a fault kills at once if it is blocked, and no handler can say why */
     pthread_sigmask(SIG_SETMASK, &all, &previous);
     int code = pthread_create(thread, NULL, run, argument);
     pthread_sigmask(SIG_SETMASK, &previous, NULL);

@@ -112,6 +112,33 @@ static void stop_ssd(struct sidecar *sidecar)
         abandon("disk I/O");
 }
 
+static json_t *count_checksums(struct admin *admin, void *count)
+{
+    *(uint64_t *)count = store_stats(admin->store).pending_checksums;
+    return json_null();
+}
+
+/* Saves have ended, so this goes on for as long as the count falls. */
+static void finish_checksums(struct sidecar *sidecar)
+{
+    struct error error;
+    json_t *nothing;
+    uint64_t left, least = UINT64_MAX;
+    for (int64_t deadline_ns = NEVER;
+         clock_now_ns() < deadline_ns &&
+         admin_task_run(&sidecar->admin, count_checksums, &left, &nothing, &error) == 0 && left > 0;
+         clock_sleep(MILLISECOND)) {
+        deadline_ns = left < least ? clock_now_ns() + FLUSH_TIMEOUT_NS : deadline_ns;
+        least = MIN(least, left);
+    }
+}
+
+static void stop_page_worker(struct sidecar *sidecar)
+{
+    if (!pool_stop_worker(&sidecar->pool, clock_now_ns() + STOP_TIMEOUT_NS))
+        abandon("a checksum");
+}
+
 static int run_threads(struct sidecar *sidecar, int signal_fd, struct error *error)
 {
     const struct config *config = &sidecar->config;
@@ -130,8 +157,10 @@ static int run_threads(struct sidecar *sidecar, int signal_fd, struct error *err
                 abandon("a call to the GPU driver");
         }
         host_copier_stop(&sidecar->host_copier);
+        finish_checksums(sidecar);
         stop_ssd(sidecar);
     }
+    stop_page_worker(sidecar);
     if (!control_stop(&sidecar->server.control, STOP_TIMEOUT_NS))
         abandon("the control thread");
     return code;
@@ -152,9 +181,9 @@ static int restore(struct sidecar *sidecar, int signal_fd, struct error *error)
     struct store_stats stats = store_stats(sidecar->store);
     if (sidecar->config.pool.file)
         log_info("%s: found %" PRIu64 " blocks and %" PRIu64
-                 " damaged ones, %.2f s after the start",
+                 " damaged ones, %.2f s after the start; %" PRIu64 " have no checksum yet",
                  sidecar->config.pool.file, stats.restored_blocks, stats.damaged_blocks,
-                 clock_seconds(clock_now_ns() - sidecar->admin.started_ns));
+                 clock_seconds(clock_now_ns() - sidecar->admin.started_ns), stats.unchecked_blocks);
     return 0;
 }
 
@@ -170,30 +199,42 @@ static struct cluster_storage storage_of(const struct sidecar *sidecar)
     return storage;
 }
 
-static int run_store(struct sidecar *sidecar, int signal_fd, struct error *error)
+/* What decides which blocks of a pool file are kept. */
+static struct store_config store_rules(struct sidecar *sidecar)
 {
     struct store_config config = {
         .tenants = sidecar->config.tenants.all,
         .tenant_count = sidecar->config.tenants.count,
-        .table = sidecar->pool.table,
-        .page_count = sidecar->pool.page_count,
-        .zone_count = sidecar->pool.zone_count,
         .eviction = sidecar->config.eviction,
         .lease_timeout_ns = (int64_t)sidecar->config.lease_timeout_ns,
         .shard_timeout_ns = (int64_t)sidecar->config.shard_timeout_ns,
         .date_ms = clock_date_ms(),
         .ttl_ms = sidecar->config.ttl_ms,
         .erasures = &sidecar->eraser.list,
-        .sources = {sidecar->ssd.ring_count ? &sidecar->ssd.source : NULL,
-                    cluster_source(sidecar->cluster)},
-        .tier = sidecar->ssd.ring_count ? &sidecar->ssd.tier : NULL,
-        .cluster = cluster_hooks(sidecar->cluster),
     };
     randombytes_buf(&config.seed, sizeof config.seed);
+    return config;
+}
+
+static int run_store(struct sidecar *sidecar, struct page_worker *worker, int signal_fd,
+                     struct error *error)
+{
+    struct store_config config = store_rules(sidecar);
+    config.table = sidecar->pool.table;
+    config.page_count = sidecar->pool.page_count;
+    config.zone_count = sidecar->pool.zone_count;
+    config.damaged_blocks = sidecar->pool.damaged_blocks;
+    config.sources[0] = sidecar->ssd.ring_count ? &sidecar->ssd.source : NULL;
+    config.sources[1] = cluster_source(sidecar->cluster);
+    config.tier = sidecar->ssd.ring_count ? &sidecar->ssd.tier : NULL;
+    config.cluster = cluster_hooks(sidecar->cluster);
+    config.worker = worker;
+    config.notice = pool_log_notice;
     sidecar->ssd.store = sidecar->store = store_create(&config);
     sidecar->ssd.store_events = &sidecar->server.control.events;
     if (!sidecar->store)
         return FAIL_MEMORY(error);
+    pool_connect_worker(&sidecar->pool, sidecar->store, &sidecar->server.control.events);
     int code = restore(sidecar, signal_fd, error);
     cluster_note_storage(sidecar->cluster, storage_of(sidecar));
     if (code == 0)
@@ -202,17 +243,27 @@ static int run_store(struct sidecar *sidecar, int signal_fd, struct error *error
     return code == -EINTR ? 0 : code;
 }
 
+/* No file but the sockets' locks is created or changed until both checks have passed. */
 static int run_tiers(struct sidecar *sidecar, int signal_fd, struct error *error)
 {
-    int code = ssd_check(&sidecar->ssd, &sidecar->config.ssd, &sidecar->eraser.list, error);
+    int code = pool_check(&sidecar->config.pool, error);
+    if (code == 0)
+        code = ssd_check(&sidecar->ssd, &sidecar->config.ssd, &sidecar->eraser.list, error);
     if (code != 0)
         return code;
-    code = pool_open(&sidecar->pool, &sidecar->config.pool, error);
+    struct store_config rules = store_rules(sidecar);
+    struct pool_config pool = sidecar->config.pool;
+    struct page_worker *worker = NULL;
+    pool.store = &rules;
+    code = pool_open(&sidecar->pool, &pool, error);
     if (code == 0) {
         code = ssd_open(&sidecar->ssd, &sidecar->config.ssd, &sidecar->pool, &sidecar->eraser.list,
                         (struct ssd_watcher){cluster_note_change, sidecar->cluster}, error);
         if (code == 0)
-            code = run_store(sidecar, signal_fd, error);
+            code = pool_start_worker(&sidecar->pool, &worker, error);
+        if (code == 0)
+            code = run_store(sidecar, worker, signal_fd, error);
+        stop_page_worker(sidecar);
         if (!ssd_stop(&sidecar->ssd, clock_now_ns() + STOP_TIMEOUT_NS))
             abandon("disk I/O");
         ssd_close(&sidecar->ssd);

@@ -6,8 +6,9 @@
 
 static json_t *count_writes(struct admin *admin, void *count)
 {
+    struct store_stats stats = store_stats(admin->store);
     *(uint64_t *)count =
-        store_stats(admin->store).ssd_pending_writes - ssd_stuck_writes(admin->ssd);
+        MAX(stats.ssd_pending_writes - ssd_stuck_writes(admin->ssd), stats.pending_checksums);
     return json_null();
 }
 
@@ -20,7 +21,8 @@ int action_flush(struct admin *admin, int64_t deadline_ns, struct error *error)
         if (code != 0 || waiting == 0)
             return code;
         if (clock_now_ns() >= deadline_ns)
-            return FAIL(error, ETIMEDOUT, "%llu blocks are still waiting for the SSD",
+            return FAIL(error, ETIMEDOUT,
+                        "%llu blocks are still waiting for the SSD or for their checksums",
                         (unsigned long long)waiting);
         clock_sleep(pause_ns);
     }

@@ -26,11 +26,26 @@ void check_memlock(const struct doctor_config *config)
             size.text);
 }
 
-/* The one check that only reads: trying it would call the OOM killer. */
+static void check_pool_file(const struct doctor_config *config)
+{
+    struct error error;
+    if (pool_check_file(&config->pool, config->has_running_sidecar, &error) == 0)
+        doctor_note("pool file", VERDICT_OK, NULL, "%s can hold a pool of %s", config->pool.file,
+                    units_format_size(config->pool.bytes).text);
+    else
+        doctor_note("pool file", VERDICT_FAILED, "correct --pool-file or --pool-size", "%s",
+                    error.text);
+}
+
+/* These checks only read: trying the limit would call the OOM killer. */
 void check_memory_limit(const struct doctor_config *config)
 {
     struct error error;
-    if (memory_limit_check(config->pool.bytes, &error) == 0)
+    struct pool_config without_file = config->pool;
+    without_file.file = NULL;
+    if (config->pool.file)
+        check_pool_file(config);
+    if (pool_check(&without_file, &error) == 0)
         doctor_note("memory limit", VERDICT_OK, NULL, "a pool of %s fits the host and the cgroup",
                     units_format_size(config->pool.bytes).text);
     else
@@ -51,7 +66,7 @@ static bool is_on_hugetlbfs(const char *file)
 static uint64_t huge_pages_to_reserve(const struct doctor_config *config)
 {
     uint64_t pages = divide_up(config->pool.bytes, HUGE_PAGE_BYTES);
-    return config->pool.file ? pages + 2 + divide_up(pages, 1024) : pages;
+    return config->pool.file ? pages + 3 + divide_up(pages, 512) : pages;
 }
 
 void check_huge_pages(const struct doctor_config *config)

@@ -13,7 +13,9 @@
 #include "base/thread.h"
 #include "base/units.h"
 #include "sidecar/pool/file.h"
+#include "sidecar/pool/memory.h"
 #include "sidecar/pool/memory_limit.h"
+#include "sidecar/pool/worker.h"
 
 #define SLAB_TIMEOUT_NS (10 * SECOND)
 #define MEMFD_NAME "kvring-pool"
@@ -106,8 +108,9 @@ static int prepare_next_slab(struct pool *pool, struct error *error)
     int huge = mapping_prefault(start, bytes, pool->config.huge_pages && !pool->on_hugetlb);
     if (huge < 0) {
         errno = -huge;
-        return FAIL_ERRNO(error, "cannot prefault the pool beyond %s",
-                          units_format_size(pool->ready_bytes).text);
+        return FAIL(error, -huge, "cannot prefault the pool beyond %s: %m; lower --pool-size%s",
+                    units_format_size(pool->ready_bytes).text,
+                    pool->config.file ? ", or make room in the file system of --pool-file" : "");
     }
     pool->huge_bytes += huge || pool->on_hugetlb ? bytes : 0;
     lock_slab(pool, start, bytes);
@@ -137,6 +140,19 @@ static void *prepare_other_slabs(void *argument)
              units_format_size(pool->huge_bytes).text, units_format_size(pool->locked_bytes).text,
              pool->zone_count);
     return NULL;
+}
+
+int pool_check(const struct pool_config *config, struct error *error)
+{
+    if (config->file)
+        return pool_check_file(config, false, error);
+    int code = memory_limit_check(config->bytes, error);
+    int fd = code != 0 && config->huge_pages
+                 ? pool_create_on_hugetlb(round_up(config->bytes, HUGE_PAGE_BYTES))
+                 : -1;
+    code = fd < 0 ? code : 0;
+    fd_close(&fd);
+    return code;
 }
 
 int pool_open(struct pool *pool, const struct pool_config *config, struct error *error)
@@ -172,8 +188,8 @@ void pool_close(struct pool *pool)
     }
     if (pool->table.image && !pool->config.file)
         munmap(pool->table.image, table_bytes(pool->page_count));
-    if (pool->mapping)
-        munmap(pool->mapping, pool->mapping_bytes);
+    pool_free_worker(pool);
+    pool_unmap(pool);
     fd_close(&pool->fd);
 }
 

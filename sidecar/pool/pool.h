@@ -1,5 +1,5 @@
 /*
- * The memory that holds blocks and the block table.
+ * The memory that holds blocks and the block table. README.md has the rules of the pool file.
  *
  * Every page can be used as soon as pool_open() returns. The first slab is ready by then, and a
  * thread prefaults and pins the others while the sidecar serves. The main thread opens and closes;
@@ -21,6 +21,14 @@ struct pool_config {
     uint64_t bytes;
     bool huge_pages;
     bool lock;
+    /* With a file: its tenants, policy, dates and erasures decide what a change of size keeps. */
+    const struct store_config *store;
+};
+
+struct table_backing {
+    struct pool *pool;
+    uint64_t offset; /* of the table in the file */
+    int64_t retry_ns;
 };
 
 struct pool {
@@ -34,6 +42,8 @@ struct pool {
     char *pages;
     uint32_t page_count;
     struct table_memory table;
+    struct table_backing table_backing;
+    uint64_t damaged_blocks; /* that a change of size left out */
     uint32_t zone_count;
     int nodes[MAX_ZONES]; /* the NUMA node of each zone */
 
@@ -41,11 +51,29 @@ struct pool {
     _Atomic bool stopping;
     bool preparing;
     pthread_t preparer;
+    struct pool_worker *worker;
 };
+
+/* Whether pool_open() would succeed. It changes nothing. */
+int pool_check(const struct pool_config *config, struct error *error);
+
+/* The same for a pool file. With `may_be_in_use`, a sidecar that has it open is no obstacle. */
+int pool_check_file(const struct pool_config *config, bool may_be_in_use, struct error *error);
 
 /* After a failure too, call pool_close(), once no GPU or card can write to the pool. */
 int pool_open(struct pool *pool, const struct pool_config *config, struct error *error);
 void pool_close(struct pool *pool);
+
+/*
+ * The threads that hash and zero pages for the store, and so `erase_target`. Connect them before
+ * the control thread starts. Stop them before it stops, also after a failure; false if one hangs.
+ */
+int pool_start_worker(struct pool *pool, struct page_worker **hooks, struct error *error);
+void pool_connect_worker(struct pool *pool, struct store *store, struct event_queue *store_events);
+bool pool_stop_worker(struct pool *pool, int64_t deadline_ns);
+
+/* For store_config.notice. */
+void pool_log_notice(const struct store_notice *notice);
 
 /* A memfd, or -1 unless the host has enough huge pages set aside. */
 int pool_create_on_hugetlb(uint64_t bytes);

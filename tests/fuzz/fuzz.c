@@ -81,6 +81,11 @@ struct table_image *fuzz_table(void)
     return image;
 }
 
+struct block_extra *fuzz_extras(void)
+{
+    return (struct block_extra *)((char *)fuzz_table() + table_slots_bytes(FUZZ_POOL_PAGES));
+}
+
 static bool back(void *context, uint64_t offset, uint64_t bytes)
 {
     (void)context;
@@ -116,6 +121,7 @@ void fuzz_store_close(struct store *store)
     store_destroy(store);
     struct table_image *image = fuzz_table();
     memset(image->slots, 0, image->slots_made * sizeof *image->slots);
+    memset(fuzz_extras(), 0, image->slots_made * sizeof(struct block_extra));
     memset(image->namespaces, 0, 4 * sizeof *image->namespaces);
     image->slots_made = 0;
 }

@@ -29,6 +29,7 @@ void fuzz_socket_close(struct writer *sent);
 
 /* The one table that every store uses. It is empty again after fuzz_store_close(). */
 struct table_image *fuzz_table(void);
+struct block_extra *fuzz_extras(void);
 struct store *fuzz_store_open(struct cluster_hooks *cluster);
 void fuzz_store_close(struct store *store);
 

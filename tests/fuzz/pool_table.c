@@ -1,7 +1,11 @@
-/* The pool file's table. Whatever is taken up from it is used, and then evicted. */
+/*
+ * A table without seals, as if all damage had passed them. Whatever is taken up from it is used,
+ * and then evicted.
+ */
 #include "tests/fuzz/fuzz.h"
 
 #define KEYS 4
+#define EXTRAS (2 * KEYS)
 
 static uint32_t use(struct store *store, unsigned opcode, uint32_t count)
 {
@@ -16,6 +20,7 @@ bool fuzz_try(struct reader input)
     struct table_image *image = fuzz_table();
     image->slots_made = read_u32(&input);
     read_bytes(&input, image->namespaces, sizeof *image->namespaces);
+    read_bytes(&input, fuzz_extras(), EXTRAS * sizeof(struct block_extra));
     size_t slot_bytes = input.left;
     read_bytes(&input, image->slots, slot_bytes);
     struct store *store = fuzz_store_open(NULL);
@@ -27,6 +32,7 @@ bool fuzz_try(struct reader input)
     use(store, OP_SAVE, 16 * KEYS);
     fuzz_store_close(store);
     memset(image->slots, 0, slot_bytes);
+    memset(fuzz_extras(), 0, EXTRAS * sizeof(struct block_extra));
     return hit == KEYS;
 }
 
@@ -37,6 +43,7 @@ bool fuzz_example(unsigned number, struct writer *out)
     use(store, OP_SAVE, KEYS);
     write_u32(out, image->slots_made);
     write_bytes(out, image->namespaces, sizeof *image->namespaces);
+    write_bytes(out, fuzz_extras(), EXTRAS * sizeof(struct block_extra));
     write_bytes(out, image->slots, image->slots_made * sizeof *image->slots);
     fuzz_store_close(store);
     return number == 0;

@@ -10,6 +10,7 @@ import pytest
 
 import kvring
 from harness.engine import chain
+from harness.pool_file import PoolFile
 from harness.sidecar import eventually, run
 
 KEYS = chain("a", 20)
@@ -129,10 +130,9 @@ def test_a_pool_file_that_is_in_use_newer_or_not_ours_is_refused(sidecars, engin
     assert "another kvringd is using" in refusal(folder, shm / "pool")
     assert engine.fetch(KEYS) == 20
     sidecar.stop()
-    with (shm / "pool").open("r+b") as file:
-        os.pwrite(file.fileno(), b"\2", 8)
+    PoolFile(shm / "pool").rewrite_headers(version=3)
     before = (shm / "pool").read_bytes()
-    assert "has format version 2" in refusal(folder, shm / "pool")
+    assert "has format version 3" in refusal(folder, shm / "pool")
     assert (shm / "pool").read_bytes() == before
     (shm / "notes").write_text("mine")
     assert "is not a kvring pool" in refusal(folder, shm / "notes")
@@ -146,22 +146,6 @@ def test_a_pool_file_on_a_disk_is_refused(disk, folder):
 
 def test_a_pool_file_without_room_is_refused(folder, mount):
     assert "has room for 8MiB" in refusal(folder, mount("tmpfs", "size=8m") / "pool")
-
-
-@pytest.mark.parametrize("change", ["is now 32MiB", "cut short"])
-def test_a_pool_of_another_size_starts_empty_and_says_so(sidecars, engines, shm, change):
-    sidecar = sidecars("--pool-file", shm / "pool")
-    engine = engines(sidecar)
-    engine.save(KEYS)
-    sidecar.stop()
-    if change == "cut short":
-        os.truncate(shm / "pool", 10 << 20)
-    else:
-        sidecar.flags += ["--pool-size", "32MiB"]
-    sidecar.start()
-    engine.await_attach(2)
-    eventually(lambda: change in sidecar.log)
-    assert (engine.fetch(KEYS), engine.save(KEYS), engine.fetch(KEYS)) == (0, 20, 20)
 
 
 @pytest.mark.parametrize("named", [True, False])

@@ -36,6 +36,7 @@ int main(void)
         {"slices", add_slice_tests},
         {"plan", add_plan_tests},
         {"restore", add_restore_tests},
+        {"checks", add_check_tests},
         {"reuse", add_reuse_tests},
         {"generations", add_generation_tests, "threaded"},
         {"api", add_api_tests, "threaded"},

@@ -17,6 +17,7 @@ void add_read_tests(TCase *tests);
 void add_slice_tests(TCase *tests);
 void add_plan_tests(TCase *tests);
 void add_restore_tests(TCase *tests);
+void add_check_tests(TCase *tests);
 void add_generation_tests(TCase *tests);
 void add_api_tests(TCase *tests);
 void add_link_choice_tests(TCase *tests);

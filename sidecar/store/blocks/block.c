@@ -87,7 +87,9 @@ void block_mark_published(struct blocks *blocks, uint32_t id)
               "a block was published that nobody was filling");
     INVARIANT(pages == space->geometry->groups[block_group(block)].pages,
               "a block was published with another size than its namespace's");
+    seal_new_block(&blocks->table, id);
     block_set_state(block, BLOCK_PUBLISHED);
+    blocks->in_check[block->check]++;
     space->blocks++;
     space->pages += pages;
     blocks->filling--;
@@ -104,6 +106,9 @@ void block_mark_dropped(struct blocks *blocks, uint32_t id)
         space->blocks--;
         space->pages -= block_pages(blocks, id);
         blocks->published--;
+        blocks->in_check[block->check]--;
+        block->check = CHECK_DONE;
+        seal_revoke(&blocks->table, id);
     } else {
         INVARIANT(block_state(block) == BLOCK_FILLING, "a block was dropped twice");
         blocks->filling--;

@@ -34,5 +34,4 @@ void blocks_destroy(struct blocks *blocks)
     }
     index_free(&blocks->index);
     pages_destroy(blocks->pages);
-    table_free(&blocks->table);
 }

@@ -5,8 +5,10 @@
 #pragma once
 
 #include "base/invariant.h"
+#include "sidecar/store/blocks/bits.h"
 #include "sidecar/store/blocks/index.h"
 #include "sidecar/store/blocks/pages.h"
+#include "sidecar/store/blocks/seal.h"
 #include "sidecar/store/blocks/space.h"
 
 struct blocks {
@@ -26,6 +28,7 @@ struct blocks {
     uint64_t departures;
 
     uint64_t published, filling, pins;
+    uint64_t in_check[CHECK_STATES]; /* the published ones, by enum block_check */
 };
 
 /* With no block and no free page. After a failure too, call blocks_destroy(). */
@@ -106,6 +109,25 @@ static inline bool block_is_published(const struct block *block)
 static inline bool block_is_being_read(const struct block *block)
 {
     return block_state(block) == BLOCK_FILLING && block->flags & BLOCK_FROM_SOURCE;
+}
+
+/* Whoever would read the pages of a published block must ask first. */
+static inline bool block_is_unverified(const struct block *block)
+{
+    return block->check >= CHECK_DUE;
+}
+
+static inline void block_set_check(struct blocks *blocks, struct block *block,
+                                   enum block_check check)
+{
+    blocks->in_check[block->check]--;
+    blocks->in_check[check]++;
+    block->check = check % CHECK_STATES;
+}
+
+static inline uint64_t blocks_unverified(const struct blocks *blocks)
+{
+    return blocks->in_check[CHECK_DUE] + blocks->in_check[CHECK_AWAITED];
 }
 
 /* ---- Pins ---- */

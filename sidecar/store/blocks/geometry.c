@@ -191,6 +191,7 @@ static void seal_group(struct group_geometry *group, uint32_t shard_count,
     group->segments = (struct segment_list){0};
     for (uint32_t shard = 0; shard < shard_count; shard++) {
         struct stored_shape *shape = &group->shapes[shard];
+        group->has_gaps |= bytes % CACHE_LINE_BYTES != 0;
         /* Two shards' copies never share a cache line. */
         bytes = shape->offset = round_up(bytes, CACHE_LINE_BYTES);
         hash_text(state, group->formats[shard]);

@@ -14,6 +14,7 @@ struct group_geometry {
     uint32_t window;
     uint64_t block_bytes; /* of all shards */
     uint32_t pages;
+    bool has_gaps; /* of less than a cache line, between shards */
     char *formats[MAX_SHARDS];
     struct stored_shape shapes[MAX_SHARDS];
     struct segment_list segments;

@@ -211,6 +211,37 @@ struct extent pages_take(struct pages *pages, uint32_t count, uint32_t zone)
     return (struct extent){run.page, count};
 }
 
+static uint32_t first_run_to_end_after(struct pages *pages, uint32_t page)
+{
+    uint32_t slab_end = MIN((uint32_t)round_down(page, SLAB_PAGES) + SLAB_PAGES, pages->page_count);
+    uint32_t first = 0, first_end = slab_end + 1;
+    for (uint32_t at = page / PAGES_PER_BUCKET; !first && at <= slab_end / PAGES_PER_BUCKET; at++) {
+        for (uint32_t id = pages->buckets[at][EDGE_END]; id; id = pages->runs[id].chain[EDGE_END]) {
+            uint32_t end = edge_of(&pages->runs[id], EDGE_END);
+            if (end > page && end < first_end) {
+                first = id;
+                first_end = end;
+            }
+        }
+    }
+    return first;
+}
+
+struct extent pages_take_from(struct pages *pages, uint32_t page, uint32_t count)
+{
+    uint32_t id = first_run_to_end_after(pages, page);
+    if (!id)
+        return (struct extent){0};
+    struct extent run = remove_run(pages, id);
+    uint32_t start = MAX(page, run.page), run_end = run.page + run.count;
+    uint32_t end = start + MIN(count, run_end - start);
+    if (start > run.page)
+        add_run(pages, (struct extent){run.page, start - run.page});
+    if (end < run_end)
+        add_run(pages, (struct extent){end, run_end - end});
+    return (struct extent){start, end - start};
+}
+
 uint32_t pages_free(const struct pages *pages)
 {
     return pages->free_pages;

@@ -25,5 +25,8 @@ void pages_give(struct pages *pages, struct extent extent);
  */
 struct extent pages_take(struct pages *pages, uint32_t count, uint32_t zone);
 
+/* The first free pages from `page` to the end of its slab, at most `count`. There may be none. */
+struct extent pages_take_from(struct pages *pages, uint32_t page, uint32_t count);
+
 uint32_t pages_free(const struct pages *pages);
 uint32_t pages_free_in_long_runs(const struct pages *pages);

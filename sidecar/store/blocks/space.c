@@ -84,8 +84,10 @@ bool spaces_restore(struct blocks *blocks)
 {
     for (uint32_t position = 0; position < MAX_NAMESPACES; position++) {
         struct namespace_record *record = &blocks->table.memory.image->namespaces[position];
-        record->label[sizeof record->label - 1] = record->tenant[sizeof record->tenant - 1] = '\0';
-        if (record->used && !create(blocks, position, find_tenant(blocks, record->tenant)))
+        seal_check_namespace(&blocks->table, position);
+        if (record->seal && space_find(blocks, &record->id))
+            record->seal = 0;
+        if (record->seal && !create(blocks, position, find_tenant(blocks, record->tenant)))
             return false;
     }
     return true;
@@ -103,10 +105,11 @@ struct space *space_enter(struct blocks *blocks, struct tenant *tenant,
             position++;
         if (!(space = create(blocks, position, tenant)))
             return NULL;
+        memset(space->record, 0, sizeof *space->record);
         space->record->id = *id;
         text_copy(space->record->tenant, sizeof space->record->tenant, tenant->name);
         label_write(space->record->label, "", geometry);
-        space->record->used = 1;
+        seal_namespace(&blocks->table, position);
     }
     if (space->geometry)
         geometry_destroy(geometry);
@@ -117,11 +120,14 @@ struct space *space_enter(struct blocks *blocks, struct tenant *tenant,
 }
 
 /* The first name stays, so that copies of one model do not make its metrics change labels. */
-void space_name(struct space *space, const char *model_name)
+void space_name(struct blocks *blocks, struct space *space, const char *model_name)
 {
     char known[LABEL_VALUE_BYTES + 1];
-    if (*model_name && !label_find(space->record->label, NAME_FACTOR, known))
-        label_write(space->record->label, model_name, space->geometry);
+    if (*space->record->label &&
+        (!*model_name || label_find(space->record->label, NAME_FACTOR, known)))
+        return;
+    label_write(space->record->label, model_name, space->geometry);
+    seal_namespace(&blocks->table, space_position(space));
 }
 
 void space_leave(struct blocks *blocks, struct space *space)
@@ -135,7 +141,7 @@ void space_free_if_unused(struct blocks *blocks, struct space *space)
 {
     if (space->instances || space->slots)
         return;
-    space->record->used = 0;
+    space->record->seal = 0;
     space_free(blocks, space);
 }
 

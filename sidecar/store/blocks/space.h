@@ -62,6 +62,10 @@ struct space {
     int64_t first_expiry_ms; /* no block expires before */
     int64_t next_expiry_ms;  /* the same, as the sweep works it out anew */
     bool has_tags;
+    bool was_oversized; /* a block of it was larger than its share, and that has been said */
+    /* The size of each group's blocks in the pool file: 0 for none, UINT32_MAX if they differ. */
+    uint32_t restored_pages[MAX_GROUPS];
+    bool has_misshapen;                   /* those are not all the sizes that its geometry gives */
     struct erasure_match erased_at_start; /* of it or its tenant */
 
     /* The last keys of saves that found no room: what follows them could never hit. */
@@ -100,7 +104,7 @@ struct space *space_to_displace(const struct blocks *blocks, const struct tenant
 /* Finds or adds it, and takes the sealed geometry. NULL if there is no room or no memory. */
 struct space *space_enter(struct blocks *blocks, struct tenant *tenant,
                           const struct namespace_id *id, struct geometry *geometry);
-void space_name(struct space *space, const char *model_name);
+void space_name(struct blocks *blocks, struct space *space, const char *model_name);
 void space_leave(struct blocks *blocks, struct space *space);
 void space_free_if_unused(struct blocks *blocks, struct space *space);
 void space_free(struct blocks *blocks, struct space *space);

@@ -1,21 +1,17 @@
 #include "sidecar/store/blocks/table.h"
 
-#include <sys/mman.h>
-
-#include "base/mapping.h"
-
 #define SLOTS_OFFSET offsetof(struct table_image, slots)
+/* Of the slots that were made, at most a few are all zero. */
+#define BLANK_SLOTS_AT_END 64
 
-/* A block never needs more slots than it has pages. */
-uint64_t table_bytes(uint32_t page_count)
+static uint64_t steps_for_slots(uint64_t count)
 {
-    return round_up(SLOTS_OFFSET + (page_count + UINT64_C(1)) * sizeof(union slot),
-                    TABLE_STEP_BYTES);
+    return round_up(SLOTS_OFFSET + count * sizeof(union slot), TABLE_STEP_BYTES);
 }
 
-static uint64_t backed_bytes(uint32_t slot_count)
+static uint64_t steps_for_extras(uint64_t count)
 {
-    return round_up(SLOTS_OFFSET + slot_count * sizeof(union slot), TABLE_STEP_BYTES);
+    return round_up(count * sizeof(struct block_extra), TABLE_STEP_BYTES);
 }
 
 static uint32_t slots_within(uint64_t bytes)
@@ -23,38 +19,104 @@ static uint32_t slots_within(uint64_t bytes)
     return (uint32_t)((bytes - SLOTS_OFFSET) / sizeof(union slot));
 }
 
+/* A block never needs more slots than it has pages. */
+uint64_t table_slots_bytes(uint32_t page_count)
+{
+    return steps_for_slots(page_count + UINT64_C(1));
+}
+
+uint64_t table_bytes(uint32_t page_count)
+{
+    uint64_t slots_bytes = table_slots_bytes(page_count);
+    return slots_bytes + steps_for_extras(slots_within(slots_bytes));
+}
+
+uint64_t table_backed_bytes(uint32_t page_count, uint32_t slot_count)
+{
+    slot_count = MIN(MAX(slot_count, 1), slots_within(table_slots_bytes(page_count)));
+    return steps_for_slots(slot_count) + steps_for_extras(slot_count);
+}
+
+static bool back_part(struct table *table, const void *part, uint64_t *backed, uint64_t bytes)
+{
+    uint64_t start = (uint64_t)((const char *)part - (const char *)table->memory.image);
+    for (; *backed < bytes; *backed += TABLE_STEP_BYTES) {
+        if (!table->memory.back(table->memory.context, start + *backed, TABLE_STEP_BYTES))
+            return false;
+    }
+    return true;
+}
+
+static bool back_slots(struct table *table, uint32_t count)
+{
+    return count <= table->slot_limit &&
+           back_part(table, table->memory.image, &table->slots_backed, steps_for_slots(count)) &&
+           back_part(table, table->extras, &table->extras_backed, steps_for_extras(count));
+}
+
+static uint32_t seal_of_count(uint32_t count)
+{
+    return (uint32_t)mix64(count + UINT64_C(1));
+}
+
+static void set_slots_made(struct table *table, uint32_t count)
+{
+    struct table_image *image = table->memory.image;
+    atomic_store_explicit(&image->slots_made, count, memory_order_release);
+    atomic_store_explicit(&image->slots_made_seal, seal_of_count(count), memory_order_release);
+}
+
+static bool is_blank(const union slot *slot)
+{
+    const uint8_t *bytes = (const uint8_t *)slot;
+    return bytes[0] == 0 && memcmp(bytes, bytes + 1, sizeof *slot - 1) == 0;
+}
+
+/* Without a count to trust, the slots end in the first step that ends with blank ones. */
+static uint32_t count_slots(struct table *table)
+{
+    for (;;) {
+        uint32_t end = slots_within(table->slots_backed), count = end;
+        while (count > 1 && is_blank(&table->slots[count - 1]))
+            count--;
+        if (end - count >= BLANK_SLOTS_AT_END || end == table->slot_limit ||
+            !back_part(table, table->memory.image, &table->slots_backed, table->slots_backed + 1))
+            return count;
+    }
+}
+
 bool table_init(struct table *table, struct table_memory memory, uint32_t page_count)
 {
-    uint32_t limit = slots_within(table_bytes(page_count));
-    memory.image->slots_made = MIN(MAX(memory.image->slots_made, 1), limit);
     *table = (struct table){
         .memory = memory,
         .slots = memory.image->slots,
-        .extras = mapping_reserve(limit * sizeof *table->extras),
-        .slot_limit = limit,
-        .slots_backed = slots_within(backed_bytes(memory.image->slots_made)),
+        .extras = (struct block_extra *)((char *)memory.image + table_slots_bytes(page_count)),
+        .slot_limit = slots_within(table_slots_bytes(page_count)),
     };
+    if (!back_slots(table, 1))
+        return false;
+    uint32_t count = memory.image->slots_made;
+    if (memory.image->slots_made_seal != seal_of_count(count) || count - 1 >= table->slot_limit)
+        count = count_slots(table);
+    set_slots_made(table, count);
     memset(&table->slots[0], 0, sizeof table->slots[0]);
-    return table->extras != NULL;
+    return back_slots(table, count);
 }
 
-void table_free(struct table *table)
+static uint32_t clear_slot(struct table *table, uint32_t id)
 {
-    if (table->extras)
-        munmap(table->extras, table->slot_limit * sizeof *table->extras);
+    memset(&table->slots[id], 0, sizeof table->slots[id]);
+    memset(&table->extras[id], 0, sizeof table->extras[id]);
+    return id;
 }
 
 static uint32_t make_slot(struct table *table)
 {
     uint32_t id = atomic_load_explicit(&table->memory.image->slots_made, memory_order_relaxed);
-    if (id == table->slots_backed) {
-        if (id == table->slot_limit ||
-            !table->memory.back(table->memory.context, backed_bytes(id), TABLE_STEP_BYTES))
-            return 0;
-        table->slots_backed = slots_within(backed_bytes(id + 1));
-    }
-    memset(&table->slots[id], 0, sizeof table->slots[id]);
-    atomic_store_explicit(&table->memory.image->slots_made, id + 1, memory_order_release);
+    if (!back_slots(table, id + 1))
+        return 0;
+    clear_slot(table, id);
+    set_slots_made(table, id + 1);
     return id;
 }
 
@@ -64,8 +126,7 @@ uint32_t table_take(struct table *table)
     if (!id)
         return make_slot(table);
     table->free_slot = table_block(table, id)->more;
-    memset(&table->slots[id], 0, sizeof table->slots[id]);
-    return id;
+    return clear_slot(table, id);
 }
 
 void table_give(struct table *table, uint32_t id)
@@ -105,4 +166,29 @@ void table_clear_extents(struct table *table, uint32_t id)
         table_give(table, list);
     }
     block->first = (struct extent){0};
+}
+
+bool table_has_sound_list(const struct table *table, uint32_t id)
+{
+    const union slot *slots = table->slots;
+    uint32_t count = table->memory.image->slots_made, steps = 0;
+    for (uint32_t at = slots[id].block.more; at; at = slots[at].list.more) {
+        if (at >= count || ++steps > count || block_state(&slots[at].block) != BLOCK_EXTENTS ||
+            slots[at].list.count - 1U >= EXTENTS_PER_SLOT)
+            return false;
+    }
+    return slots[id].block.first.count > 0;
+}
+
+void table_scrub(struct table *table, uint32_t id)
+{
+    struct block *block = table_block(table, id);
+    if (block_state(block) == BLOCK_FREE) {
+        uint32_t next_free = block->more;
+        clear_slot(table, id);
+        block->more = next_free;
+    } else if (block_state(block) == BLOCK_DROPPED && !block->pins) {
+        block->key = (struct key){0};
+        memset(&table->extras[id], 0, sizeof table->extras[id]);
+    }
 }

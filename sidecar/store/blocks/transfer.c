@@ -14,18 +14,25 @@ static void *grow_if_full(void *array, size_t item_bytes, uint32_t count, uint32
     return grown;
 }
 
+bool transfer_add_extent(struct transfer *transfer, struct extent extent)
+{
+    struct extent *extents = grow_if_full(transfer->extents, sizeof *extents,
+                                          transfer->extent_count, &transfer->extent_capacity);
+    if (!extents)
+        return false;
+    transfer->extents = extents;
+    extents[transfer->extent_count++] = extent;
+    return true;
+}
+
 bool block_add_to_transfer(const struct blocks *blocks, uint32_t id, struct transfer_block block,
                            struct transfer *transfer)
 {
     block.first_extent = transfer->extent_count;
     struct extent_walk walk = table_walk(&blocks->table, id);
     for (const struct extent *extent; (extent = table_walk_next(&walk)); block.extent_count++) {
-        struct extent *extents = grow_if_full(transfer->extents, sizeof *extents,
-                                              transfer->extent_count, &transfer->extent_capacity);
-        if (!extents)
+        if (!transfer_add_extent(transfer, *extent))
             return false;
-        transfer->extents = extents;
-        extents[transfer->extent_count++] = *extent;
     }
     struct transfer_block *list = grow_if_full(transfer->blocks, sizeof *list,
                                                transfer->block_count, &transfer->block_capacity);

@@ -4,6 +4,7 @@
  */
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 
 #include "base/util.h"
@@ -58,4 +59,6 @@ struct transfer {
     uint32_t extent_count, extent_capacity;
 };
 
+/* Appends pages that belong to no block. False if memory ran out. */
+bool transfer_add_extent(struct transfer *transfer, struct extent extent);
 void transfer_free(struct transfer *transfer);

@@ -120,6 +120,8 @@ static enum start start_read(struct search *search, uint32_t g, uint32_t at,
         id = 0;
     }
     const struct block *block = block_at(&store->blocks, id);
+    if (block_is_unverified(block))
+        return START_FAILED; /* the time for that ran out */
     if (block_is_published(block) || block_is_being_read(block)) {
         search_set_entry(search, g, at, block_is_published(block) ? id : id | COMING);
         return START_DONE;
@@ -213,9 +215,10 @@ static bool take_if_published(struct search *search, uint32_t g, uint32_t at)
     uint32_t id = entry_id(search->lease->groups[g].blocks[at]);
     if (!block_is_published(block_at(blocks, id)))
         id = block_find_fresh(search->store, search->space, g, *search_key(search, g, at));
-    if (id)
-        search_set_entry(search, g, at, id);
-    return id != 0;
+    if (!id || block_is_unverified(block_at(blocks, id)))
+        return false;
+    search_set_entry(search, g, at, id);
+    return true;
 }
 
 static bool has_ended(struct search *search, uint32_t g, uint32_t at)

@@ -4,6 +4,7 @@
  * Remote sources are then asked once, for the whole prefix.
  */
 #include "base/clock.h"
+#include "sidecar/store/ops/checks.h"
 #include "sidecar/store/ops/search.h"
 
 #define FIRST_CHUNK_BLOCKS 8
@@ -37,12 +38,26 @@ struct source_query *search_choose_query(const struct search *search, uint32_t g
 
 /* ---- RAM ---- */
 
+/* It is not pinned until it has passed, so one that fails can go at once. A probe counts on it. */
+static uint32_t entry_of_unverified(struct search *search, uint32_t id)
+{
+    if (search->verb == VERB_PROBE)
+        return id;
+    if (search->finding.unverified_pages < CHECK_AHEAD_PAGES)
+        check_demand(search->store, id);
+    search->finding.unverified_pages += block_pages(&search->store->blocks, id);
+    return 0;
+}
+
 /* Two searches that want a block share its read. A block that is being saved is not there yet. */
-static uint32_t entry_of(const struct search *search, uint32_t id)
+static uint32_t entry_of(struct search *search, uint32_t id)
 {
     const struct block *block = block_at(&search->store->blocks, id);
-    if (block_is_published(block))
-        return block_is_stale(search->store, search->space, id) ? 0 : id;
+    if (block_is_published(block)) {
+        if (block_is_stale(search->store, search->space, id))
+            return 0;
+        return block_is_unverified(block) ? entry_of_unverified(search, id) : id;
+    }
     return search->verb != VERB_PROBE && block_is_being_read(block) ? id | COMING : 0;
 }
 
@@ -88,7 +103,21 @@ static void scan_group(struct search *search, uint32_t g)
     }
 }
 
-static void scan_chunk(struct search *search, int *budget)
+/* True while there is time to wait for the chunk's blocks to be verified. */
+static bool awaits_checks(struct search *search)
+{
+    if (search->finding.unverified_pages == 0)
+        return false;
+    search->request->wake_ns = check_deadline(search->request->deadline_ns, search->began_ns);
+    if (search->store->now_ns < search->request->wake_ns && !search->must_give_way)
+        return true;
+    search->hoped_for = search->request->key_count;
+    search->setback = MISS_DEADLINE;
+    return false;
+}
+
+/* False if it must wait, and then scan the same chunk again. */
+static bool scan_chunk(struct search *search, int *budget)
 {
     const struct geometry *geometry = search->space->geometry;
     struct finding *finding = &search->finding;
@@ -98,10 +127,15 @@ static void scan_chunk(struct search *search, int *budget)
     finding->end_key =
         (uint32_t)MIN(finding->first_key + round_up(keys, geometry->key_step), search->limit);
     finding->chunk_lacks = false;
+    finding->unverified_pages = 0;
     for (uint32_t g = 0; g < geometry->group_count; g++) {
         scan_group(search, g);
         *budget -= (int)((finding->end_key - finding->first_key) / geometry->groups[g].span);
     }
+    if (!awaits_checks(search))
+        return true;
+    finding->end_key = finding->first_key;
+    return false;
 }
 
 /* No hit can pass a gap in a group without a window. */
@@ -242,7 +276,8 @@ enum step search_find(struct search *search, int *budget)
         } else if (finding->phase == PHASE_SCAN && finding->end_key >= search->limit) {
             finding->phase = after_last_chunk(search);
         } else if (finding->phase == PHASE_SCAN) {
-            scan_chunk(search, budget);
+            if (!scan_chunk(search, budget))
+                return STEP_WAIT;
             finding->phase = finding->chunk_lacks ? PHASE_ASK_LOCAL : PHASE_SCAN;
         } else if (!ask_sources(search, finding->phase == PHASE_ASK_REMOTE, budget)) {
             return STEP_WAIT;

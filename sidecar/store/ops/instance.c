@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 #include "sidecar/store/ops/lease.h"
+#include "sidecar/store/ops/stale.h"
 
 static struct instance *find_or_create(struct store *store, uint32_t tenant, const char *name)
 {
@@ -54,8 +55,12 @@ static int make_room_for_space(struct store *store, const struct tenant *tenant,
     if (!idle)
         return FAIL(error, EUSERS, "all %u namespaces are in use; stop an engine first",
                     spaces_per_tenant(&store->blocks));
-    if (!idle->is_dropping)
+    if (!idle->is_dropping) {
+        store->stats.displaced_namespaces++;
+        store_notify(store, (struct store_notice){NOTICE_DISPLACED, idle->record, idle->blocks,
+                                                  spaces_per_tenant(&store->blocks)});
         drop_begin(store, idle, true);
+    }
     sweep_some(store); /* one slice is all of a small table */
     if (!space_can_be_added(&store->blocks, tenant))
         return FAIL(error, EAGAIN, "an idle namespace has yet to make room for this one");
@@ -72,26 +77,28 @@ static int seal_if_complete(struct store *store, struct instance *instance, stru
     int code = known ? 0 : make_room_for_space(store, instance->tenant, error);
     if (code != 0)
         return code;
-    if (known && !known->geometry)
-        policy_note_writable(store->policy);
+    bool is_restored = known && !known->geometry;
     if (known && known->is_retired && !known->instances)
         sweep_request(store, known);
     instance->space = space_enter(&store->blocks, instance->tenant, &id, instance->draft);
     if (!instance->space)
         return FAIL_MEMORY(error);
+    if (is_restored)
+        space_check_shapes(store, instance->space);
     instance->space->is_retired = false;
     instance->draft = NULL;
     return 0;
 }
 
-static void learn_model_name(struct instance *instance, const struct attach_spec *spec)
+static void learn_model_name(struct store *store, struct instance *instance,
+                             const struct attach_spec *spec)
 {
     for (uint32_t i = 0; i < spec->factor_count && !*instance->model_name; i++) {
         if (strcmp(spec->factors[i].name, NAME_FACTOR) == 0)
             label_shorten_name(instance->model_name, spec->factors[i].value);
     }
     if (instance->space)
-        space_name(instance->space, instance->model_name);
+        space_name(&store->blocks, instance->space, instance->model_name);
 }
 
 int store_join(struct store *store, uint32_t tenant, const struct attach_spec *spec,
@@ -109,7 +116,7 @@ int store_join(struct store *store, uint32_t tenant, const struct attach_spec *s
         free_if_empty(store, instance);
         return code;
     }
-    learn_model_name(instance, spec);
+    learn_model_name(store, instance, spec);
     (*member)->instance = instance;
     (*member)->shard = spec->shard;
     instance->members++;

@@ -1,7 +1,9 @@
 #include "sidecar/store/ops/lifecycle.h"
 
 #include "base/clock.h"
+#include "sidecar/store/ops/checks.h"
 #include "sidecar/store/ops/fill.h"
+#include "sidecar/store/ops/overwrite.h"
 
 #define EVICTION_COST 8
 #define SETTLED_AT_ONCE 256
@@ -58,6 +60,38 @@ uint32_t block_reserve(struct store *store, struct space *space, uint32_t group,
 
 /* ---- Coming ---- */
 
+/* `walk` and `*start` follow the block's extents, so offsets must rise from call to call. */
+static void zero_in_page(struct store *store, struct extent_walk *walk, struct extent *extent,
+                         uint64_t *start, uint64_t offset, uint64_t bytes)
+{
+    while (offset >= *start + extent->count * PAGE_BYTES) {
+        *start += extent->count * PAGE_BYTES;
+        *extent = *table_walk_next(walk);
+    }
+    store->config.worker->zero_now(store->config.worker,
+                                   extent->page * PAGE_BYTES + offset - *start, bytes);
+}
+
+void block_zero_padding(struct store *store, uint32_t id)
+{
+    const struct block *block = block_at(&store->blocks, id);
+    const struct geometry *geometry = space_of(&store->blocks, block)->geometry;
+    const struct group_geometry *group = &geometry->groups[block_group(block)];
+    struct extent_walk walk = table_walk(&store->blocks.table, id);
+    struct extent extent = {0};
+    uint64_t start = 0, tail_bytes = group->pages * PAGE_BYTES - group->block_bytes;
+    if (!store->config.worker)
+        return;
+    for (uint32_t shard = 1; group->has_gaps && shard < geometry->shard_count; shard++) {
+        uint64_t offset = group->shapes[shard].offset;
+        if (offset > group->shapes[shard - 1].offset)
+            zero_in_page(store, &walk, &extent, &start, offset - CACHE_LINE_BYTES,
+                         CACHE_LINE_BYTES);
+    }
+    if (tail_bytes)
+        zero_in_page(store, &walk, &extent, &start, group->block_bytes, tail_bytes);
+}
+
 bool block_enter(struct store *store, uint32_t id)
 {
     if (index_insert(&store->blocks.index, id))
@@ -79,6 +113,8 @@ void block_publish(struct store *store, uint32_t id)
     struct block *block = block_at(&store->blocks, id);
     fill_end(store, block);
     block_mark_published(&store->blocks, id);
+    checks_note_missing(store, id);
+    overwrite_note_live(store, id);
     store->stats.published_blocks++;
     store->changes++;
     block_announce(store, block);

@@ -22,6 +22,9 @@ bool block_evict_one(struct store *store, struct share *share, int *budget);
 uint32_t block_reserve(struct store *store, struct space *space, uint32_t group, struct key key,
                        uint32_t zone, int *budget);
 
+/* Before a save's copies: the bytes that none of them writes must not stay an earlier block's. */
+void block_zero_padding(struct store *store, uint32_t id);
+
 /* Enters it in the index, which has no block under its key. False, and dropped, without memory. */
 bool block_enter(struct store *store, uint32_t id);
 void block_publish(struct store *store, uint32_t id);

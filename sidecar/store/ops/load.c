@@ -11,6 +11,7 @@ enum phase {
 static enum outcome begin(struct store *store, struct request *request)
 {
     store->stats.loads++;
+    store->transfers++;
     struct lease *lease = lease_begin_load(store, request->member, request->lease);
     request->state.lease = lease;
     if (!lease)
@@ -86,6 +87,7 @@ enum step store_load(struct store *store, struct request *request, int *budget)
         store->stats.failed_loads++;
     }
     transfer_free(&request->transfer);
+    store_end_transfer(store);
     if (request->state.lease)
         lease_end_load(store, request->state.lease);
     return STEP_DONE;

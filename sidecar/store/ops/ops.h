@@ -4,6 +4,8 @@
 #include <errno.h>
 
 #include "sidecar/store/ops/cluster.h"
+#include "sidecar/store/ops/notice.h"
+#include "sidecar/store/ops/page_worker.h"
 #include "sidecar/store/ops/request.h"
 #include "sidecar/store/ops/tier.h"
 #include "sidecar/store/ops/views.h"
@@ -18,6 +20,7 @@ struct store_config {
     struct table_memory table;
     uint32_t page_count;
     uint32_t zone_count;
+    uint32_t usable_pages; /* if not 0, the shares are those of a pool of this size */
     unsigned eviction;
     int64_t lease_timeout_ns;
     int64_t shard_timeout_ns;
@@ -28,6 +31,9 @@ struct store_config {
     struct source *sources[MAX_SOURCES]; /* in the order of asking; any may be NULL */
     struct tier *tier;                   /* where blocks are written; may be NULL */
     struct cluster_hooks *cluster;       /* likewise */
+    struct page_worker *worker;          /* likewise; without one no page is hashed or zeroed */
+    void (*notice)(const struct store_notice *notice); /* likewise; it may not block */
+    uint64_t damaged_blocks;                           /* that were found before this restore */
 };
 
 /* NULL if memory ran out. Until store_restore() has ended, it may only be destroyed. */
@@ -41,6 +47,17 @@ int store_restore(struct store *store);
 
 /* Both of those, for a caller with nothing to do meanwhile. */
 struct store *store_open(const struct store_config *config);
+
+/* Copies pages within the pool. */
+typedef void page_mover(void *context, uint32_t to, struct extent from);
+
+/*
+ * For a store that was just opened, and may then only be destroyed. Writes its blocks to an empty
+ * table for a pool of `page_count` pages, which they fit. Those beyond that are copied to free
+ * pages, so the store's own table stays true. False if the new table cannot be backed.
+ */
+bool store_rewrite_table(struct store *store, struct table_memory to, uint32_t page_count,
+                         page_mover *move, void *context);
 
 /* Every member has left. */
 void store_destroy(struct store *store);
@@ -63,6 +80,20 @@ void store_erase(struct store *store, struct erasure *erasure);
 
 /* The blocks of so many erasures have been removed or marked in the table. Any thread may ask. */
 uint32_t store_swept_era(const struct store *store);
+
+/*
+ * Has the worker zero every page that belongs to no live block, and scrubs the table. It waits for
+ * erased blocks to lose their pins. A call while that goes on starts it afresh.
+ */
+void store_begin_overwrite(struct store *store, uint32_t number);
+
+struct overwrite_progress {
+    uint32_t ended; /* the number of the last one that has */
+    uint64_t steps; /* it grows while one gets on */
+};
+
+/* Any thread may ask. */
+struct overwrite_progress store_overwrite_progress(const struct store *store);
 
 /* ---- Members: the workers and schedulers of instances ---- */
 

@@ -5,6 +5,7 @@
  * turn, and hold nothing meanwhile. At the disks they take turns with the tenants, as one more.
  */
 #include "base/clock.h"
+#include "sidecar/store/ops/checks.h"
 #include "sidecar/store/ops/stale.h"
 
 #define MAX_BUFFER_BYTES (256 * MIB)
@@ -64,14 +65,18 @@ static bool may_send(const struct remote_read *read, const struct space *space, 
     return read->keeps_stamps || (!stamp.tag && !stamp.expires_ms);
 }
 
-/* Notes the leading blocks that are here and the buffers that they need, and pins none. */
-static void survey(struct remote_read *read, bool may_read)
+/*
+ * Notes the leading blocks that are here and the buffers that they need, and pins none. False if it
+ * should be done again, once those from the pool file are verified.
+ */
+static bool survey(struct remote_read *read, bool may_read)
 {
     const struct blocks *blocks = &read->store->blocks;
     struct read_batch *batch = &read->batch;
     const struct space *space = space_find(blocks, &batch->id);
     correct_shapes(space, read);
     read->era = read->store->erasures.count;
+    bool is_verified = true;
     read->found = 0;
     read->buffer_bytes = 0;
     for (uint32_t i = 0; i < batch->count; i++) {
@@ -80,12 +85,17 @@ static void survey(struct remote_read *read, bool may_read)
         uint32_t id = block_find_fresh(read->store, space, wanted->group, wanted->key);
         wanted->lacking = id ? block_pages(blocks, id) != pages || !may_send(read, space, id)
                              : !find_on_ssd(read, i);
-        if (wanted->lacking || read->found < i || (!id && !may_read))
+        if (block_is_unverified(block_at(blocks, id))) {
+            check_demand(read->store, id);
+            is_verified = false;
+        }
+        if (!is_verified || wanted->lacking || read->found < i || (!id && !may_read))
             continue;
         read->slots[read->found++] = id;
         wanted->tier = id ? IN_RAM : ON_SSD;
         read->buffer_bytes += id ? 0 : pages * PAGE_BYTES;
     }
+    return is_verified || !may_read;
 }
 
 /* ---- Buffers ---- */
@@ -239,8 +249,8 @@ void store_begin_remote_read(struct store *store, struct remote_read *read)
 {
     store->stats.loans++;
     read->store = store;
-    survey(read, true);
-    if (read->buffer_bytes == 0 || (TAILQ_EMPTY(&store->remote_waiting) && has_room(store, read))) {
+    if (survey(read, true) && (read->buffer_bytes == 0 ||
+                               (TAILQ_EMPTY(&store->remote_waiting) && has_room(store, read)))) {
         start(store, read);
     } else {
         TAILQ_INSERT_TAIL(&store->remote_waiting, read, link);
@@ -259,8 +269,7 @@ static void follow_waiting(struct store *store, struct remote_read *read)
 {
     bool is_late = store->now_ns >= read->batch.deadline_ns;
     if (is_late || read == TAILQ_FIRST(&store->remote_waiting)) {
-        survey(read, !is_late);
-        if (read->buffer_bytes == 0 || has_room(store, read)) {
+        if (survey(read, !is_late) && (read->buffer_bytes == 0 || has_room(store, read))) {
             TAILQ_REMOVE(&store->remote_waiting, read, link);
             start(store, read);
             return;

@@ -7,6 +7,7 @@
 #include <errno.h>
 #include <stdlib.h>
 
+#include "sidecar/store/ops/checks.h"
 #include "sidecar/store/ops/stale.h"
 
 #define ITEMS_PER_STEP 1024
@@ -31,27 +32,6 @@ struct restoring {
     bool lacks_memory;
 };
 
-static bool bit(const uint64_t *bits, uint32_t at)
-{
-    return bits[at / 64] >> at % 64 & 1;
-}
-
-static void set_bit(uint64_t *bits, uint32_t at)
-{
-    bits[at / 64] |= UINT64_C(1) << at % 64;
-}
-
-/* The first place from `at` whose bit is `value`, or `end`. */
-static uint32_t find_bit(const uint64_t *bits, uint32_t at, uint32_t end, bool value)
-{
-    for (; at < end; at = (at / 64 + 1) * 64) {
-        uint64_t word = (value ? bits[at / 64] : ~bits[at / 64]) >> at % 64;
-        if (word)
-            return MIN(at + (uint32_t)__builtin_ctzll(word), end);
-    }
-    return end;
-}
-
 static void flip_bits(uint64_t *bits, struct extent extent)
 {
     for (uint32_t at = extent.page, end = at + extent.count, count; at < end; at += count) {
@@ -60,17 +40,13 @@ static void flip_bits(uint64_t *bits, struct extent extent)
     }
 }
 
-static bool has_sound_list(const struct restoring *restoring, uint32_t id)
+static bool has_own_list(const struct restoring *restoring, uint32_t id)
 {
     const union slot *slots = restoring->store->blocks.table.slots;
-    uint32_t steps = 0;
-    for (uint32_t at = slots[id].block.more; at; at = slots[at].list.more) {
-        if (at >= restoring->slot_count || ++steps > restoring->slot_count ||
-            bit(restoring->taken_slots, at) || block_state(&slots[at].block) != BLOCK_EXTENTS ||
-            slots[at].list.count - 1U >= EXTENTS_PER_SLOT)
-            return false;
-    }
-    return slots[id].block.first.count > 0;
+    uint32_t at = slots[id].block.more;
+    while (at && !bit_is_set(restoring->taken_slots, at))
+        at = slots[at].list.more;
+    return at == 0;
 }
 
 static bool is_free(const struct restoring *restoring, struct extent extent)
@@ -106,12 +82,15 @@ static void keep(struct restoring *restoring, uint32_t id)
 
     struct space *space = space_of(&store->blocks, block);
     uint32_t pages = block_pages(&store->blocks, id);
+    uint32_t *usual = &space->restored_pages[block_group(block)];
+    *usual = *usual == 0 || *usual == pages ? pages : UINT32_MAX;
     space->slots++;
     space->blocks++;
     space->pages += pages;
     space->share->pages += pages;
     store->blocks.published++;
     block_note_stamp(store, space, id);
+    checks_note_restored(store, id);
     policy_note_restored(store->policy, id);
 }
 
@@ -121,12 +100,13 @@ static void check_slot(struct restoring *restoring, uint32_t id)
 {
     struct store *store = restoring->store;
     const struct block *block = block_at(&store->blocks, id);
-    if (!block_is_published(block))
+    enum seal_verdict verdict = seal_judge(&store->blocks.table, id);
+    if (verdict == SEAL_NO_BLOCK)
         return;
-    const struct space *space = space_of(&store->blocks, block);
+    const struct space *space = verdict == SEAL_WHOLE ? space_of(&store->blocks, block) : NULL;
     if (space && stamp_is_stale_on_file(store, space, block_stamp(store, id)))
         return;
-    if (!space || !has_sound_list(restoring, id) ||
+    if (!space || !has_own_list(restoring, id) ||
         index_find(&store->blocks.index, block->kind, block->key) || !take_pages(restoring, id))
         store->stats.damaged_blocks++;
     else if (index_insert(&store->blocks.index, id))
@@ -139,8 +119,10 @@ static void check_slot(struct restoring *restoring, uint32_t id)
 static void free_slot(struct restoring *restoring, uint32_t i)
 {
     uint32_t id = restoring->slot_count - 1 - i;
-    if (id && !bit(restoring->taken_slots, id))
-        table_give(&restoring->store->blocks.table, id);
+    if (!id || bit_is_set(restoring->taken_slots, id))
+        return;
+    seal_revoke(&restoring->store->blocks.table, id);
+    table_give(&restoring->store->blocks.table, id);
 }
 
 /*
@@ -270,7 +252,7 @@ static void do_slice(struct restoring *restoring)
         end_pass(restoring);
 }
 
-/* The quotas may have changed. True once every share fits. */
+/* The quotas, or the pool's size, may have changed. True once every share fits. */
 static bool shrink_shares(struct store *store)
 {
     int budget = TICK_BUDGET;
@@ -289,8 +271,8 @@ static struct restoring *restoring_create(struct store *store)
         return NULL;
     uint32_t slot_count = restoring->slot_count = blocks_slot_count(&store->blocks);
     restoring->store = store;
-    restoring->taken_pages = calloc(store->config.page_count / 64 + 1, sizeof(uint64_t));
-    restoring->taken_slots = calloc(slot_count / 64 + 1, sizeof(uint64_t));
+    restoring->taken_pages = calloc(1, bits_bytes(store->config.page_count));
+    restoring->taken_slots = calloc(1, bits_bytes(slot_count));
     restoring->kept = calloc(slot_count, sizeof *restoring->kept);
     restoring->sorted = calloc(slot_count, sizeof *restoring->sorted);
     restoring->lacks_memory = !restoring->taken_pages || !restoring->taken_slots ||
@@ -334,6 +316,8 @@ int store_restore(struct store *store)
             space_free_if_unused(&store->blocks, store->blocks.spaces[i]);
     }
     store->stats.restored_blocks = restoring->kept_count;
+    store->stats.unchecked_blocks = store->blocks.in_check[CHECK_MISSING];
+    policy_note_all_restored(store->policy);
     restoring_free(restoring);
     store->restoring = NULL;
     return 0;

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
+#include "sidecar/store/ops/checks.h"
 #include "sidecar/store/ops/fill.h"
 #include "sidecar/store/ops/stale.h"
 
@@ -34,7 +35,8 @@ struct save {
     uint32_t drops;  /* of the namespace, when the save began */
     uint32_t era;    /* nothing up to which has erased it */
     struct block_stamp stamp;
-    int64_t deadline_ns;
+    int64_t deadline_ns, began_ns;
+    bool awaits_check;
     struct chain chain;
     struct policy_cursor cursor;
     uint32_t block_count;
@@ -107,6 +109,9 @@ static bool begin(struct store *store, struct request *request)
     save->block_count = save->parent = 0;
     save->chain = (struct chain){0};
     save->cursor = cursor;
+    save->began_ns = store->now_ns;
+    save->awaits_check = false;
+    store->transfers++;
     save->deadline_ns =
         MIN(request->deadline_ns, clock_after(store->now_ns, store->config.shard_timeout_ns));
     save->drops = request_space(request)->drops;
@@ -165,6 +170,7 @@ static uint32_t reserve_new(struct store *store, struct request *request, uint32
         block_unpin(store, id);
         return 0;
     }
+    block_zero_padding(store, id);
     *block_stamp(store, id) = request->state.save->stamp;
     block_note_stamp(store, space, id);
     policy_admit(store->policy, id, admission_of(request));
@@ -172,6 +178,37 @@ static uint32_t reserve_new(struct store *store, struct request *request, uint32
         fill_begin(store, id);
     *budget -= BLOCK_COST;
     return id;
+}
+
+/* A block from the pool file is no duplicate until it is verified. Those after it will be next. */
+static enum room await_check(struct store *store, struct request *request, uint32_t g,
+                             const struct key *key, int *budget)
+{
+    const struct space *space = request_space(request);
+    const struct group_geometry *group = &space->geometry->groups[g];
+    struct save *save = request->state.save;
+    size_t keys_left = (size_t)(request->keys + request->key_count - key);
+    for (size_t i = 0;
+         i * group->span < keys_left && i < PAGE_JOB_BLOCKS && i * group->pages < CHECK_AHEAD_PAGES;
+         i++, --*budget)
+        check_demand(store, block_find_fresh(store, space, g, key[i * group->span]));
+    request->wake_ns = check_deadline(MIN(save->deadline_ns, request->deadline_ns), save->began_ns);
+    save->awaits_check = store->now_ns < request->wake_ns;
+    return save->awaits_check ? ROOM_LATER : ROOM_NONE;
+}
+
+static void note_no_room(struct store *store, struct space *space, uint32_t g, struct key key)
+{
+    uint32_t pages = space->geometry->groups[g].pages;
+    policy_note_no_room(store->policy, space, g, key);
+    if (pages <= space->share->page_limit)
+        return;
+    store->stats.oversized_blocks++;
+    if (!space->was_oversized)
+        store_notify(store, (struct store_notice){NOTICE_OVERSIZED, space->record, pages,
+                                                  space->share->page_limit,
+                                                  space->share->number != COMMON_SHARE});
+    space->was_oversized = true;
 }
 
 /*
@@ -190,6 +227,8 @@ static enum room find_or_reserve(struct store *store, struct request *request, u
             return ROOM_NONE;
         id = 0;
     }
+    if (block_is_unverified(block_at(&store->blocks, id)))
+        return await_check(store, request, g, key, budget);
     if (!id || block_is_being_read(block_at(&store->blocks, id))) {
         enum room room = block_make_room(store, space->share, group->pages, budget);
         if (room == ROOM_LATER)
@@ -203,7 +242,7 @@ static enum room find_or_reserve(struct store *store, struct request *request, u
         block_pin(&store->blocks, saved->id = id);
         saved->copying = fill_claim(store, id, request->member->shard);
     } else {
-        policy_note_no_room(store->policy, space, g, *key);
+        note_no_room(store, space, g, *key);
     }
     return saved->id ? ROOM_READY : ROOM_NONE;
 }
@@ -337,6 +376,7 @@ static void finish(struct store *store, struct request *request)
         is_erased(store, request) ? 0 : (uint32_t)round_down(request->count, geometry->key_step);
     transfer_free(&request->transfer);
     free(save);
+    store_end_transfer(store);
 }
 
 static void enter(struct request *request, enum phase phase)
@@ -360,6 +400,10 @@ enum step store_save(struct store *store, struct request *request, int *budget)
                 request->state.position = request->key_count;
             else
                 reserve_key(store, request, budget);
+            if (request->state.save->awaits_check) {
+                request->state.save->awaits_check = false;
+                return STEP_WAIT;
+            }
         }
         if (!is_erased(store, request))
             adopt_orphan(store, request);

@@ -20,6 +20,7 @@ bool search_begin(struct store *store, struct request *request, enum verb verb)
         .request = request,
         .space = space,
         .verb = verb,
+        .began_ns = store->now_ns,
         .lease = lease,
         .limit = (uint32_t)round_down(request->key_count, space->geometry->key_step),
         .setback = MISS_READ_FAILED,

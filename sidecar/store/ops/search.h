@@ -40,6 +40,7 @@ struct search {
     uint64_t held_pages; /* of the entries' pins */
     struct search_cursor at;
     uint64_t began_at;
+    int64_t began_ns;
     uint32_t hoped_for;      /* the longest hit that it found */
     enum miss_cause setback; /* the last thing that went wrong with that */
 
@@ -50,6 +51,7 @@ struct search {
         unsigned phase;
         uint32_t first_key, end_key; /* the chunk at hand */
         uint32_t source;
+        uint64_t unverified_pages; /* in the chunk */
         bool is_asked, asks_remote, chunk_lacks, ram_lacks;
     } finding;
     uint32_t round;

@@ -62,12 +62,39 @@ bool block_is_erased(const struct store *store, uint32_t id)
                erasure_list_match(&store->erasures, NULL, NULL, stamp->tag).applied_ms;
 }
 
+/* Only a table that was damaged before it had seals gives such a block. */
+static bool is_misshapen(const struct store *store, const struct space *space, uint32_t id)
+{
+    if (!space->has_misshapen)
+        return false;
+    uint32_t g = block_group(block_at(&store->blocks, id));
+    return g >= space->geometry->group_count ||
+           block_pages(&store->blocks, id) != space->geometry->groups[g].pages;
+}
+
+static int64_t expiry_of(const struct store *store, const struct space *space, uint32_t id)
+{
+    return is_misshapen(store, space, id) ? ERASED_MS
+                                          : stamp_expiry_ms(block_stamp(store, id), space->ttl_ms);
+}
+
+void space_check_shapes(struct store *store, struct space *space)
+{
+    const struct geometry *geometry = space->geometry;
+    for (uint32_t g = 0; g < MAX_GROUPS; g++) {
+        uint32_t pages = space->restored_pages[g];
+        space->has_misshapen |=
+            pages && (g >= geometry->group_count || pages != geometry->groups[g].pages);
+    }
+    if (space->has_misshapen)
+        store->first_expiry_ms = space->first_expiry_ms = space->next_expiry_ms = ERASED_MS;
+}
+
 bool block_check_stale(const struct store *store, const struct space *space, uint32_t id)
 {
     if (!id || block_is_being_read(block_at(&store->blocks, id)))
         return false;
-    return store->date_ms >= stamp_expiry_ms(block_stamp(store, id), space->ttl_ms) ||
-           block_is_erased(store, id);
+    return store->date_ms >= expiry_of(store, space, id) || block_is_erased(store, id);
 }
 
 bool block_remove_stale(struct store *store, uint32_t id)
@@ -77,13 +104,18 @@ bool block_remove_stale(struct store *store, uint32_t id)
     bool is_erased = block_is_erased(store, id);
     store->stats.erased_blocks +=
         is_erased && stamp->expires_ms != ERASED_MS && block_is_published(block);
-    if (is_erased)
+    if (is_erased) {
+        seal_revoke(&store->blocks.table, id);
         stamp->expires_ms = ERASED_MS;
+    }
     if (block->pins) {
         block_note_stamp(store, space_of(&store->blocks, block), id);
         return false;
     }
-    store->stats.outlived_blocks += !is_erased;
+    if (is_misshapen(store, space_of(&store->blocks, block), id))
+        store->stats.damaged_blocks++;
+    else
+        store->stats.outlived_blocks += !is_erased;
     block_dismiss(store, id, LOSS_DROPPED);
     return true;
 }
@@ -91,7 +123,7 @@ bool block_remove_stale(struct store *store, uint32_t id)
 void block_note_stamp(struct store *store, struct space *space, uint32_t id)
 {
     const struct block_stamp *stamp = block_stamp(store, id);
-    int64_t expiry_ms = stamp_expiry_ms(stamp, space->ttl_ms);
+    int64_t expiry_ms = expiry_of(store, space, id);
     space->has_tags |= stamp->tag != 0;
     space->first_expiry_ms = MIN(space->first_expiry_ms, expiry_ms);
     space->next_expiry_ms = MIN(space->next_expiry_ms, expiry_ms);

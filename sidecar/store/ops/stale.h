@@ -1,6 +1,7 @@
 /*
- * A block is stale once it has expired, or its tag was erased. It is a miss from that moment, and a
- * sweep removes it later. Whoever takes a block from the index must ask first.
+ * A block is stale once it has expired, its tag was erased, or its size turns out not to be its
+ * namespace's. It is a miss from that moment, and a sweep removes it later. Whoever takes a block
+ * from the index must ask first.
  */
 #pragma once
 
@@ -41,6 +42,9 @@ bool block_is_erased(const struct store *store, uint32_t id);
 
 /* False if it is pinned, and so must stay in the index for now. */
 bool block_remove_stale(struct store *store, uint32_t id);
+
+/* A namespace from the pool file has got its geometry. */
+void space_check_shapes(struct store *store, struct space *space);
 
 /* After its stamp was written. */
 void block_note_stamp(struct store *store, struct space *space, uint32_t id);

@@ -38,6 +38,10 @@ struct store {
     struct policy *policy;
     struct reads reads;
     struct restoring *restoring; /* until that has ended */
+    struct checks *checks;       /* NULL unless blocks get checksums */
+    struct overwrite *overwrite; /* NULL without a page worker */
+    uint32_t transfers;          /* saves and loads under way */
+    int64_t transferred_ns;      /* when the last one ended */
 
     LIST_HEAD(, instance) instances;
     struct miss_counts tenant_misses[MAX_TENANTS];
@@ -77,6 +81,18 @@ struct store {
 static inline struct space *request_space(const struct request *request)
 {
     return request->member->instance->space;
+}
+
+static inline void store_notify(const struct store *store, struct store_notice notice)
+{
+    if (store->config.notice)
+        store->config.notice(&notice);
+}
+
+static inline void store_end_transfer(struct store *store)
+{
+    store->transfers--;
+    store->transferred_ns = store->now_ns;
 }
 
 /* For a lookup that has its answer. `known` is MISS_CAUSES if the cause has yet to be found. */

@@ -3,8 +3,10 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
+#include "sidecar/store/ops/checks.h"
 #include "sidecar/store/ops/fill.h"
 #include "sidecar/store/ops/lease.h"
+#include "sidecar/store/ops/overwrite.h"
 #include "sidecar/store/ops/stale.h"
 
 static bool end_read(struct reads *reads, uint32_t id, const struct read_batch *batch,
@@ -36,6 +38,7 @@ struct store *store_create(const struct store_config *config)
     store->config = *config;
     store_set_date(store, config->date_ms);
     store->first_expiry_ms = NO_EXPIRY;
+    store->stats.damaged_blocks = config->damaged_blocks;
     TAILQ_INIT(&store->leases_by_age);
     TAILQ_INIT(&store->unpinning);
     TAILQ_INIT(&store->remote_waiting);
@@ -44,11 +47,14 @@ struct store *store_create(const struct store_config *config)
     struct key seed = {mix64(config->seed + 1), mix64(config->seed + 2)};
     if (blocks_init(&store->blocks, config->table, config->page_count, config->zone_count, seed)) {
         store->blocks.ttl_ms = config->ttl_ms;
+        if (config->usable_pages)
+            store->blocks.shares[COMMON_SHARE].page_limit = config->usable_pages;
         blocks_add_tenants(&store->blocks, config->tenants, config->tenant_count);
         store->policy = policy_create(&store->blocks, config->eviction, config->tier != NULL);
     }
     store->reads.era = config->erasures ? config->erasures->count : 0;
-    if (store->policy && fills_init(store) && store_take_past_erasures(store))
+    if (store->policy && fills_init(store) && checks_init(store) && overwrite_init(store) &&
+        store_take_past_erasures(store))
         return store;
     store_destroy(store);
     return NULL;
@@ -74,6 +80,8 @@ void store_destroy(struct store *store)
         leases_expire(store);
     restoring_free(store->restoring);
     fills_free(store);
+    checks_free(store);
+    overwrite_free(store);
     erasure_list_free(&store->erasures);
     transfer_free(&store->write_pages);
     policy_destroy(store->policy);
@@ -96,8 +104,8 @@ int64_t store_tick(struct store *store, int64_t now_ns)
 {
     /* What one of them leaves for another, it leaves for a later one. */
     static int64_t (*const steps[])(struct store *) = {
-        leases_expire,        fills_expire, sweep_some,         dispatch_reads,
-        remote_reads_advance, write_some,   blocks_settle_some, tidy_index,
+        leases_expire, fills_expire,       sweep_some, dispatch_reads, remote_reads_advance,
+        write_some,    blocks_settle_some, tidy_index, overwrite_some, check_some,
     };
     store->now_ns = store->reads.now_ns = now_ns;
     int64_t soonest_ns = NEVER;

@@ -11,13 +11,14 @@ struct store_stats store_stats(const struct store *store)
     stats.incomplete_blocks = blocks->filling;
     stats.pins = blocks->pins;
     stats.namespaces = blocks->space_count;
+    stats.pending_checksums = blocks->in_check[CHECK_MISSING];
+    stats.unverified_blocks = blocks_unverified(blocks);
     stats.ssd_pending_reads = store->reads.pending_blocks[false];
     stats.peer_pending_blocks = store->reads.pending_blocks[true];
     stats.unfetched_blocks = store->reads.failed_blocks[true];
     stats.ssd_pending_writes = policy.queued_writes + store->writes_out;
     stats.ssd_dropped_writes = policy.dropped_writes;
-    stats.bookkeeping_bytes = sizeof *store + sizeof(struct table_image) +
-                              blocks->table.slots_backed * sizeof(union slot) +
+    stats.bookkeeping_bytes = sizeof *store + blocks->table.slots_backed +
                               blocks_slot_count(blocks) * sizeof(struct block_extra) +
                               store->fills_made * sizeof(struct fill) +
                               index_bytes(&blocks->index) + policy.bytes;

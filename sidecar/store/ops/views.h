@@ -32,8 +32,12 @@ struct member;
     X(evicted_blocks)                                                                              \
     X(evicted_bytes)                                                                               \
     X(ssd_dropped_writes)                                                                          \
-    X(restored_blocks) /* from the pool file */                                                    \
-    X(damaged_blocks)  /* in the pool file, and left out */
+    X(restored_blocks)  /* from the pool file */                                                   \
+    X(damaged_blocks)   /* in the pool file, and left out */                                       \
+    X(unchecked_blocks) /* restored, from before they had a checksum */                            \
+    X(verified_blocks)                                                                             \
+    X(oversized_blocks) /* larger than their share of the pool */                                  \
+    X(displaced_namespaces)
 
 /* The present state. */
 #define STORE_GAUGES(X)                                                                            \
@@ -45,6 +49,8 @@ struct member;
     X(leases)                                                                                      \
     X(instances)                                                                                   \
     X(namespaces)                                                                                  \
+    X(pending_checksums)                                                                           \
+    X(unverified_blocks)                                                                           \
     X(ssd_pending_reads)                                                                           \
     X(ssd_pending_writes)                                                                          \
     X(peer_pending_blocks)                                                                         \

@@ -5,6 +5,16 @@
 #define WRITE_COST 8
 #define BUSY_RETRY_NS (10 * MILLISECOND)
 
+/* Until an engine has entered a restored namespace, the sizes of its segments are not known. */
+static struct block_shape shape_of(const struct store *store, uint32_t id)
+{
+    static const struct segment_list unknown;
+    const struct block *block = block_at(&store->blocks, id);
+    const struct geometry *geometry = space_of(&store->blocks, block)->geometry;
+    return geometry ? geometry_shape(geometry, block_group(block))
+                    : (struct block_shape){block_pages(&store->blocks, id), &unknown};
+}
+
 static bool start_write(struct store *store, uint32_t id, const struct generation *replaces)
 {
     const struct block *block = block_at(&store->blocks, id);
@@ -19,12 +29,11 @@ static bool start_write(struct store *store, uint32_t id, const struct generatio
         .tenant = space->record->tenant,
         .label = space->record->label,
         .stamp = *block_stamp(store, id),
-        .shape = geometry_shape(space->geometry, block_group(block)),
+        .shape = shape_of(store, id),
         .extents = pages->extents,
         .extent_count = pages->extent_count,
         .replaces = replaces,
     };
-    write.shape.pages = block_pages(&store->blocks, id); /* a damaged pool file can differ */
     if (!store->config.tier->write(store->config.tier, &write))
         return false;
     block_pin(&store->blocks, id);

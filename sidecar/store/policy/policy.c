@@ -68,6 +68,9 @@ void policy_destroy(struct policy *policy)
 struct policy_stats policy_stats(const struct policy *policy)
 {
     struct policy_stats stats = {policy->writes.queued, policy->writes.dropped, sizeof *policy};
+    /* Restored blocks that have yet to reach the queue wait for the SSD too. */
+    if (policy->writes.ids)
+        stats.queued_writes += blocks_unverified(policy->blocks) + (policy->writes.sweep_from > 0);
     for (uint32_t i = 0; i < policy->blocks->share_count; i++)
         stats.bytes += sizeof *policy->shares + history_bytes(&policy->shares[i].history);
     return stats;

@@ -76,8 +76,11 @@ void policy_note_idle(struct policy *policy, uint32_t id);
 void policy_note_restored(struct policy *policy, uint32_t id);
 void policy_list_restored(struct policy *policy, uint32_t id);
 
-/* A namespace from the pool file got its geometry, so its blocks can now be written. */
-void policy_note_writable(struct policy *policy);
+/* The restore has ended, and the SSD may lack any of its blocks. */
+void policy_note_all_restored(struct policy *policy);
+
+/* A block from the pool file has passed its checksum, so it can now be written. */
+void policy_note_verified(struct policy *policy, uint32_t id);
 
 /* Other hosts hold the block too. False if that changes nothing. */
 bool policy_hint_reclaimable(struct policy *policy, uint32_t id);

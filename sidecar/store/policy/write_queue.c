@@ -28,10 +28,7 @@ void write_queue_add(struct policy *policy, uint32_t id)
 {
     struct write_queue *queue = &policy->writes;
     struct block *block = block_at(policy->blocks, id);
-    const struct geometry *geometry = space_of(policy->blocks, block)->geometry;
-    /* A damaged pool file can name a group that the namespace lacks. */
-    if (block->flags & (BLOCK_QUEUED | BLOCK_FROM_PEER) || !geometry ||
-        block_group(block) >= geometry->group_count)
+    if (block->flags & (BLOCK_QUEUED | BLOCK_FROM_PEER) || block_is_unverified(block))
         return;
     if (queue->length == QUEUE_BLOCKS) {
         queue->dropped++;
@@ -49,9 +46,18 @@ void write_queue_remove(struct policy *policy, struct block *block)
     block->flags &= (uint8_t) ~(BLOCK_QUEUED | BLOCK_ONLY_IN_RAM);
 }
 
-void policy_note_writable(struct policy *policy)
+void policy_note_all_restored(struct policy *policy)
 {
     policy->writes.sweep_from = policy->writes.ids ? blocks_slot_count(policy->blocks) - 1 : 0;
+}
+
+void policy_note_verified(struct policy *policy, uint32_t id)
+{
+    struct write_queue *queue = &policy->writes;
+    if (queue->ids && queue->length < QUEUE_BLOCKS / 2)
+        write_queue_add(policy, id);
+    else if (queue->ids)
+        queue->sweep_from = MAX(queue->sweep_from, id);
 }
 
 /* Blocks from before a restart may be unwritten. */
