@@ -29,6 +29,7 @@ struct bench_options {
     uint64_t tokens_per_block;
     uint64_t hosts, clients, requests, concurrency, recompute_ns;
     const char *peer_tiers;
+    bool checksums;
 };
 
 /* Each adds its figures to `report`. */

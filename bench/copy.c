@@ -1,6 +1,7 @@
 /*
  * Save and load of scattered blocks with one copy thread, beside memcpy of the same pieces, and
- * beside the sidecar's own streaming stores with nothing around them.
+ * beside the sidecar's own streaming stores with nothing around them. Or else with checksums,
+ * beside the same without.
  */
 #include <stdlib.h>
 #include <string.h>
@@ -10,6 +11,8 @@
 #include "sidecar/copy/stream.h"
 
 #define WORKING_SET_BYTES GIB
+/* With the default working set, long enough that most checksums no longer wait for a pause. */
+#define SUSTAINED_SAVES 40
 
 struct copy_bench {
     struct engine engine;
@@ -17,7 +20,7 @@ struct copy_bench {
     struct bench_key *keys;
     uint64_t bytes;
     uint64_t random;
-    struct samples save, load, plain_save, plain_load, streamed_save, streamed_load;
+    struct samples save, load, plain_save, plain_load, streamed_save, streamed_load, sustained;
 };
 
 static void add_rate(struct samples *samples, uint64_t bytes, int64_t start_ns)
@@ -66,8 +69,10 @@ static void run_round(struct copy_bench *bench, uint64_t first_id)
         bench->keys[i] = key_of(first_id + i);
         engine_fill(engine, from[i], first_id + i);
     }
-    copy_plainly(bench, from, true, copy_by_memcpy, &bench->plain_save);
-    copy_plainly(bench, from, true, stream_copy_choose().copy, &bench->streamed_save);
+    if (bench->plain_pool) {
+        copy_plainly(bench, from, true, copy_by_memcpy, &bench->plain_save);
+        copy_plainly(bench, from, true, stream_copy_choose().copy, &bench->streamed_save);
+    }
     int64_t start_ns = clock_now_ns();
     uint32_t stored = engine_save(engine, bench->keys, count, from, false);
     add_rate(&bench->save, bench->bytes, start_ns);
@@ -81,10 +86,67 @@ static void run_round(struct copy_bench *bench, uint64_t first_id)
         if (stored != count || hit.count != count || !engine_holds(engine, to[i], first_id + i))
             die("block %u came back wrong (%u stored, %u hit)", i, stored, hit.count);
     }
-    copy_plainly(bench, to, false, copy_by_memcpy, &bench->plain_load);
-    copy_plainly(bench, to, false, stream_copy_choose().copy, &bench->streamed_load);
+    if (bench->plain_pool) {
+        copy_plainly(bench, to, false, copy_by_memcpy, &bench->plain_load);
+        copy_plainly(bench, to, false, stream_copy_choose().copy, &bench->streamed_load);
+    }
     free(from);
     free(to);
+}
+
+static void save_without_pause(struct copy_bench *bench, uint64_t first_id)
+{
+    uint32_t count = bench->engine.shape.block_count;
+    uint32_t *from = shuffled(count, &bench->random);
+    int64_t start_ns = clock_now_ns();
+    for (unsigned save = 0; save < SUSTAINED_SAVES; save++) {
+        for (uint32_t i = 0; i < count; i++)
+            bench->keys[i] = key_of(first_id++);
+        if (engine_save(&bench->engine, bench->keys, count, from, false) != count)
+            die("a save was cut short");
+    }
+    add_rate(&bench->sustained, SUSTAINED_SAVES * bench->bytes, start_ns);
+    free(from);
+}
+
+/* Each sidecar finishes its checksums before the other has its turn. */
+static void compare_checksums(const struct bench_options *options, struct engine_shape shape,
+                              uint64_t block_bytes, json_t *report)
+{
+    uint64_t count = shape.block_count, pool_bytes = (count + 1) * round_up(block_bytes, 4096);
+    struct scratch scratch = scratch_create("/dev/shm");
+    struct server sidecars[] = {sidecar_start_for_copies_to_file(pool_bytes, &scratch),
+                                sidecar_start_for_copies(pool_bytes)};
+    struct copy_bench benches[COUNT_OF(sidecars)], *with = &benches[0], *without = &benches[1];
+    for (size_t i = 0; i < COUNT_OF(sidecars); i++)
+        benches[i] = (struct copy_bench){.engine = engine_attach(&sidecars[i], shape, 0),
+                                         .keys = must_allocate(count, sizeof(struct bench_key)),
+                                         .bytes = count * block_bytes};
+    for (uint64_t round = 0; round < options->rounds; round++) {
+        uint64_t first_id = round * count * (1 + SUSTAINED_SAVES);
+        for (size_t i = 0; i < COUNT_OF(sidecars); i++) {
+            run_round(&benches[i], first_id);
+            sidecar_tell(&sidecars[i], "flush");
+            save_without_pause(&benches[i], first_id + count);
+            sidecar_tell(&sidecars[i], "flush");
+        }
+    }
+    double save = report_samples(report, "save with checksums, GB/s", &with->save);
+    double plain_save = report_samples(report, "save without, GB/s", &without->save);
+    double load = report_samples(report, "load with checksums, GB/s", &with->load);
+    double plain_load = report_samples(report, "load without, GB/s", &without->load);
+    double sustained =
+        report_samples(report, "sustained save with checksums, GB/s", &with->sustained);
+    double plain = report_samples(report, "sustained save without, GB/s", &without->sustained);
+    report_number(report, "save with / without", save / plain_save);
+    report_number(report, "load with / without", load / plain_load);
+    report_number(report, "sustained save with / without", sustained / plain);
+    for (size_t i = 0; i < COUNT_OF(sidecars); i++) {
+        free(benches[i].keys);
+        engine_close(&benches[i].engine);
+        server_stop(&sidecars[i]);
+    }
+    scratch_remove(&scratch);
 }
 
 void bench_copy(const struct bench_options *options, json_t *report)
@@ -93,6 +155,13 @@ void bench_copy(const struct bench_options *options, json_t *report)
     uint64_t count = options->blocks ? options->blocks : MAX(WORKING_SET_BYTES / block_bytes, 1);
     count = MIN(count, KVR_MAX_KEYS);
     struct engine_shape shape = engine_shape_of(count, block_bytes, options->pieces);
+    json_put_count(report, "block_bytes", block_bytes);
+    json_put_count(report, "pieces", shape.piece_count);
+    json_put_count(report, "working_set_bytes", count * block_bytes);
+    if (options->checksums) {
+        compare_checksums(options, shape, block_bytes, report);
+        return;
+    }
     struct server sidecar = sidecar_start_for_copies((count + 1) * round_up(block_bytes, 4096));
     struct copy_bench bench = {
         .engine = engine_attach(&sidecar, shape, 0),
@@ -106,9 +175,6 @@ void bench_copy(const struct bench_options *options, json_t *report)
     for (uint64_t round = 0; round < options->rounds; round++)
         run_round(&bench, round * count);
 
-    json_put_count(report, "block_bytes", block_bytes);
-    json_put_count(report, "pieces", shape.piece_count);
-    json_put_count(report, "working_set_bytes", bench.bytes);
     double save = report_samples(report, "kvring save, GB/s", &bench.save);
     double plain_save = report_samples(report, "memcpy gather, GB/s", &bench.plain_save);
     double load = report_samples(report, "kvring load, GB/s", &bench.load);

@@ -40,6 +40,8 @@ int main(int argc, char **argv)
          8, GIB},
         {"pieces", OPTION_COUNT, &chosen.pieces, "N", "64", "Scattered pieces in a block.", 1,
          4096},
+        {"checksums", OPTION_SWITCH, &chosen.checksums, NULL, "off",
+         "copy: a pool file in /dev/shm, which has checksums, beside a pool without."},
         {"trace", OPTION_TEXT, &chosen.trace, "FILE", NULL,
          "replay, cluster, size: JSON lines with input_length and hash_ids."},
         {"tokens-per-block", OPTION_COUNT, &chosen.tokens_per_block, "N", "512",

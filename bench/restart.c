@@ -34,6 +34,8 @@ void bench_restart(const struct bench_options *options, json_t *report)
     for (uint64_t chain = 0; chain < chains; chain++)
         engine_save(&engine, chain_keys(chain), CHAIN_KEYS, blocks, false);
 
+    sidecar_tell(&sidecar, "flush"); /* so that every block must be verified */
+
     struct samples serving = {0}, attached = {0};
     for (uint64_t round = 0; round < options->rounds; round++) {
         int64_t killed_ns = clock_now_ns();

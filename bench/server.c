@@ -182,6 +182,14 @@ struct server sidecar_start_for_copies(uint64_t pool_bytes)
                          (const char *[]){"--copy-threads", "1", "--eviction", "lru", NULL});
 }
 
+struct server sidecar_start_for_copies_to_file(uint64_t pool_bytes, const struct scratch *folder)
+{
+    char file[sizeof folder->path + sizeof "/pool"];
+    snprintf(file, sizeof file, "%s/pool", folder->path);
+    return sidecar_start(pool_bytes, (const char *[]){"--copy-threads", "1", "--eviction", "lru",
+                                                      "--pool-file", file, NULL});
+}
+
 struct server sidecar_start_with_ssd(uint64_t pool_bytes, const struct scratch *folder,
                                      uint64_t ssd_bytes)
 {

@@ -23,6 +23,7 @@ struct server sidecar_start(uint64_t pool_bytes, const char *const *flags);
 
 /* One copy thread, and LRU, so that new blocks push out exactly those of the round before. */
 struct server sidecar_start_for_copies(uint64_t pool_bytes);
+struct server sidecar_start_for_copies_to_file(uint64_t pool_bytes, const struct scratch *folder);
 
 struct server sidecar_start_with_ssd(uint64_t pool_bytes, const struct scratch *folder,
                                      uint64_t ssd_bytes);

@@ -91,6 +91,7 @@ def test_a_replay_can_use_a_running_sidecar(folder, sidecar):
     [
         (["ipc"], "socket / polling"),
         (["copy", "--blocks", 8], "load / memcpy"),
+        (["copy", "--blocks", 2, "--checksums"], "save with / without"),
         (["lookup", "--blocks", 10_240], "bytes a block at 10240"),
         (["index", "--blocks", 10_240], "ten times the blocks / usual"),
         (["crowd", "--blocks", 64, "--block-size", "64K"], "load, 64 / 1"),
