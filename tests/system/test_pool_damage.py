@@ -1,6 +1,7 @@
 """A pool file that was damaged, cut short or left without room gives misses and messages."""
 
 import contextlib
+import mmap
 import os
 import random
 
@@ -201,3 +202,16 @@ def test_a_tmpfs_with_no_room_for_the_table_is_named_with_the_fix(sidecars, engi
     (home / "other").unlink()
     blocks, more = sidecar["blocks"], iter(range(18, 1 << 20))
     eventually(lambda: engine.save(chain(next(more), 20)) and sidecar["blocks"] > blocks + 100)
+
+
+def test_a_tmpfs_with_no_room_for_a_page_stops_the_sidecar_with_the_cause(sidecars, engines, mount):
+    home = mount("tmpfs", "size=12m")
+    sidecar = sidecars("--pool-file", home / "pool", "--pool-size", "2MiB")
+    engine = engines(sidecar)
+    # As if the pages had yet to be prefaulted.
+    with (home / "pool").open("r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
+        mapped.madvise(mmap.MADV_REMOVE, PAGES_OFFSET, 2 << 20)
+    with contextlib.suppress(OSError):
+        (home / "other").write_bytes(bytes(12 << 20))
+    assert (engine.save(KEYS), sidecar.process.wait(20)) == (0, 1)
+    assert "is full, so kvringd stops; enlarge it" in sidecar.log
