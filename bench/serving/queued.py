@@ -145,7 +145,7 @@ def main() -> None:
         raise SystemExit("Interrupted. Every server has been stopped.") from None
     print(section)
     if not options.keep_docs:
-        rewrite(options.docs / "performance.md", "serving-queue", section)
+        rewrite(options.docs / "performance.md", "queued-hit", section)
 
 
 if __name__ == "__main__":
