@@ -1,6 +1,6 @@
 # The simulator, the fuzzers and the soak test. The Makefile includes it.
 
-.PHONY: sim fuzz fuzz-built soak
+.PHONY: sim fuzz fuzz-built soak kills
 
 # An archive, so that a test can link a faulty copy of any file in its place.
 $(BUILD)/tests/libservers.a: $(filter-out %/main.o,$(SIDECAR_OBJECTS) $(META_SERVER_OBJECTS))
@@ -40,4 +40,9 @@ SOAK_MINUTES ?= 30
 soak: $(VENV)/ready ## three sidecars and 16 clients under kills, freezes and disk faults
 	@scripts/install-packages fuse3
 	@$(MAKE) all
-	$(WITH_BUILD) SOAK_MINUTES=$(SOAK_MINUTES) $(VENV)/bin/python -m pytest -s tests/soak
+	$(WITH_BUILD) SOAK_MINUTES=$(SOAK_MINUTES) $(VENV)/bin/python -m pytest -s tests/soak/test_soak.py
+
+KILLS ?= 1000
+kills: $(VENV)/ready ## kill a sidecar at random points of migrating, resizing and erasing
+	@$(MAKE) all
+	$(WITH_BUILD) KILLS=$(KILLS) SEED=$(SEED) $(VENV)/bin/python -m pytest -s tests/soak/test_kills.py

@@ -59,8 +59,8 @@ class RawClient:
         self.fds += fds
         return kind, payload, fds
 
-    def command(self, name):
-        payload = name.encode() + b"\0\0"
+    def command(self, name, argument=""):
+        payload = f"{name}\0{argument}\0".encode()
         self.socket.sendall(HEADER.pack(MAGIC, VERSION, COMMAND, len(payload), 0) + payload)
         return self.receive()[1]
 
