@@ -123,9 +123,9 @@ int kvr_shutdown(kvr_client *client, int64_t timeout_ns);
 
 /*
  * Says that no engine will enter this client's namespace again, for example because its weights
- * were replaced. Once no instance uses the namespace, its blocks are evicted before all others.
- * Attaching to it again undoes that. Returns at once; a kvr_close() that follows waits up to a
- * second for the sidecar to take note. Without KVR_FEATURE_RETIRE it does nothing.
+ * were replaced. If this instance is the last to leave it, its blocks are evicted before all
+ * others. Attaching to it again undoes that. Returns at once; a kvr_close() that follows waits up
+ * to a second for the sidecar to take note. Without KVR_FEATURE_RETIRE it does nothing.
  */
 int kvr_retire(kvr_client *client);
 

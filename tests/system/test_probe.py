@@ -187,7 +187,13 @@ def test_a_cancel_ends_a_lookup_that_waits_for_a_peer(cluster, relay):
 
 
 @pytest.mark.parametrize(
-    ("story", "kept"), [("left", "newer"), ("retired", "older"), ("entered again", "newer")]
+    ("story", "kept"),
+    [
+        ("left", "newer"),
+        ("retired", "older"),
+        ("entered again", "newer"),
+        ("still served", "newer"),
+    ],
 )
 def test_a_retired_namespace_goes_first(sidecars, engines, story, kept):
     sidecar = sidecars("--pool-size", 16 * BLOCK, "--eviction", "lru")
@@ -197,9 +203,12 @@ def test_a_retired_namespace_goes_first(sidecars, engines, story, kept):
 
     older, newer = engine("older"), engine("newer")
     assert older.save(KEYS[:8]) == newer.save(KEYS[:8]) == 8
+    others = [engine("newer")] if story == "still served" else []
     if story != "left":
         newer.cache.retire()
     newer.cache.close()
+    for other in others:
+        other.cache.close()
     if story == "entered again":
         engine("newer").cache.close()
     assert engine("newest").save(KEYS[:8]) == 8

@@ -152,7 +152,7 @@ class Cache:
     def retire(self) -> None:
         """Says that no engine will enter this namespace again, as when its weights are replaced.
 
-        Once no instance uses it, its blocks are evicted first. Attaching to it again undoes that.
+        If this instance is the last to leave, its blocks are evicted first, until one attaches.
         """
         self._check(self._handle.call(lib.kvr_retire))
 

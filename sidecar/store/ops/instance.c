@@ -30,8 +30,10 @@ static void free_if_empty(struct store *store, struct instance *instance)
 {
     if (instance->members)
         return;
-    if (instance->space && instance->space->is_retired && instance->space->instances == 1)
+    if (instance->space && instance->retires && instance->space->instances == 1) {
+        instance->space->is_retired = true;
         sweep_request(store, instance->space);
+    }
     if (instance->space)
         space_leave(&store->blocks, instance->space);
     geometry_destroy(instance->draft);
@@ -126,8 +128,7 @@ int store_join(struct store *store, uint32_t tenant, const struct attach_spec *s
 void store_retire(struct store *store, struct member *member)
 {
     (void)store;
-    if (member->instance->space)
-        member->instance->space->is_retired = true;
+    member->instance->retires = true;
 }
 
 void store_leave(struct store *store, struct member *member)
@@ -172,15 +173,4 @@ static struct instance_view view_of(const struct instance *instance)
 struct member_view store_view_member(const struct member *member)
 {
     return (struct member_view){view_of(member->instance), member->lease_count};
-}
-
-void store_visit_instances(const struct store *store,
-                           void (*visit)(void *context, const struct instance_view *view),
-                           void *context)
-{
-    const struct instance *instance;
-    LIST_FOREACH (instance, &store->instances, link) {
-        struct instance_view view = view_of(instance);
-        visit(context, &view);
-    }
 }

@@ -101,7 +101,8 @@ struct overwrite_progress store_overwrite_progress(const struct store *store);
 int store_join(struct store *store, uint32_t tenant, const struct attach_spec *spec,
                struct member **member, struct error *error);
 
-/* No engine will enter its namespace again. Once no instance uses that, its blocks go first. */
+/* No engine will enter its namespace again. If its instance is the last there, its blocks then go
+ * first. */
 void store_retire(struct store *store, struct member *member);
 
 /* Its requests have ended. Its leases end here. */

@@ -14,6 +14,7 @@ struct instance {
     char name[MAX_NAME_BYTES + 1];
     char model_name[LABEL_VALUE_BYTES + 1]; /* the first that a member gave, or empty */
     uint32_t members;
+    bool retires;           /* its namespace, if it is the last to leave */
     struct geometry *draft; /* until it is sealed */
     struct space *space;    /* from then on */
     uint64_t lookups, asked_keys, hit_keys;

@@ -84,9 +84,6 @@ struct member_view {
 };
 
 struct member_view store_view_member(const struct member *member);
-void store_visit_instances(const struct store *store,
-                           void (*visit)(void *context, const struct instance_view *view),
-                           void *context);
 
 /* How many of the blocks that an instance never found saved are in another namespace. */
 uint32_t store_count_misses_held(const struct store *store, const struct misses *misses,
