@@ -34,8 +34,9 @@ static bool find(struct tier *tier, const struct block_name *name, struct tier_c
     return place && age <= bare->records;
 }
 
-static enum tier_room room_to_write(struct tier *tier)
+static enum tier_room room_to_write(struct tier *tier, const char *tenant)
 {
+    (void)tenant;
     (void)tier;
     return TIER_READY;
 }

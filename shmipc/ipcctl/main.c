@@ -43,7 +43,7 @@ static const struct command {
      "client_sleeps oldest_seconds instance",
      decode_rings},
     {"dump", "client position id op keys lease age_seconds state count outcome", decode_entries},
-    {"ssd", "ring state io direct registered_bytes size_bytes head tail generations "
+    {"ssd", "ring state share io direct registered_bytes size_bytes head tail generations "
             "late_completions_discarded checksum_failures read_errors write_errors path problem"},
     {"gpus",
      "uuid piece_bytes clients op method chosen_by batch_bytes_a_second "

@@ -108,12 +108,14 @@ static int follow(struct call *call, struct error *error)
     return gather(call, trace_report, error);
 }
 
-/* The SSD does not know whose a namespace is, so one that is only there is shown to the admin. */
 static int list_namespaces(struct call *call, struct error *error)
 {
     int code = gather(call, report_namespaces, error);
+    uint32_t viewer = call->question.viewer;
     if (code == 0)
-        ssd_report_namespaces(call->admin->ssd, call->result, call->question.viewer == ADMIN);
+        ssd_report_namespaces(call->admin->ssd, call->result,
+                              viewer == ADMIN ? NULL
+                                              : call->admin->server->tenants->all[viewer].name);
     return code;
 }
 

@@ -61,9 +61,27 @@ static void try_direct_io(const char *directory)
     close(fd);
 }
 
+/* Without --ssd-size the folders are a running sidecar's, which has passed these checks. */
+static void try_start(const struct ssd_config *config)
+{
+    struct error error;
+    if (config->directories.count == 0 || config->bytes == 0)
+        return;
+    if (ssd_check_beside(config, &error) == 0) {
+        doctor_note("SSD", VERDICT_OK, NULL, "the rings can be opened, and their disks have room");
+        return;
+    }
+    char *fix = strstr(error.text, "; ");
+    if (fix)
+        *fix = '\0';
+    doctor_note("SSD", VERDICT_FAILED, fix ? fix + 2 : "correct --ssd-dir, or repair the disk",
+                "%s", error.text);
+}
+
 void check_direct_io(const struct doctor_config *config)
 {
     const struct option_list *directories = &config->ssd.directories;
+    try_start(&config->ssd);
     for (unsigned i = 0; i < directories->count; i++)
         try_direct_io(directories->items[i]);
     if (directories->count == 0)

@@ -105,6 +105,8 @@ static void consult_running(struct doctor_config *config)
     struct option_list *directories = &config->ssd.directories;
     for (size_t i = 0; directories->count == i && i < MIN(json_array_size(rings), OPTION_LIST_MAX);
          i++) {
+        if (*json_text(json_array_get(rings, i), "share"))
+            break; /* each folder's common ring comes first */
         text_copy(folders[i], sizeof folders[i], json_text(json_array_get(rings, i), "path"));
         directories->items[directories->count++] = dirname(folders[i]);
     }

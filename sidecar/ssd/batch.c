@@ -3,7 +3,7 @@
 
 #include "sidecar/ssd/ring.h"
 
-struct io_batch *io_batch_create(struct ssd_job *const *jobs, uint32_t count, uint64_t position,
+struct io_batch *io_batch_create(struct ssd_job *const *jobs, uint32_t count, uint64_t offset,
                                  void (*done)(struct io *))
 {
     uint32_t piece_count = count;
@@ -18,7 +18,7 @@ struct io_batch *io_batch_create(struct ssd_job *const *jobs, uint32_t count, ui
     }
     *batch = (struct io_batch){
         .io = {.kind = jobs[0]->order.is_write ? IO_WRITE : IO_READ,
-               .offset = ring_file_offset(&jobs[0]->ring->file, position),
+               .offset = offset,
                .pieces = batch->pieces,
                .piece_count = piece_count,
                .done = done},

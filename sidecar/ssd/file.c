@@ -1,8 +1,8 @@
 #include "sidecar/ssd/file.h"
 
-#include <sodium.h>
 #include <stdalign.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <sys/stat.h>
 
 #include "base/fd.h"
@@ -10,167 +10,360 @@
 #include "base/log.h"
 #include "base/units.h"
 
-/* Aligned for O_DIRECT. */
-union sheet {
-    alignas(PAGE_BYTES) char bytes[STATE_BYTES];
-    struct superblock superblock;
-    struct drop_state state;
+#define ERASURES_PER_PAGE (PAGE_BYTES / sizeof(struct stored_erasure))
+#define CHUNK_PAGES 256U
+
+union head_page {
+    alignas(PAGE_BYTES) char bytes[PAGE_BYTES];
+    struct ring_head head;
 };
 
-static bool put(const struct ring_file *file, const union sheet *sheet, size_t bytes, off_t offset)
+/* Until O_DIRECT is set, and the ring's thread takes over. */
+static int transfer_plainly(struct ring_file *file, enum io_kind kind, uint64_t offset, void *data,
+                            size_t bytes)
 {
-    errno = EIO; /* what a short write is reported as */
-    return pwrite(file->fd, sheet, bytes, offset) == (ssize_t)bytes && fdatasync(file->fd) == 0;
+    ssize_t moved = kind == IO_SYNC   ? fdatasync(file->fd)
+                    : kind == IO_READ ? pread(file->fd, data, bytes, (off_t)offset)
+                                      : pwrite(file->fd, data, bytes, (off_t)offset);
+    return moved == (ssize_t)bytes ? 0 : moved < 0 ? -errno : -EIO;
 }
 
-/* One after the other, so that a torn write leaves a whole copy. */
-int ring_file_store_state(const struct ring_file *file, const struct drop_state *state,
-                          struct error *error)
+void ring_file_init(struct ring_file *file, const char *directory, const char *share)
 {
-    union sheet sheet = {0};
-    sheet.state = *state;
-    format_seal(&sheet.state, sizeof sheet.state, file->seed);
-    if (!put(file, &sheet, STATE_BYTES, STATE_OFFSET) ||
-        !put(file, &sheet, STATE_BYTES, STATE_OFFSET + STATE_BYTES))
-        return FAIL_ERRNO(error, "cannot write to %s", file->path);
-    return 0;
-}
-
-/* 1 if a copy is whole, 0 if none is. A copy that cannot be read may be the newer one. */
-static int load_state(struct ring_file *file, struct error *error)
-{
-    union sheet sheets[2];
-    bool whole[2];
-    if (pread(file->fd, sheets, sizeof sheets, STATE_OFFSET) != sizeof sheets)
-        return FAIL_ERRNO(error, "cannot read %s", file->path);
-    for (unsigned copy = 0; copy < 2; copy++)
-        whole[copy] = format_is_intact(&sheets[copy].state, sizeof file->state, file->seed) &&
-                      sheets[copy].state.tombstone_count <= MAX_TOMBSTONES;
-    unsigned best = !whole[0] || (whole[1] && sheets[1].state.era > sheets[0].state.era);
-    if (!whole[best])
-        return 0;
-    file->state = sheets[best].state;
-    /* Left behind, the other copy could one day undo a drop. */
-    if (memcmp(&sheets[0].state, &sheets[1].state, sizeof file->state) != 0 &&
-        !put(file, &sheets[best], STATE_BYTES, (off_t)(STATE_OFFSET + !best * STATE_BYTES)))
-        return FAIL_ERRNO(error, "cannot write to %s", file->path);
-    return 1;
-}
-
-/* Where the file system cannot set space aside, a full disk shows later as failed writes. */
-static int allocate(const struct ring_file *file, struct error *error)
-{
-    off_t bytes = (off_t)format_file_bytes(file->extent_count);
-    if (fallocate(file->fd, 0, 0, bytes) == 0 ||
-        (errno == EOPNOTSUPP && ftruncate(file->fd, bytes) == 0))
-        return 0;
-    int code = FAIL_ERRNO(error, "cannot set aside %s for %s",
-                          units_format_size((uint64_t)bytes).text, file->path);
-    if (ftruncate(file->fd, 0) != 0)
-        log_warning("cannot give back the space of %s: %m", file->path);
-    return code;
-}
-
-/* The superblock goes first, so that a kill leaves an empty file or one that is plainly ours. */
-static int lay_out(struct ring_file *file, struct error *error)
-{
-    union sheet sheet = {0};
-    randombytes_buf(&file->seed, sizeof file->seed);
-    sheet.superblock = (struct superblock){.magic = SSD_MAGIC,
-                                           .version = SSD_VERSION,
-                                           .seed = file->seed,
-                                           .extent_count = file->extent_count};
-    format_seal(&sheet.superblock, sizeof sheet.superblock, 0);
-    file->is_new = true;
-    file->state = (struct drop_state){0};
-    if (ftruncate(file->fd, 0) != 0 || !put(file, &sheet, PAGE_BYTES, 0))
-        return FAIL_ERRNO(error, "cannot write to %s", file->path);
-    int code = allocate(file, error);
-    return code ? code : ring_file_store_state(file, &file->state, error);
-}
-
-static int check_ours(const struct ring_file *file, const struct superblock *superblock,
-                      struct error *error)
-{
-    if (memcmp(superblock->magic, SSD_MAGIC, sizeof superblock->magic) != 0)
-        return FAIL(error, EMEDIUMTYPE,
-                    "%s is not a kvring ring, and was left as it is; move it or choose another "
-                    "--ssd-dir",
-                    file->path);
-    if (superblock->version != SSD_VERSION)
-        return FAIL(error, EMEDIUMTYPE,
-                    "%s has format version %u, and this kvringd reads version %d; it was left as "
-                    "it is. Run the release that wrote it, or remove it",
-                    file->path, superblock->version, SSD_VERSION);
-    return 0;
-}
-
-/* 1 if the file holds a ring that can be taken up, 0 if it must be laid out anew. */
-static int take_up(struct ring_file *file, struct error *error)
-{
-    union sheet sheet = {0};
-    const struct superblock *superblock = &sheet.superblock;
-    struct stat status;
-    if (fstat(file->fd, &status) != 0 || pread(file->fd, &sheet, PAGE_BYTES, 0) < 0)
-        return FAIL_ERRNO(error, "cannot read %s", file->path);
-    if (status.st_size == 0)
-        return 0;
-    int code = check_ours(file, superblock, error);
-    if (code != 0)
-        return code;
-    bool intact = format_is_intact(superblock, sizeof *superblock, 0);
-    if (intact && superblock->extent_count != file->extent_count) {
-        log_warning("%s holds a ring of %s, and --ssd-size now gives it %s, so it starts empty",
-                    file->path, units_format_size(format_file_bytes(superblock->extent_count)).text,
-                    units_format_size(format_file_bytes(file->extent_count)).text);
-        return 0;
-    }
-    file->seed = superblock->seed;
-    if (intact && (uint64_t)status.st_size == format_file_bytes(file->extent_count))
-        code = load_state(file, error);
-    if (code == 0)
-        log_warning("the head of %s is damaged or was never finished, so it starts empty",
-                    file->path);
-    return code;
-}
-
-/* Some file systems take the flag and then refuse the I/O, so it is tried both ways. */
-bool ring_file_try_direct(int fd)
-{
-    union sheet sheet = {0};
-    return fcntl(fd, F_SETFL, O_DIRECT) == 0 &&
-           pwrite(fd, &sheet, PAGE_BYTES, PROBE_OFFSET) == PAGE_BYTES &&
-           pread(fd, &sheet, PAGE_BYTES, PROBE_OFFSET) == PAGE_BYTES;
-}
-
-static bool try_direct(const struct ring_file *file)
-{
-    if (ring_file_try_direct(file->fd))
-        return true;
-    log_warning("%s goes through the page cache, because O_DIRECT does not work there: %m",
-                file->path);
-    fcntl(file->fd, F_SETFL, 0);
-    return false;
-}
-
-int ring_file_open(struct ring_file *file, const char *directory, uint64_t max_bytes, bool direct,
-                   struct error *error)
-{
-    *file = (struct ring_file){.extent_count = format_extents_within(max_bytes)};
-    snprintf(file->path, sizeof file->path, "%s/" RING_FILE_NAME, directory);
-    file->fd = open(file->path, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
-    if (file->fd < 0)
-        return FAIL_ERRNO(error, "cannot open %s", file->path);
-    int code = file_lock_after_predecessor(file->fd, file->path, error);
-    if (code == 0 && (code = take_up(file, error)) == 0)
-        code = lay_out(file, error);
-    if (code < 0)
-        return code;
-    file->direct = direct && try_direct(file);
-    return 0;
+    *file = (struct ring_file){.fd = -1,
+                               .is_new = true,
+                               .transfer = transfer_plainly,
+                               .head_lock = PTHREAD_MUTEX_INITIALIZER,
+                               .erasures_lock = PTHREAD_MUTEX_INITIALIZER};
+    snprintf(file->path, sizeof file->path, "%s/" RING_FILE_PREFIX "%s%s" RING_FILE_SUFFIX,
+             directory, share ? share : "", share ? "." : "");
 }
 
 void ring_file_close(struct ring_file *file)
 {
     fd_close(&file->fd);
+    erasure_list_free(&file->erasures);
+}
+
+static int fail(const struct ring_file *file, int code, const char *verb, struct error *error)
+{
+    return code ? FAIL(error, -code, "cannot %s %s: %s", verb, file->path, strerror(-code)) : 0;
+}
+
+/* ---- Reading ---- */
+
+static int check_ours(const struct ring_file *file, const struct ring_head *head,
+                      struct error *error)
+{
+    if (memcmp(head->magic, SSD_MAGIC, sizeof head->magic) != 0)
+        return FAIL(error, EMEDIUMTYPE,
+                    "%s is not a kvring ring, and was left as it is; move it or choose another "
+                    "--ssd-dir",
+                    file->path);
+    if (head->version == 0 || head->version > SSD_VERSION)
+        return FAIL(error, EMEDIUMTYPE,
+                    "%s has format version %u, and this kvringd reads versions 1 to %d; it was "
+                    "left as it is. Run the release that wrote it, or remove it",
+                    file->path, head->version, SSD_VERSION);
+    if (head->required_features && format_is_intact(head, sizeof *head, 0))
+        return FAIL(error, EMEDIUMTYPE,
+                    "%s needs features %#x, which this kvringd lacks; it was left as it is. Run "
+                    "the release that wrote it, or remove it",
+                    file->path, head->required_features);
+    return 0;
+}
+
+static bool take_head(struct ring_file *file, const struct ring_head *found)
+{
+    struct ring_head *head = &file->head;
+    size_t bytes = found->version == 1 ? V1_HEAD_BYTES : sizeof *head;
+    memcpy(head, found, bytes);
+    if (found->version == 1)
+        head->layout = layout_of_new_ring(head->layout.extent_count);
+    return format_is_intact(found, bytes, 0) && layout_is_sound(&head->layout) &&
+           head->start / RING_EXTENT_BYTES < MAX_EXTENTS &&
+           (uint64_t)head->migrated_ms < INT64_MAX / 2 &&
+           file->length >= head->layout.erasures_offset + erasures_bytes(head->erasure_count);
+}
+
+/* With no copy that is whole and up to date, every record of version 1 counts as dropped. */
+static int load_v1_drops(struct ring_file *file)
+{
+    file->v1_drops.first_era = UINT32_MAX;
+    uint32_t least_era = file->head.v1_era;
+    for (unsigned copy = 0; copy < 2 && (file->head.version == 1 || file->head.migrated_ms);
+         copy++) {
+        union {
+            char bytes[V1_DROPS_BYTES];
+            struct v1_drops drops;
+        } found;
+        int code = file->transfer(file, IO_READ, V1_DROPS_OFFSET + copy * V1_DROPS_BYTES, &found,
+                                  sizeof found);
+        if (code != 0)
+            return code;
+        if (format_is_intact(&found, sizeof found.drops, file->head.seed) &&
+            found.drops.tombstone_count <= V1_MAX_TOMBSTONES && found.drops.era >= least_era) {
+            file->v1_drops = found.drops;
+            least_era = found.drops.era;
+        }
+    }
+    return 0;
+}
+
+/* A damaged one keeps its place as an erasure of no kind, and ends everything before it. */
+static int load_erasures(struct ring_file *file)
+{
+    struct stored_erasure page[ERASURES_PER_PAGE];
+    for (uint32_t i = 0; i < file->head.erasure_count; i++) {
+        struct stored_erasure *stored = &page[i % ERASURES_PER_PAGE];
+        uint64_t offset = file->head.layout.erasures_offset + i * sizeof *stored;
+        int code = stored == page ? file->transfer(file, IO_READ, offset, page, sizeof page) : 0;
+        if (code != 0)
+            return code;
+        if (!format_is_intact(stored, sizeof *stored, file->head.seed) || stored->number != i ||
+            !erasure_is_sound(&stored->erasure)) {
+            memset(stored, 0, sizeof *stored);
+            file->first_era = i + 1;
+        }
+        if (!erasure_list_add(&file->erasures, &stored->erasure))
+            return -ENOMEM;
+    }
+    file->stored_era = file->head.erasure_count;
+    return 0;
+}
+
+int ring_file_load(struct ring_file *file, struct error *error)
+{
+    union head_page page = {0};
+    if (file->length == 0)
+        return 0;
+    int code = file->transfer(file, IO_READ, 0, &page, MIN(sizeof page, file->length));
+    if (code != 0)
+        return fail(file, code, "read", error);
+    if ((code = check_ours(file, &page.head, error)) != 0)
+        return code;
+    file->is_new = !take_head(file, &page.head);
+    if (!file->is_new && (code = load_v1_drops(file)) == 0)
+        code = load_erasures(file);
+    return fail(file, code, "read", error);
+}
+
+int ring_file_inspect(struct ring_file *file, bool locks, struct error *error)
+{
+    struct stat status;
+    file->fd = open(file->path, O_RDWR | O_CLOEXEC | O_NOFOLLOW);
+    if (file->fd < 0)
+        return errno == ENOENT ? 0 : FAIL_ERRNO(error, "cannot open %s", file->path);
+    int code = locks ? file_lock_after_predecessor(file->fd, file->path, error) : 0;
+    if (code != 0)
+        return code;
+    if (fstat(file->fd, &status) != 0)
+        return FAIL_ERRNO(error, "cannot read %s", file->path);
+    file->length = (uint64_t)status.st_size;
+    file->on_disk = (uint64_t)status.st_blocks * 512;
+    return ring_file_load(file, error);
+}
+
+/* ---- Writing the head ---- */
+
+/* What the head points to reaches the disk before it does. */
+static int put_head(struct ring_file *file, struct ring_head head, uint32_t erasure_count)
+{
+    union head_page page = {0};
+    page.head = head;
+    page.head.erasure_count = erasure_count;
+    format_seal(&page.head, sizeof page.head, 0);
+    int code = ring_file_sync(file);
+    if (code == 0)
+        code = file->transfer(file, IO_WRITE, 0, &page, sizeof page);
+    return code ? code : ring_file_sync(file);
+}
+
+int ring_file_store_head(struct ring_file *file, struct ring_head head)
+{
+    int code = put_head(file, head, file->stored_era);
+    if (code == 0)
+        file->head = head;
+    return code;
+}
+
+/* A page that is written again has the same bytes for the erasures that it had. */
+static int put_erasures(struct ring_file *file, uint64_t offset, uint32_t first, uint32_t end)
+{
+    int code = 0;
+    for (uint64_t at = round_down(first, ERASURES_PER_PAGE); code == 0 && at < end;
+         at += ERASURES_PER_PAGE) {
+        struct stored_erasure page[ERASURES_PER_PAGE] = {0};
+        pthread_mutex_lock(&file->erasures_lock);
+        for (uint64_t i = 0; i < MIN(ERASURES_PER_PAGE, end - at); i++) {
+            page[i].number = at + i;
+            memcpy(&page[i].erasure, &file->erasures.all[at + i], sizeof page->erasure);
+            format_seal(&page[i], sizeof *page, file->head.seed);
+        }
+        pthread_mutex_unlock(&file->erasures_lock);
+        code = file->transfer(file, IO_WRITE, offset + at * sizeof *page, page, sizeof page);
+    }
+    return code;
+}
+
+static int store_erasures(struct ring_file *file, uint32_t era)
+{
+    int code = put_erasures(file, file->head.layout.erasures_offset, file->stored_era, era);
+    if (code == 0 && (code = put_head(file, file->head, era)) == 0)
+        file->stored_era = era;
+    return code;
+}
+
+int ring_file_store_erasures(struct ring_file *file, uint32_t era)
+{
+    return era > file->stored_era ? store_erasures(file, era) : 0;
+}
+
+int ring_file_catch_up(struct ring_file *file, const struct erasure_list *erasures, int64_t date_ms,
+                       struct error *error)
+{
+    struct ring_head *head = &file->head;
+    bool migrates = head->version == 1;
+    if (migrates) {
+        head->version = SSD_VERSION;
+        head->migrated_ms = MAX(date_ms, 1);
+        head->v1_era = file->v1_drops.era;
+    }
+    for (uint32_t i = 0; i < erasures->count; i++) {
+        const struct erasure *erasure = &erasures->all[i];
+        if (erasure_list_has(&file->erasures, erasure))
+            continue;
+        if (!erasure_list_add(&file->erasures, erasure))
+            return FAIL_MEMORY(error);
+        if (erasure->flags & ERASURE_OVERWRITES && !file->is_new)
+            head->flags |= RING_OWES_OVERWRITE;
+    }
+    file->opening_era = file->erasures.count;
+    if (!migrates && file->opening_era == file->stored_era)
+        return 0;
+    return fail(file, store_erasures(file, file->opening_era), "write to", error);
+}
+
+/* ---- Laying out ---- */
+
+void ring_file_format(struct ring_file *file, uint64_t extent_count, uint64_t seed)
+{
+    file->head = (struct ring_head){.magic = SSD_MAGIC,
+                                    .version = SSD_VERSION,
+                                    .seed = seed,
+                                    .layout = layout_of_new_ring(extent_count)};
+    file->v1_drops.first_era = UINT32_MAX;
+}
+
+static int cut(const struct ring_file *file, uint64_t bytes)
+{
+    return ftruncate(file->fd, (off_t)bytes) == 0 ? 0 : -errno;
+}
+
+static uint64_t length_of(const struct ring_file *file)
+{
+    return file->head.layout.erasures_offset + erasures_bytes(file->stored_era);
+}
+
+/* Where the file system cannot set space aside, a full disk shows later as failed writes. */
+int ring_file_allocate(struct ring_file *file)
+{
+    int code = cut(file, length_of(file));
+    if (code == 0 && fallocate(file->fd, 0, 0, (off_t)length_of(file)) != 0 && errno != EOPNOTSUPP)
+        code = -errno;
+    return code;
+}
+
+/* The head goes first, so that a kill leaves an empty file or one that is plainly ours. */
+int ring_file_create(struct ring_file *file, bool is_sparse, struct error *error)
+{
+    int code = 0;
+    if (file->fd < 0) {
+        file->fd = open(file->path, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+        if (file->fd < 0)
+            return FAIL_ERRNO(error, "cannot create %s", file->path);
+        if ((code = file_lock_after_predecessor(file->fd, file->path, error)) != 0)
+            return code;
+    }
+    if ((code = cut(file, 0)) != 0 || (code = put_head(file, file->head, 0)) != 0)
+        return fail(file, code, "write to", error);
+    if ((code = is_sparse ? cut(file, length_of(file)) : ring_file_allocate(file)) == 0)
+        return 0;
+    if (cut(file, 0) != 0)
+        log_warning("cannot give back the space of %s: %m", file->path);
+    return FAIL(error, -code, "cannot set aside %s for %s: %s",
+                units_format_size(length_of(file)).text, file->path, strerror(-code));
+}
+
+/* The summary of an extent that the old layout lacks is empty. */
+static int copy_summaries(struct ring_file *file, const struct ring_layout *to)
+{
+    const struct ring_layout *from = &file->head.layout;
+    uint64_t shift = layout_place(to, from->data_offset);
+    char *chunk = malloc(CHUNK_PAGES * PAGE_BYTES);
+    int code = chunk ? 0 : -ENOMEM;
+    for (uint64_t place = 0; code == 0 && place < to->extent_count; place += CHUNK_PAGES) {
+        uint64_t count = MIN(CHUNK_PAGES, to->extent_count - place);
+        uint64_t first = MAX(place, shift), end = MIN(place + count, shift + from->extent_count);
+        memset(chunk, 0, count * PAGE_BYTES);
+        if (first < end)
+            code =
+                file->transfer(file, IO_READ, from->summaries_offset + (first - shift) * PAGE_BYTES,
+                               chunk + (first - place) * PAGE_BYTES, (end - first) * PAGE_BYTES);
+        if (code == 0)
+            code = file->transfer(file, IO_WRITE, to->summaries_offset + place * PAGE_BYTES, chunk,
+                                  count * PAGE_BYTES);
+    }
+    free(chunk);
+    return code;
+}
+
+static int switch_to(struct ring_file *file, struct ring_layout layout)
+{
+    struct ring_head head = file->head;
+    head.layout = layout;
+    int code = copy_summaries(file, &layout);
+    if (code == 0)
+        code = put_erasures(file, layout.erasures_offset, 0, file->stored_era);
+    return code ? code : ring_file_store_head(file, head);
+}
+
+/* Nothing that the present head points to is written over: if need be they go past it first. */
+int ring_file_switch_layout(struct ring_file *file, struct ring_layout layout)
+{
+    const struct ring_layout *old = &file->head.layout;
+    uint64_t old_first =
+        old->summaries_offset > old->data_offset ? old->summaries_offset : old->erasures_offset;
+    uint64_t new_end = layout.erasures_offset + erasures_bytes(file->stored_era);
+    int code = 0;
+    if (layout.summaries_offset < length_of(file) && new_end > old_first) {
+        struct ring_layout detour = layout;
+        detour.summaries_offset = MAX(length_of(file), new_end);
+        detour.erasures_offset = detour.summaries_offset + layout.extent_count * PAGE_BYTES;
+        code = switch_to(file, detour);
+    }
+    if (code == 0)
+        code = switch_to(file, layout);
+    return code ? code : cut(file, length_of(file));
+}
+
+/* ---- O_DIRECT ---- */
+
+/* Some file systems take the flag and then refuse the I/O, so it is tried both ways. */
+bool ring_file_try_direct(int fd)
+{
+    union head_page page = {0};
+    return fcntl(fd, F_SETFL, O_DIRECT) == 0 &&
+           pwrite(fd, &page, PAGE_BYTES, PROBE_OFFSET) == PAGE_BYTES &&
+           pread(fd, &page, PAGE_BYTES, PROBE_OFFSET) == PAGE_BYTES;
+}
+
+void ring_file_use_direct(struct ring_file *file)
+{
+    file->direct = ring_file_try_direct(file->fd);
+    if (file->direct)
+        return;
+    log_warning("%s goes through the page cache, because O_DIRECT does not work there: %m",
+                file->path);
+    fcntl(file->fd, F_SETFL, 0);
 }

@@ -1,48 +1,80 @@
 /*
- * A ring's file: locking it, laying it out, and its small state. These calls block, so the main
- * thread opens and closes, and only the thread that serves a drop writes the state.
+ * A ring's file: its lock, its head and its list of erasures. These calls block. The main thread
+ * opens and closes. Once the ring runs, whoever writes the head holds `head_lock`.
  */
 #pragma once
 
 #include <limits.h>
+#include <pthread.h>
 
-#include "sidecar/ssd/format.h"
+#include "sidecar/ssd/format_v1.h"
+#include "sidecar/ssd/io.h"
 
-#define RING_FILE_NAME "kvring.ring"
+#define RING_FILE_PREFIX "kvring."
+#define RING_FILE_SUFFIX "ring"
 #define MIN_RING_BYTES (2 * MIB)
 
 struct ring_file {
     char path[PATH_MAX];
     int fd; /* holds the lock, and does all the I/O */
     bool direct;
-    bool is_new;
-    uint64_t seed;
-    uint64_t extent_count;
-    struct drop_state state;
+    bool is_new;              /* it has no ring that could be taken up */
+    uint64_t length, on_disk; /* in bytes, as it was found */
+    /* Of whole pages. Returns 0, or a negative errno value. */
+    int (*transfer)(struct ring_file *file, enum io_kind kind, uint64_t offset, void *data,
+                    size_t bytes);
+
+    pthread_mutex_t head_lock;
+    struct ring_head head; /* changes only while the ring is paused; see `stored_era` */
+    struct v1_drops v1_drops;
+
+    pthread_mutex_t erasures_lock; /* the ring's thread adds under it, and reads without */
+    struct erasure_list erasures;
+    uint32_t opening_era;        /* when the ring began to run */
+    uint32_t first_era;          /* older records are dead, as a later erasure cannot be read */
+    _Atomic uint32_t stored_era; /* the count of erasures that the head on the disk has */
 };
 
-/*
- * -EADDRINUSE if another sidecar has it, and -EMEDIUMTYPE if it is not ours or is of another
- * version, in which case it is untouched. Any other error is the disk's. Close it in every case.
- */
-int ring_file_open(struct ring_file *file, const char *directory, uint64_t max_bytes, bool direct,
-                   struct error *error);
+/* `share` is a tenant's name, or NULL for the common ring. */
+void ring_file_init(struct ring_file *file, const char *directory, const char *share);
 void ring_file_close(struct ring_file *file);
+
+/*
+ * Opens and reads the file if there is one, and changes nothing. -EADDRINUSE if another sidecar has
+ * it, and -EMEDIUMTYPE if it is not ours or is newer.
+ */
+int ring_file_inspect(struct ring_file *file, bool locks, struct error *error);
+
+/* The reading alone, of a file of `length` bytes. */
+int ring_file_load(struct ring_file *file, struct error *error);
+
+/* For a file that `is_new`: gives it an empty ring in memory. */
+void ring_file_format(struct ring_file *file, uint64_t extent_count, uint64_t seed);
+
+/* Makes the formatted ring's file. A sparse one takes its space later. */
+int ring_file_create(struct ring_file *file, bool is_sparse, struct error *error);
+
+/* Migrates a ring of version 1, and stores the erasures that it lacks. They end all it holds. */
+int ring_file_catch_up(struct ring_file *file, const struct erasure_list *erasures, int64_t date_ms,
+                       struct error *error);
+
+void ring_file_use_direct(struct ring_file *file);
 
 /* Sets O_DIRECT, and writes and reads a page that a ring does not use. False with errno. */
 bool ring_file_try_direct(int fd);
 
-/* Returns once both copies are on the disk. */
-int ring_file_store_state(const struct ring_file *file, const struct drop_state *state,
-                          struct error *error);
+/* ---- With `head_lock`. Each returns once it is on the disk, or a negative errno value. ---- */
 
-static inline uint64_t ring_file_data_bytes(const struct ring_file *file)
-{
-    return file->extent_count * RING_EXTENT_BYTES;
-}
+int ring_file_store_erasures(struct ring_file *file, uint32_t era);
+int ring_file_store_head(struct ring_file *file, struct ring_head head);
 
-/* Where the byte at a position of the endless log lies in the file. */
-static inline uint64_t ring_file_offset(const struct ring_file *file, uint64_t position)
+/* Copies the summaries and erasures to where a layout on the same grid has them, and switches. */
+int ring_file_switch_layout(struct ring_file *file, struct ring_layout layout);
+
+/* Cuts the file after its erasures, and sets its space aside. */
+int ring_file_allocate(struct ring_file *file);
+
+static inline int ring_file_sync(struct ring_file *file)
 {
-    return format_data_offset(file->extent_count) + position % ring_file_data_bytes(file);
+    return file->transfer(file, IO_SYNC, 0, NULL, 0);
 }

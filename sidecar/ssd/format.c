@@ -29,31 +29,55 @@ uint64_t format_payload_checksum(const struct iovec *pieces, uint32_t count, uin
     return XXH3_64bits_digest(&state);
 }
 
-static uint32_t find_tombstone(const struct drop_state *state, const struct namespace_id *id)
+bool header_has_segments(const struct record_header *header, const struct segment_list *segments)
 {
-    uint32_t at = 0;
-    while (at < state->tombstone_count && !namespace_id_equal(&state->tombstones[at].id, id))
-        at++;
-    return at;
+    static const uint8_t unknown[offsetof(struct segment_list, runs)];
+    return !segments || memcmp(header->segments, unknown, sizeof unknown) == 0 ||
+           memcmp(header->segments, segments, sizeof header->segments) == 0;
 }
 
-/* The list is oldest first. When it is full, all that is older than its oldest goes with it. */
-void state_bury(struct drop_state *state, const struct namespace_id *id)
+/* ---- Layouts ---- */
+
+#define SPARE_ERASURES 256
+
+bool layout_is_sound(const struct ring_layout *layout)
 {
-    uint32_t at = find_tombstone(state, id);
-    if (at == MAX_TOMBSTONES) {
-        at = 0;
-        state->first_era = state->tombstones[0].era;
-    }
-    if (at < state->tombstone_count)
-        memmove(&state->tombstones[at], &state->tombstones[at + 1],
-                (--state->tombstone_count - at) * sizeof *state->tombstones);
-    state->tombstones[state->tombstone_count++] = (struct tombstone){*id, ++state->era};
+    uint64_t offsets = layout->data_offset | layout->summaries_offset | layout->erasures_offset;
+    if (layout->extent_count - 1 >= MAX_EXTENTS || offsets % PAGE_BYTES || offsets >> 62)
+        return false;
+    uint64_t summaries_end = layout->summaries_offset + layout->extent_count * PAGE_BYTES;
+    return MIN(layout->data_offset, layout->summaries_offset) >= HEAD_BYTES &&
+           (summaries_end <= layout->data_offset ||
+            layout_data_end(layout) <= layout->summaries_offset) &&
+           layout->erasures_offset >= MAX(summaries_end, layout_data_end(layout));
 }
 
-bool state_has_buried(const struct drop_state *state, const struct namespace_id *id, uint32_t era)
+struct ring_layout layout_of_new_ring(uint64_t extent_count)
 {
-    uint32_t at = find_tombstone(state, id);
-    return era < state->first_era ||
-           (at < state->tombstone_count && era < state->tombstones[at].era);
+    return (struct ring_layout){extent_count, HEAD_BYTES + extent_count * PAGE_BYTES, HEAD_BYTES,
+                                HEAD_BYTES + extent_count * BYTES_PER_EXTENT};
+}
+
+static uint64_t first_on_grid(const struct ring_layout *layout)
+{
+    return HEAD_BYTES + (layout->data_offset - HEAD_BYTES) % RING_EXTENT_BYTES;
+}
+
+struct ring_layout layout_on_grid(const struct ring_layout *old, uint64_t data_end)
+{
+    uint64_t first = first_on_grid(old), count = divide_up(data_end - first, RING_EXTENT_BYTES);
+    return (struct ring_layout){count, first, first + count * RING_EXTENT_BYTES,
+                                first + count * BYTES_PER_EXTENT};
+}
+
+/* Erasures that came since never make a ring shrink, as that would cost other blocks. */
+struct ring_layout layout_within(const struct ring_layout *old, uint64_t max_bytes,
+                                 uint32_t erasure_count)
+{
+    uint64_t usable = format_usable_bytes(max_bytes), first = first_on_grid(old);
+    uint64_t taken = first + erasures_bytes(erasure_count) + erasures_bytes(SPARE_ERASURES);
+    uint64_t count = MAX((usable - MIN(taken, usable)) / BYTES_PER_EXTENT, 1);
+    return old->erasures_offset <= usable && old->extent_count >= count
+               ? *old
+               : layout_on_grid(old, first + count * RING_EXTENT_BYTES);
 }

@@ -140,15 +140,40 @@ static struct generation_entry *look_up(const struct generations *generations,
 }
 
 bool generations_find(const struct generations *generations, const struct block_name *name,
-                      struct tier_copy *copy)
+                      struct found_record *found)
 {
     struct cds_lfht_iter place;
     urcu_memb_read_lock();
     const struct generation_entry *entry = look_up(generations, name, &place);
     if (entry)
-        *copy = (struct tier_copy){entry_generation(entry), entry->kind->pages};
+        *found = (struct found_record){entry_generation(entry),
+                                       entry->offset,
+                                       entry->kind->pages,
+                                       entry->era,
+                                       entry->stamp,
+                                       entry->kind->space->tenant,
+                                       entry->kind->is_unnamed};
     leave_read_side();
     return entry != NULL;
+}
+
+bool generations_holds(const struct generations *generations, const struct block_name *name,
+                       struct generation generation)
+{
+    struct found_record found;
+    return generations_find(generations, name, &found) &&
+           generation_equal(found.generation, generation);
+}
+
+void generations_claim(const struct generations *generations, const struct block_name *name,
+                       struct ssd_namespaces *namespaces, const struct ssd_tenant *tenant)
+{
+    struct cds_lfht_iter place;
+    urcu_memb_read_lock();
+    const struct generation_entry *entry = look_up(generations, name, &place);
+    if (entry)
+        namespace_set_tenant(namespaces, entry->kind->space, tenant);
+    leave_read_side();
 }
 
 static void announce(const struct generations *generations, const struct generation_entry *entry,
@@ -160,11 +185,13 @@ static void announce(const struct generations *generations, const struct generat
                                   visible);
 }
 
-static bool may_replace(struct generation held, struct generation fresh,
+static bool may_replace(const struct generation_entry *held, const struct generation_entry *fresh,
                         const struct generation *expected)
 {
-    return (expected && generation_equal(held, *expected)) ||
-           (held.ring == fresh.ring && held.begin < fresh.begin);
+    if (expected && generation_equal(entry_generation(held), *expected))
+        return true;
+    return held->kind->ring == fresh->kind->ring ? held->begin < fresh->begin
+                                                 : entry_written_ms(held) < entry_written_ms(fresh);
 }
 
 bool generations_commit(struct generations *generations, struct generation_entry *entry,
@@ -183,7 +210,7 @@ bool generations_commit(struct generations *generations, struct generation_entry
         if (!held)
             committed = cds_lfht_add_unique(generations->table, hash, matches, &name,
                                             &entry->node) == &entry->node;
-        else if (may_replace(entry_generation(held), entry_generation(entry), expected))
+        else if (may_replace(held, entry, expected))
             committed = cds_lfht_replace(generations->table, &place, hash, matches, &name,
                                          &entry->node) == 0;
         else

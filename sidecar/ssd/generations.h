@@ -15,7 +15,7 @@
 /* After the flavour. */
 #include <urcu/rculfhash.h>
 
-#include "sidecar/store/store.h"
+#include "sidecar/ssd/namespaces.h"
 
 #define MAX_ENTRIES_PER_BUCKET 4 /* on average, when a commit returns */
 
@@ -25,6 +25,9 @@ struct record_kind {
     uint32_t group;
     uint32_t pages;
     uint32_t ring;
+    bool is_unnamed;     /* their summaries do not say whose they are */
+    uint8_t label_tries; /* recovery's own */
+    struct ssd_namespace *space;
     _Atomic uint64_t visible; /* entries of this kind in the table */
 };
 
@@ -34,6 +37,20 @@ struct generation_entry {
     uint64_t begin;
     struct record_kind *kind;
     struct generation_entry *next; /* its ring's to use */
+    uint64_t offset;               /* in the file */
+    struct block_stamp stamp;
+    uint32_t era; /* how many of its ring's erasures it outlives */
+    uint32_t written_after_ms;
+};
+
+/* What an entry said when it was found. */
+struct found_record {
+    struct generation generation;
+    uint64_t offset;
+    uint32_t pages, era;
+    struct block_stamp stamp;
+    const struct ssd_tenant *tenant; /* NULL if it is not known */
+    bool is_unnamed;
 };
 
 /* Is told, on a ring's thread, of each generation that is committed or that goes. */
@@ -69,11 +86,17 @@ void generations_register_thread(void);
 void generations_unregister_thread(void);
 
 bool generations_find(const struct generations *generations, const struct block_name *name,
-                      struct tier_copy *copy);
+                      struct found_record *found);
+bool generations_holds(const struct generations *generations, const struct block_name *name,
+                       struct generation generation);
+
+/* Says whose that block's namespace is, if the table has the block and nobody has said yet. */
+void generations_claim(const struct generations *generations, const struct block_name *name,
+                       struct ssd_namespaces *namespaces, const struct ssd_tenant *tenant);
 
 /*
  * Makes the entry visible, unless the table holds another generation than `expected` (which may be
- * NULL) that is not plainly older. Generations of different rings have no order.
+ * NULL) that is not plainly older. Between rings, the dates of their writes decide.
  */
 bool generations_commit(struct generations *generations, struct generation_entry *entry,
                         const struct generation *expected);
@@ -93,6 +116,11 @@ static inline struct block_name entry_name(const struct generation_entry *entry)
 static inline struct generation entry_generation(const struct generation_entry *entry)
 {
     return (struct generation){entry->kind->ring, entry->begin};
+}
+
+static inline int64_t entry_written_ms(const struct generation_entry *entry)
+{
+    return entry->stamp.saved_ms + entry->written_after_ms;
 }
 
 static inline bool generation_equal(struct generation left, struct generation right)

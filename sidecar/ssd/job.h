@@ -5,7 +5,7 @@
 #pragma once
 
 #include "sidecar/ssd/generations.h"
-#include "sidecar/ssd/io.h"
+#include "sidecar/ssd/summary.h"
 
 #define BATCH_BYTES MIB /* small records that lie side by side go in one request of this size */
 #define BATCH_RECORDS 64
@@ -13,11 +13,14 @@
 struct ssd_order {
     bool is_write;
     struct block_name name;
-    const struct segment_list *segments; /* lives until the job is answered */
+    const struct segment_list *segments; /* may be NULL; lives until the job is answered */
     uint32_t extent_count;
     uint32_t pages;
     bool has_generation;
     struct generation generation; /* to read, or for a write to replace */
+    uint64_t offset;              /* of that generation, for a read */
+    struct block_stamp stamp;
+    const char *label; /* of a write; the job has its own copy */
 };
 
 /* A block to read or write. It comes to the ring by event, and goes back the same way. */
@@ -25,14 +28,15 @@ struct ssd_job {
     struct event event;
     struct ssd_ring *ring;
     struct ssd_order order; /* its name points to the id below */
-    struct namespace_id id;
+    struct summary_space space;
     struct read_batch *batch; /* of a read; may be NULL */
     uint32_t block;           /* its place in that batch, or the store's number for a write */
     bool succeeded;
     TAILQ_ENTRY(ssd_job) link;
 
+    uint32_t era; /* of its ring, when it came there */
+
     /* Of a write, once it has a place. */
-    bool dropped; /* with its namespace */
     struct generation_entry *entry;
     struct open_summary *summary;
     uint32_t summary_slot;
@@ -54,6 +58,6 @@ struct io_batch {
 };
 
 /* NULL if memory ran out. The caller fills in the headers of a write, and submits its `io`. */
-struct io_batch *io_batch_create(struct ssd_job *const *jobs, uint32_t count, uint64_t position,
+struct io_batch *io_batch_create(struct ssd_job *const *jobs, uint32_t count, uint64_t offset,
                                  void (*done)(struct io *));
 void io_batch_free(struct io_batch *batch);

@@ -11,19 +11,25 @@ struct counted_kind {
 };
 
 static struct counted_kind *find_or_add_kind(struct log_entries *log_entries,
-                                             const struct block_name *name, uint32_t pages)
+                                             const struct listing *listing)
 {
-    unsigned bucket = name->id->bytes[0] % KIND_BUCKETS;
+    struct record_kind kind = {listing->space.id, listing->entry.group, listing->entry.pages,
+                               log_entries->ring, !*listing->space.tenant};
+    unsigned bucket = kind.id.bytes[0] % KIND_BUCKETS;
     struct counted_kind *counted;
     LIST_FOREACH (counted, &log_entries->kinds[bucket], link) {
-        if (counted->kind.group == name->group && counted->kind.pages == pages &&
-            namespace_id_equal(&counted->kind.id, name->id))
+        if (counted->kind.group == kind.group && counted->kind.pages == kind.pages &&
+            counted->kind.is_unnamed == kind.is_unnamed &&
+            namespace_id_equal(&counted->kind.id, &kind.id))
             return counted;
     }
     counted = malloc(sizeof *counted);
-    if (!counted)
+    if (!counted || !(kind.space = namespace_acquire(log_entries->namespaces, &kind.id,
+                                                     listing->space.tenant))) {
+        free(counted);
         return NULL;
-    *counted = (struct counted_kind){.kind = {*name->id, name->group, pages, log_entries->ring}};
+    }
+    *counted = (struct counted_kind){.kind = kind};
     pthread_mutex_lock(&log_entries->kinds_lock);
     LIST_INSERT_HEAD(&log_entries->kinds[bucket], counted, link);
     pthread_mutex_unlock(&log_entries->kinds_lock);
@@ -31,26 +37,31 @@ static struct counted_kind *find_or_add_kind(struct log_entries *log_entries,
 }
 
 struct generation_entry *log_entries_make(struct log_entries *log_entries,
-                                          const struct block_name *name, uint32_t pages,
-                                          uint64_t begin)
+                                          const struct listing *listing, uint64_t begin,
+                                          uint64_t offset)
 {
     struct generation_entry *entry = malloc(sizeof *entry);
-    struct counted_kind *counted = entry ? find_or_add_kind(log_entries, name, pages) : NULL;
+    struct counted_kind *counted = entry ? find_or_add_kind(log_entries, listing) : NULL;
     if (!counted) {
         free(entry);
         return NULL;
     }
     counted->entries++;
-    *entry = (struct generation_entry){.key = name->key, .begin = begin, .kind = &counted->kind};
+    *entry = (struct generation_entry){.key = listing->entry.key,
+                                       .begin = begin,
+                                       .kind = &counted->kind,
+                                       .offset = offset,
+                                       .stamp = listing->entry.stamp,
+                                       .era = listing->entry.era,
+                                       .written_after_ms = listing->entry.written_after_ms};
     return entry;
 }
 
-void entry_list_append(struct entry_list *list, struct entry_list more)
+void entry_list_append(struct entry_list *list, struct generation_entry *entry)
 {
-    if (!more.first)
-        return;
-    *(list->first ? &list->last->next : &list->first) = more.first;
-    list->last = more.last;
+    entry->next = NULL;
+    *(list->first ? &list->last->next : &list->first) = entry;
+    list->last = entry;
 }
 
 static void free_retired(struct log_entries *log_entries)
@@ -61,6 +72,7 @@ static void free_retired(struct log_entries *log_entries)
         struct counted_kind *counted = CONTAINER_OF(entry->kind, struct counted_kind, kind);
         if (--counted->entries == 0) {
             LIST_REMOVE(counted, link);
+            namespace_release(log_entries->namespaces, counted->kind.space);
             free(counted);
         }
         next = entry->next;
@@ -71,35 +83,30 @@ static void free_retired(struct log_entries *log_entries)
     log_entries->retired_count = 0;
 }
 
-static bool hide(struct log_entries *log_entries, const struct generation_entry *entry)
+bool log_entries_hide(struct log_entries *log_entries, const struct generation_entry *entry)
 {
     struct block_name name = entry_name(entry);
     return generations_retire(log_entries->generations, &name, entry_generation(entry));
 }
 
-void log_entries_retire_before(struct log_entries *log_entries, struct entry_list *list,
-                               uint64_t position)
+bool log_entries_shows(const struct log_entries *log_entries, const struct generation_entry *entry)
 {
-    for (struct generation_entry *entry; (entry = list->first) && entry->begin < position;) {
-        hide(log_entries, entry);
-        list->first = entry->next;
-        if (entry == log_entries->next_to_announce)
-            log_entries->next_to_announce = entry->next;
-        entry->next = NULL;
-        entry_list_append(&log_entries->retired, (struct entry_list){entry, entry});
-        log_entries->retired_count++;
-    }
-    if (log_entries->retired_count >= RETIRED_PER_GRACE_PERIOD)
-        free_retired(log_entries);
+    struct block_name name = entry_name(entry);
+    return generations_holds(log_entries->generations, &name, entry_generation(entry));
 }
 
-uint64_t log_entries_hide(struct log_entries *log_entries, const struct entry_list *list,
-                          const struct namespace_id *id)
+void log_entries_retire_first(struct log_entries *log_entries, struct entry_list *list)
 {
-    uint64_t count = 0;
-    for (const struct generation_entry *entry = list->first; entry; entry = entry->next)
-        count += namespace_id_equal(&entry->kind->id, id) && hide(log_entries, entry);
-    return count;
+    struct generation_entry *entry = list->first;
+    log_entries_hide(log_entries, entry);
+    list->first = entry->next;
+    if (entry == log_entries->next_to_announce)
+        log_entries->next_to_announce = entry->next;
+    if (entry == log_entries->next_to_sweep)
+        log_entries->next_to_sweep = entry->next;
+    entry_list_append(&log_entries->retired, entry);
+    if (++log_entries->retired_count >= RETIRED_PER_GRACE_PERIOD)
+        free_retired(log_entries);
 }
 
 bool log_entries_announce(struct log_entries *log_entries, bool from_start)
@@ -117,7 +124,8 @@ bool log_entries_announce(struct log_entries *log_entries, bool from_start)
 
 void log_entries_free(struct log_entries *log_entries)
 {
-    log_entries_retire_before(log_entries, &log_entries->entries, UINT64_MAX);
+    while (log_entries->entries.first)
+        log_entries_retire_first(log_entries, &log_entries->entries);
     free_retired(log_entries);
 }
 

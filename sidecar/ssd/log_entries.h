@@ -1,6 +1,7 @@
 /*
- * The entries of one ring's records, oldest first, whether or not they are visible. For that
- * ring's thread; only log_entries_visit_kinds() is for others.
+ * The entries of one ring's records, in the order in which they will be written over, whether or
+ * not they are visible. For that ring's thread, or for whoever has paused it; only
+ * log_entries_visit_kinds() is for others.
  */
 #pragma once
 
@@ -8,6 +9,7 @@
 #include <sys/queue.h>
 
 #include "sidecar/ssd/generations.h"
+#include "sidecar/ssd/summary.h"
 
 #define KIND_BUCKETS 64
 
@@ -18,8 +20,9 @@ struct entry_list {
 struct log_entries {
     struct generations *generations;
     uint32_t ring;
+    struct ssd_namespaces *namespaces;
     struct entry_list entries;
-    struct generation_entry *next_to_announce;
+    struct generation_entry *next_to_announce, *next_to_sweep;
     struct entry_list retired; /* readers may still see these */
     uint32_t retired_count;
     pthread_mutex_t kinds_lock; /* held to change the lists, or to read them from elsewhere */
@@ -28,18 +31,17 @@ struct log_entries {
 
 /* In no list yet, and not visible. NULL if memory ran out. */
 struct generation_entry *log_entries_make(struct log_entries *log_entries,
-                                          const struct block_name *name, uint32_t pages,
-                                          uint64_t begin);
+                                          const struct listing *listing, uint64_t begin,
+                                          uint64_t offset);
 
-void entry_list_append(struct entry_list *list, struct entry_list more);
+void entry_list_append(struct entry_list *list, struct generation_entry *entry);
 
-/* Retires and frees the leading entries of a list that begin before `position`. */
-void log_entries_retire_before(struct log_entries *log_entries, struct entry_list *list,
-                               uint64_t position);
+/* False if it was not visible. It stays in its list. */
+bool log_entries_hide(struct log_entries *log_entries, const struct generation_entry *entry);
+bool log_entries_shows(const struct log_entries *log_entries, const struct generation_entry *entry);
 
-/* Hides a namespace's entries in a list, and leaves them there. Returns how many were visible. */
-uint64_t log_entries_hide(struct log_entries *log_entries, const struct entry_list *list,
-                          const struct namespace_id *id);
+/* Takes the first entry from a list that is not empty, hides it, and frees it in time. */
+void log_entries_retire_first(struct log_entries *log_entries, struct entry_list *list);
 
 /* Tells the table's listener of the next entries. False once the last has been told of. */
 bool log_entries_announce(struct log_entries *log_entries, bool from_start);
@@ -48,3 +50,8 @@ void log_entries_free(struct log_entries *log_entries);
 
 typedef void kind_visitor(void *context, const struct record_kind *kind);
 void log_entries_visit_kinds(struct log_entries *log_entries, kind_visitor *visit, void *context);
+
+static inline uint64_t entry_end(const struct generation_entry *entry)
+{
+    return entry->offset + record_bytes(entry->kind->pages);
+}

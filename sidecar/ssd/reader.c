@@ -6,13 +6,6 @@
 
 #define MAX_READING_BYTES (32 * MIB)
 
-static bool still_holds(const struct ssd_ring *ring, const struct ssd_order *order,
-                        struct tier_copy *copy)
-{
-    return generations_find(ring->setup.generations, &order->name, copy) &&
-           generation_equal(copy->generation, order->generation);
-}
-
 /* A record that failed is not tried again. */
 static void discard_record(struct ssd_job *job, _Atomic uint64_t *counter, const char *reason)
 {
@@ -35,20 +28,18 @@ static void verify(struct ssd_job *job, const struct record_header *header)
 {
     struct ssd_ring *ring = job->ring;
     const struct ssd_order *order = &job->order;
-    struct tier_copy copy;
     /* The ring retires a generation before it writes over it, so this read may be half of each. */
-    if (!still_holds(ring, order, &copy)) {
+    if (!generations_holds(ring->setup.generations, &order->name, order->generation)) {
         ring->counters.stale_reads++;
         ring_answer(job, false);
-    } else if (!format_is_intact(header, sizeof *header, ring->file.seed) ||
+    } else if (!format_is_intact(header, sizeof *header, ring->seed) ||
                !is_its_record(header, order)) {
         discard_record(job, &ring->counters.checksum_failures,
                        "its header is damaged or is another's");
-    } else if (header->pages != order->pages ||
-               memcmp(&header->segments, order->segments, sizeof header->segments) != 0) {
+    } else if (header->pages != order->pages || !header_has_segments(header, order->segments)) {
         discard_record(job, &ring->counters.shape_mismatches,
                        "its segments are not its namespace's");
-    } else if (format_payload_checksum(job->pieces, order->extent_count, ring->file.seed) !=
+    } else if (format_payload_checksum(job->pieces, order->extent_count, ring->seed) !=
                header->payload_checksum) {
         discard_record(job, &ring->counters.checksum_failures, "its payload is damaged");
     } else {
@@ -62,8 +53,7 @@ static void read_done(struct io *io);
 
 static void start_batch(struct ssd_ring *ring, struct ssd_job *const *jobs, uint32_t count)
 {
-    struct io_batch *batch =
-        io_batch_create(jobs, count, jobs[0]->order.generation.begin, read_done);
+    struct io_batch *batch = io_batch_create(jobs, count, jobs[0]->order.offset, read_done);
     for (uint32_t i = 0; !batch && i < count; i++)
         ring_answer(jobs[i], false);
     if (!batch)
@@ -94,10 +84,12 @@ static void read_done(struct io *io)
 static bool is_readable(struct ssd_job *job)
 {
     struct ssd_ring *ring = job->ring;
-    struct tier_copy copy;
-    if ((job->batch && job->batch->is_cancelled) || !still_holds(ring, &job->order, &copy))
+    struct found_record found;
+    if ((job->batch && job->batch->is_cancelled) ||
+        !generations_find(ring->setup.generations, &job->order.name, &found) ||
+        !generation_equal(found.generation, job->order.generation))
         ring_answer(job, false);
-    else if (copy.pages != job->order.pages)
+    else if (found.pages != job->order.pages)
         discard_record(job, &ring->counters.shape_mismatches, "its size is not its namespace's");
     else
         return true;
@@ -109,9 +101,7 @@ static uint32_t gather(struct ssd_ring *ring, struct ssd_job **jobs)
     uint32_t count = 0;
     uint64_t bytes = 0;
     for (struct ssd_job *job; count < BATCH_RECORDS && (job = TAILQ_FIRST(&ring->reads_waiting));) {
-        uint64_t begin = job->order.generation.begin;
-        if (count > 0 && (begin != jobs[0]->order.generation.begin + bytes ||
-                          begin % ring_file_data_bytes(&ring->file) == 0 ||
+        if (count > 0 && (job->order.offset != jobs[0]->order.offset + bytes ||
                           bytes + record_bytes(job->order.pages) > BATCH_BYTES))
             break;
         TAILQ_REMOVE(&ring->reads_waiting, job, link);

@@ -1,5 +1,6 @@
 /*
  * Rebuilding a ring's entries from its summaries, in file order, while it already serves reads.
+ * Then one record's header is read for each namespace, for its label.
  *
  * It may take up a record that was since overwritten, or lost in a power cut: that costs one read,
  * which fails its checks. Writes wait, as the head is known only at the end.
@@ -12,72 +13,21 @@
 #include "sidecar/ssd/ring.h"
 
 #define CHUNK_SUMMARIES 256U
+#define LABEL_TRIES 3
 
 struct recovery {
     struct io io;
     struct iovec piece;
     uint64_t next;         /* the summary to read */
     uint64_t singly_until; /* after an error, so that a bad page costs only its own records */
+    uint64_t head;
     int64_t started_ns;
-    /* Live records lie in the newest lap and the one before, and each lap is in file order. */
-    uint64_t newest_lap;
-    struct entry_list laps[2];
+    const struct generation_entry *labelling;
 };
-
-static void begin_lap(struct ssd_ring *ring, uint64_t lap)
-{
-    struct recovery *recovery = ring->recovery;
-    for (uint64_t step = 0; step < MIN(lap - recovery->newest_lap, 2); step++)
-        log_entries_retire_before(&ring->log_entries, &recovery->laps[(lap - step) % 2],
-                                  UINT64_MAX);
-    recovery->newest_lap = lap;
-}
-
-static void take_up_record(struct ssd_ring *ring, const struct summary_entry *listed,
-                           uint64_t begin)
-{
-    uint64_t lap_bytes = ring_file_data_bytes(&ring->file);
-    uint64_t end = begin + record_bytes(listed->pages);
-    if (listed->pages == 0 || listed->page >= RING_EXTENT_BYTES / PAGE_BYTES ||
-        (end - 1) / lap_bytes != begin / lap_bytes)
-        return;
-    ring->head = MAX(ring->head, end);
-    if (state_has_buried(&ring->state, &listed->id, listed->era))
-        return;
-    struct block_name name = {&listed->id, listed->group, listed->key};
-    struct generation_entry *entry =
-        log_entries_make(&ring->log_entries, &name, listed->pages, begin);
-    if (!entry)
-        return;
-    entry_list_append(&ring->recovery->laps[begin / lap_bytes % 2],
-                      (struct entry_list){entry, entry});
-    generations_commit(ring->setup.generations, entry, NULL);
-}
-
-static void take_up_summary(struct ssd_ring *ring, const struct summary *summary, uint64_t place)
-{
-    uint64_t lap = summary->extent / ring->file.extent_count;
-    if (summary->count - 1 >= SUMMARY_ENTRIES ||
-        summary->extent % ring->file.extent_count != place ||
-        !format_is_intact(summary, sizeof *summary, ring->file.seed) ||
-        lap + 1 < ring->recovery->newest_lap)
-        return;
-    if (lap > ring->recovery->newest_lap)
-        begin_lap(ring, lap);
-    for (const struct summary_entry *at = summary->entries; at < summary->entries + summary->count;
-         at++)
-        take_up_record(ring, at, summary->extent * RING_EXTENT_BYTES + at->page * PAGE_BYTES);
-}
 
 static void finish(struct ssd_ring *ring)
 {
     struct recovery *recovery = ring->recovery;
-    struct log_entries *log_entries = &ring->log_entries;
-    entry_list_append(&log_entries->entries, recovery->laps[(recovery->newest_lap + 1) % 2]);
-    entry_list_append(&log_entries->entries, recovery->laps[recovery->newest_lap % 2]);
-    /* A summary is written whole, so the one that was open is not continued. */
-    ring->head = round_up(ring->head, RING_EXTENT_BYTES);
-    log_entries_retire_before(log_entries, &log_entries->entries, ring_tail(ring));
     ring->counters.recovered_records = ring->counters.commits - ring->counters.retirements;
     log_info("%s: found %" PRIu64 " records in %.2f s", ring->file.path,
              (uint64_t)ring->counters.recovered_records,
@@ -85,17 +35,111 @@ static void finish(struct ssd_ring *ring)
     free(recovery->piece.iov_base);
     free(recovery);
     ring->recovery = NULL;
+    ring->is_recovered = true;
     if (ring->health == HEALTH_RECOVERING)
         ring->health = HEALTH_UP;
+}
+
+/* ---- Labels ---- */
+
+static bool may_give_label(const struct ssd_ring *ring, const struct generation_entry *entry)
+{
+    const struct record_kind *kind = entry->kind;
+    return !kind->space->has_label && !kind->is_unnamed && kind->label_tries < LABEL_TRIES &&
+           log_entries_shows(&ring->log_entries, entry);
+}
+
+static void read_next_label(struct ssd_ring *ring, const struct generation_entry *entry)
+{
+    struct recovery *recovery = ring->recovery;
+    while (entry && !may_give_label(ring, entry))
+        entry = entry->next;
+    if (!entry || ring->stopping) {
+        finish(ring);
+        return;
+    }
+    entry->kind->label_tries++;
+    recovery->labelling = entry;
+    recovery->piece.iov_len = sizeof(struct record_header);
+    recovery->io.offset = entry->offset;
+    ring_submit(ring, &recovery->io);
+}
+
+static void label_done(struct io *io)
+{
+    struct ssd_ring *ring = io->ring;
+    const struct generation_entry *entry = ring->recovery->labelling;
+    struct record_header *header = ring->recovery->piece.iov_base;
+    ring->counters.recovery_read_bytes += sizeof *header;
+    if (!io->error && format_is_intact(header, sizeof *header, ring->seed) &&
+        header->version == SSD_VERSION && namespace_id_equal(&header->id, &entry->kind->id)) {
+        header->label[sizeof header->label - 1] = '\0';
+        namespace_set_label(ring->setup.namespaces, entry->kind->space, header->label);
+    }
+    read_next_label(ring, entry->next);
+}
+
+/* ---- Summaries ---- */
+
+static void take_up_record(struct ssd_ring *ring, const struct listing *listing, uint64_t begin,
+                           uint64_t offset)
+{
+    uint64_t bytes = record_bytes(listing->entry.pages);
+    if (offset + bytes > layout_data_end(&ring->file.head.layout))
+        return;
+    if (begin >= ring->start)
+        ring->recovery->head = MAX(ring->recovery->head, begin + bytes);
+    struct generation_entry *entry =
+        listing->is_dropped ? NULL : log_entries_make(&ring->log_entries, listing, begin, offset);
+    if (!entry)
+        return;
+    entry->era = MIN(entry->era, ring->file.opening_era);
+    entry_list_append(&ring->log_entries.entries, entry);
+    ring_commit(ring, entry, NULL);
+}
+
+/* A resize adds entries out of order, so they are taken by where they begin. */
+static void take_up_summary(struct ssd_ring *ring, const struct summary *summary, uint64_t place)
+{
+    const struct ring_head *head = &ring->file.head;
+    bool is_by_lap =
+        !(head->flags & RING_IS_RESIZING) && summary->extent >= ring->start / RING_EXTENT_BYTES;
+    if (!summary_is_sound(summary, ring->seed) ||
+        (is_by_lap && summary->extent % head->layout.extent_count != place))
+        return;
+    struct listing listings[SUMMARY_ENTRIES];
+    const struct listing *by_page[RING_EXTENT_BYTES / PAGE_BYTES] = {0};
+    for (uint32_t i = 0; i < summary->count; i++) {
+        if (summary_read(summary, i, &ring->file, &listings[i]))
+            by_page[listings[i].entry.page] = &listings[i];
+    }
+    for (uint64_t page = 0; page < COUNT_OF(by_page); page++) {
+        if (by_page[page])
+            take_up_record(ring, by_page[page], listing_begin(summary, by_page[page]),
+                           head->layout.data_offset + place * RING_EXTENT_BYTES +
+                               page * PAGE_BYTES);
+    }
+}
+
+static void end_summaries(struct ssd_ring *ring)
+{
+    /* A summary is written whole, so the one that was open is not continued. */
+    uint64_t head = round_up(ring->recovery->head, RING_EXTENT_BYTES);
+    if (ring->file.head.flags & RING_IS_RESIZING)
+        head = ring->start = round_up(head, ring->lap_bytes);
+    ring_resume_log(ring, head);
+    ring->recovery->io.done = label_done;
+    read_next_label(ring, ring->log_entries.entries.first);
 }
 
 static void read_chunk(struct ssd_ring *ring)
 {
     struct recovery *recovery = ring->recovery;
+    const struct ring_layout *layout = &ring->file.head.layout;
     uint64_t count = MIN(recovery->next < recovery->singly_until ? 1 : CHUNK_SUMMARIES,
-                         ring->file.extent_count - recovery->next);
+                         layout->extent_count - recovery->next);
     recovery->piece.iov_len = count * sizeof(struct summary);
-    recovery->io.offset = SUMMARIES_OFFSET + recovery->next * sizeof(struct summary);
+    recovery->io.offset = layout->summaries_offset + recovery->next * sizeof(struct summary);
     ring_submit(ring, &recovery->io);
 }
 
@@ -115,10 +159,10 @@ static void chunk_done(struct io *io)
         if (!io->error)
             take_up_summary(ring, &summaries[i], recovery->next);
     }
-    if (recovery->next < ring->file.extent_count && !ring->stopping)
+    if (recovery->next < ring->file.head.layout.extent_count && !ring->stopping)
         read_chunk(ring);
     else
-        finish(ring);
+        end_summaries(ring);
 }
 
 bool recovery_start(struct ssd_ring *ring)
@@ -133,16 +177,9 @@ bool recovery_start(struct ssd_ring *ring)
     recovery->io = (struct io){
         .kind = IO_READ, .pieces = &recovery->piece, .piece_count = 1, .done = chunk_done};
     recovery->piece.iov_base = chunk;
+    recovery->head = ring->start;
     recovery->started_ns = clock_now_ns();
     ring->recovery = recovery;
     read_chunk(ring);
     return true;
-}
-
-uint64_t recovery_drop(struct ssd_ring *ring, const struct namespace_id *id)
-{
-    const struct recovery *recovery = ring->recovery;
-    return recovery ? log_entries_hide(&ring->log_entries, &recovery->laps[0], id) +
-                          log_entries_hide(&ring->log_entries, &recovery->laps[1], id)
-                    : 0;
 }

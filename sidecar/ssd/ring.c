@@ -1,9 +1,11 @@
 #include "sidecar/ssd/ring.h"
 
 #include <errno.h>
+#include <stdlib.h>
 #include <sys/resource.h>
 
 #include "base/clock.h"
+#include "base/invariant.h"
 #include "base/log.h"
 #include "base/thread.h"
 
@@ -12,6 +14,14 @@
 #define NICENESS 10
 
 /* ---- Health ---- */
+
+static void fail_all(struct job_list *jobs)
+{
+    for (struct ssd_job *job; (job = TAILQ_FIRST(jobs));) {
+        TAILQ_REMOVE(jobs, job, link);
+        ring_answer(job, false);
+    }
+}
 
 static void go_down(struct ssd_ring *ring, int code)
 {
@@ -35,7 +45,7 @@ static int64_t tend_reads(struct ssd_ring *ring)
     int64_t stalls_ns = oldest ? oldest->started_ns + READS_STALL_NS : NEVER;
     ring->reads_stalled = ring->now_ns >= stalls_ns;
     if (ring->reads_stalled)
-        ring_fail_all(&ring->reads_waiting, NULL);
+        fail_all(&ring->reads_waiting);
     return ring->reads_stalled ? NEVER : stalls_ns;
 }
 
@@ -53,8 +63,8 @@ static int64_t tend_health(struct ssd_ring *ring)
         ring->health = HEALTH_UP;
     }
     if (ring->health == HEALTH_DOWN || ring->stopping) {
-        ring_fail_all(&ring->reads_waiting, NULL);
-        ring_fail_all(&ring->writes_waiting, NULL);
+        fail_all(&ring->reads_waiting);
+        fail_all(&ring->writes_waiting);
     }
     if (ring->health != HEALTH_DOWN)
         return overdue_ns;
@@ -91,15 +101,65 @@ void ring_answer(struct ssd_job *job, bool succeeded)
     job->ring->setup.answer(job);
 }
 
-void ring_fail_all(struct job_list *jobs, const struct namespace_id *only)
+/* ---- The log ---- */
+
+/*
+ * The position at which the head writes over an entry, less a lap. For those that a resize left,
+ * that follows from where they lie. One that lies across the start is the first to go.
+ */
+static int64_t position_of(const struct ssd_ring *ring, const struct generation_entry *entry)
 {
-    for (struct ssd_job *job = TAILQ_FIRST(jobs), *next; job; job = next) {
-        next = TAILQ_NEXT(job, link);
-        if (!only || namespace_id_equal(&job->id, only)) {
-            TAILQ_REMOVE(jobs, job, link);
-            ring_answer(job, false);
+    if (entry->begin >= ring->start)
+        return (int64_t)entry->begin;
+    const struct ring_layout *layout = &ring->file.head.layout;
+    uint64_t lap = layout_lap_bytes(layout), start_offset = layout_offset(layout, ring->start);
+    uint64_t ahead = entry->offset >= start_offset     ? entry->offset - start_offset
+                     : entry_end(entry) > start_offset ? 0
+                                                       : entry->offset + lap - start_offset;
+    return (int64_t)(ring->start + ahead) - (int64_t)lap;
+}
+
+void ring_advance_head(struct ssd_ring *ring, uint64_t head)
+{
+    struct entry_list *entries = &ring->log_entries.entries;
+    int64_t tail = (int64_t)head - (int64_t)ring->lap_bytes;
+    ring->head = head;
+    while (entries->first && position_of(ring, entries->first) < tail)
+        log_entries_retire_first(&ring->log_entries, entries);
+    ring->free_bytes =
+        entries->first ? (uint64_t)(position_of(ring, entries->first) - tail) : ring->lap_bytes;
+}
+
+static void publish_layout(struct ssd_ring *ring)
+{
+    ring->lap_bytes = layout_lap_bytes(&ring->file.head.layout);
+    ring->data_offset = ring->file.head.layout.data_offset;
+}
+
+void ring_resume_log(struct ssd_ring *ring, uint64_t head)
+{
+    struct log_entries *log_entries = &ring->log_entries;
+    struct entry_list in_file = log_entries->entries, older = {0}, newer = {0};
+    publish_layout(ring);
+    int64_t tail = (int64_t)head - (int64_t)ring->lap_bytes;
+    int64_t this_lap = (int64_t)round_down(head, ring->lap_bytes);
+    for (struct generation_entry *entry; (entry = in_file.first);) {
+        int64_t position = position_of(ring, entry);
+        if (position < tail) {
+            log_entries_retire_first(log_entries, &in_file);
+        } else {
+            in_file.first = entry->next;
+            entry_list_append(position < this_lap ? &older : &newer, entry);
         }
     }
+    if (older.first && newer.first) {
+        older.last->next = newer.first;
+        older.last = newer.last;
+    }
+    log_entries->entries = older.first ? older : newer;
+    if (log_entries->next_to_announce)
+        log_entries->next_to_announce = log_entries->entries.first;
+    ring_advance_head(ring, head);
 }
 
 /* ---- Events ---- */
@@ -109,6 +169,7 @@ static void deliver_job(struct event *event)
     struct ssd_job *job = CONTAINER_OF(event, struct ssd_job, event);
     struct job_list *list =
         job->order.is_write ? &job->ring->writes_waiting : &job->ring->reads_waiting;
+    job->era = job->ring->file.erasures.count;
     TAILQ_INSERT_TAIL(list, job, link);
 }
 
@@ -117,30 +178,48 @@ void ring_post_job(struct ssd_job *job)
     event_queue_post(&job->ring->events, &job->event, deliver_job);
 }
 
-static void deliver_drop(struct event *event)
+struct posted_erasure {
+    struct event event;
+    struct ssd_ring *ring;
+    struct erasure erasure;
+};
+
+static void deliver_erasure(struct event *event)
 {
-    struct ring_drop *drop = CONTAINER_OF(event, struct ring_drop, event);
-    struct ssd_ring *ring = drop->ring;
-    state_bury(&ring->state, &drop->id);
-    if (drop->stored)
-        ring->era = ring->state.era;
-    writer_drop(ring, &drop->id);
-    drop->hidden_records =
-        log_entries_hide(&ring->log_entries, &ring->log_entries.entries, &drop->id) +
-        recovery_drop(ring, &drop->id);
-    ring_drop_done(drop);
+    struct posted_erasure *posted = CONTAINER_OF(event, struct posted_erasure, event);
+    struct ring_file *file = &posted->ring->file;
+    pthread_mutex_lock(&file->erasures_lock);
+    bool is_listed = erasure_list_add(&file->erasures, &posted->erasure);
+    pthread_mutex_unlock(&file->erasures_lock);
+    INVARIANT(is_listed, "there is no memory to note an erasure");
+    posted->ring->known_era = file->erasures.count;
+    free(posted);
 }
 
-void ring_post_drop(struct ring_drop *drop)
+void ring_post_erasure(struct ssd_ring *ring, const struct erasure *erasure)
 {
-    event_queue_post(&drop->ring->events, &drop->event, deliver_drop);
+    struct posted_erasure *posted = malloc(sizeof *posted);
+    INVARIANT(posted, "there is no memory to note an erasure");
+    *posted = (struct posted_erasure){.ring = ring, .erasure = *erasure};
+    event_queue_post(&ring->events, &posted->event, deliver_erasure);
 }
 
-/* Its entries are in their list only when recovery has ended. */
+static void deliver_wake(struct event *event)
+{
+    CONTAINER_OF(event, struct ssd_ring, wake_event)->wake_posted = false;
+}
+
+void ring_wake(struct ssd_ring *ring)
+{
+    if (!atomic_exchange(&ring->wake_posted, true))
+        event_queue_post(&ring->events, &ring->wake_event, deliver_wake);
+}
+
+/* Its entries are in order only when recovery has ended. */
 static void deliver_announce(struct event *event)
 {
     struct ssd_ring *ring = CONTAINER_OF(event, struct ssd_ring, announce_event);
-    if (!ring->recovery) {
+    if (ring->is_recovered && ring->pause != PAUSE_GRANTED) {
         bool more =
             log_entries_announce(&ring->log_entries, ring->announcing == ANNOUNCE_FROM_START);
         ring->announcing = more ? ANNOUNCE_MORE : ANNOUNCE_DONE;
@@ -163,10 +242,16 @@ static void deliver_stop(struct event *event)
 
 void ring_init(struct ssd_ring *ring)
 {
-    ring->state = ring->file.state;
-    ring->era = ring->state.era;
+    publish_layout(ring);
+    ring->free_bytes = ring->lap_bytes;
+    ring->seed = ring->file.head.seed;
+    ring->start = ring->file.head.start;
+    ring->known_era = ring->swept_era = ring->file.opening_era;
+    ring->sweep = (struct ring_sweep){.era = ring->file.opening_era, .first_expiry_ms = NO_EXPIRY};
+    ring->is_recovered = ring->file.is_new;
     ring->log_entries = (struct log_entries){.generations = ring->setup.generations,
                                              .ring = ring->setup.number,
+                                             .namespaces = ring->setup.namespaces,
                                              .kinds_lock = PTHREAD_MUTEX_INITIALIZER};
     TAILQ_INIT(&ring->ios_by_age);
     TAILQ_INIT(&ring->reads_waiting);
@@ -176,18 +261,34 @@ void ring_init(struct ssd_ring *ring)
     ring->health = ring->file.is_new ? HEALTH_UP : HEALTH_RECOVERING;
 }
 
+/* Whoever asked gets a log in which nothing moves, and nothing visible is dead. */
+static int64_t tend_log(struct ssd_ring *ring)
+{
+    if (!ring->is_recovered || ring->pause == PAUSE_GRANTED)
+        return NEVER;
+    int64_t sweep_ns = sweep_pump(ring);
+    int64_t writer_ns = writer_pump(ring);
+    enum ring_pause asked = PAUSE_ASKED;
+    if (ring->pause == asked && !ring->sweep.is_running &&
+        ring->swept_era == ring->file.erasures.count && TAILQ_EMPTY(&ring->writes_placed))
+        atomic_compare_exchange_strong(&ring->pause, &asked, PAUSE_GRANTED);
+    return MIN(sweep_ns, writer_ns);
+}
+
 int64_t ring_take_turn(struct ssd_ring *ring, int64_t now_ns)
 {
     ring->now_ns = now_ns;
-    if (ring->health == HEALTH_RECOVERING && !ring->recovery && !recovery_start(ring))
+    if (!ring->is_recovered && !ring->recovery && !recovery_start(ring)) {
+        ring->is_recovered = true;
         ring->health = HEALTH_UP;
+    }
     event_queue_deliver(&ring->events);
     tend_health(ring);
     reader_pump(ring);
-    int64_t writer_ns = writer_pump(ring);
+    int64_t log_ns = tend_log(ring);
     int64_t health_ns = tend_health(ring); /* again, for what was just started */
     int64_t reads_ns = tend_reads(ring);
-    return MIN(MIN(writer_ns, health_ns), reads_ns);
+    return MIN(MIN(log_ns, health_ns), reads_ns);
 }
 
 void ring_free(struct ssd_ring *ring)

@@ -2,11 +2,10 @@
  * One SSD ring and its thread: an endless log of records, laid over a file lap after lap.
  *
  * Other threads post to its event queue and read what is atomic here. The rest is the thread's own,
- * and is shared by its files: ring.c (the loop and health), writer.c, reader.c and recovery.c.
+ * and is shared by its files: ring.c (the loop and health), writer.c, reader.c, recovery.c and
+ * sweep.c. maintenance.h lets another thread take over for a while.
  */
 #pragma once
-
-#include <semaphore.h>
 
 #include "sidecar/ssd/file.h"
 #include "sidecar/ssd/job.h"
@@ -25,6 +24,8 @@
     X(stale_reads) /* the generation went while it was being read */                               \
     X(checksum_failures)                                                                           \
     X(shape_mismatches)                                                                            \
+    X(moved_records) /* into this ring, by a resize */                                             \
+    X(shed_records)  /* they did not fit after a resize */                                         \
     X(recovered_records)                                                                           \
     X(recovery_read_bytes)
 
@@ -41,32 +42,34 @@ struct ring_setup {
     int64_t io_timeout_ns;
     void (*answer)(struct ssd_job *job);
     void *context;
+    struct ssd_namespaces *namespaces;
+    int64_t (*date_ms)(void *context);
+    _Atomic uint64_t *erased_records;
 };
 
-/* Asks the ring to forget a namespace. `stored` says whether its tombstone reached the disk. */
-struct ring_drop {
-    struct event event;
-    struct ssd_ring *ring;
-    struct namespace_id id;
-    bool stored;
-    uint64_t hidden_records;
-    _Atomic uint32_t *rings_left;
-    sem_t done;
+/* What the flags ask of a ring. */
+struct ring_plan {
+    uint32_t disk; /* the number of its folder */
+    uint32_t share;
+    char tenant[TENANT_NAME_BYTES]; /* empty for the common share */
+    uint64_t max_bytes;             /* 0 if its share is gone */
 };
 
-static inline void ring_drop_done(struct ring_drop *drop)
-{
-    --*drop->rings_left;
-    sem_post(&drop->done);
-}
+enum ring_pause {
+    PAUSE_NONE,
+    PAUSE_ASKED,
+    PAUSE_GRANTED,
+};
 
-/* A drop's write of the state, which may outlast the drop. For whoever holds the drop lock. */
-struct state_store {
-    struct drop_state state;
-    pthread_t thread;
-    bool running;
-    int code;
-    struct error error;
+/* A walk over the entries that hides the erased and the expired ones. */
+struct ring_sweep {
+    bool is_running;
+    uint32_t era, named;  /* when the last one began */
+    bool repeats_unnamed; /* a tenant became known, so the directory may now hear of them */
+    bool has_unnamed;
+    int64_t first_expiry_ms;
+    int64_t rested_ns; /* until then, expiry alone begins no sweep */
+    uint64_t walked;
 };
 
 enum announcing {
@@ -84,7 +87,14 @@ struct ssd_ring {
     bool running;
     struct event stop_event;
     struct error unusable_because;
-    struct state_store state_store;
+
+    /* Constant once it runs. */
+    uint64_t seed;
+    struct ring_plan plan;
+
+    /* The control thread's own. */
+    uint64_t pinned_bytes; /* by writes */
+    uint32_t writes;
 
     /* The ring's while `announce_posted`, and else the control thread's. */
     struct event announce_event;
@@ -93,8 +103,17 @@ struct ssd_ring {
 
     _Atomic enum ring_health health;
     _Atomic bool reads_stalled;
-    _Atomic int down_because; /* an errno value */
-    _Atomic uint64_t head;    /* where the next record goes */
+    _Atomic int down_because;                /* an errno value */
+    _Atomic uint64_t head;                   /* where the next record goes */
+    _Atomic uint64_t lap_bytes, data_offset; /* as its layout has them */
+    _Atomic uint64_t free_bytes;             /* ahead of the head */
+    _Atomic uint32_t known_era, swept_era;
+    _Atomic enum ring_pause pause;
+    _Atomic uint32_t abandoned_transfers;
+    _Atomic bool is_recovered, is_resizing, is_removed;
+    _Atomic bool is_out_of_order; /* a resize broke off, so it must not write */
+    _Atomic bool refuses_transfers, wake_posted;
+    struct event wake_event;
     struct {
 #define X(name) _Atomic uint64_t name;
         SSD_COUNTERS(X)
@@ -103,8 +122,8 @@ struct ssd_ring {
 
     bool stopping;
     int64_t now_ns;
-    struct drop_state state;
-    uint32_t era; /* of new records: never one that the disk does not know */
+    uint64_t start; /* records that begin before it lie where a resize left them */
+    struct ring_sweep sweep;
     struct log_entries log_entries;
     TAILQ_HEAD(, io) ios_by_age;
     uint32_t failures_in_a_row[2]; /* of reads, and of writes */
@@ -124,7 +143,7 @@ struct ssd_ring {
     struct recovery *recovery;
 };
 
-/* ---- ring.c. The first five are for other threads. ---- */
+/* ---- ring.c. The first six are for other threads. ---- */
 
 /* The file is open and the engine is made. */
 int ring_start(struct ssd_ring *ring, struct error *error);
@@ -133,7 +152,8 @@ int ring_start(struct ssd_ring *ring, struct error *error);
 bool ring_stop(struct ssd_ring *ring, int64_t deadline_ns);
 
 void ring_post_job(struct ssd_job *job);
-void ring_post_drop(struct ring_drop *drop);
+void ring_post_erasure(struct ssd_ring *ring, const struct erasure *erasure);
+void ring_wake(struct ssd_ring *ring);
 void ring_post_announce(struct ssd_ring *ring);
 
 /* What its thread does, with no clock and no waiting. A turn returns when the next is due. */
@@ -148,12 +168,25 @@ static inline bool ring_has_stopped(const struct ssd_ring *ring)
 
 void ring_submit(struct ssd_ring *ring, struct io *io);
 void ring_answer(struct ssd_job *job, bool succeeded);
-void ring_fail_all(struct job_list *jobs, const struct namespace_id *only);
 
-/* ---- drop.c ---- */
+/* Takes the log up at `head`, with entries that are in the file's order. */
+void ring_resume_log(struct ssd_ring *ring, uint64_t head);
 
-/* False if such a write still runs after the timeout. */
-bool ring_state_is_stored(struct ssd_ring *ring, int64_t timeout_ns);
+/* Moves the head on, and retires what is about to be written over. */
+void ring_advance_head(struct ssd_ring *ring, uint64_t head);
+
+/* ---- sweep.c ---- */
+
+/* By the ring's own erasures. `tenant` is empty if it is not known. */
+bool ring_has_erased(const struct ssd_ring *ring, const struct namespace_id *id, const char *tenant,
+                     uint64_t tag, uint32_t era);
+
+/* Makes the entry visible unless it is erased or expired; see generations_commit(). */
+bool ring_commit(struct ssd_ring *ring, struct generation_entry *entry,
+                 const struct generation *expected);
+
+/* Returns when to be called again, if nothing happens before. */
+int64_t sweep_pump(struct ssd_ring *ring);
 
 /* ---- reader.c and writer.c: each starts what it can ---- */
 
@@ -161,18 +194,19 @@ void reader_pump(struct ssd_ring *ring);
 
 /* Returns when to be called again, if nothing happens before. */
 int64_t writer_pump(struct ssd_ring *ring);
-void writer_drop(struct ssd_ring *ring, const struct namespace_id *id);
+
+/* The summary of the extent at the head, if records were placed there. */
+struct summary *writer_open_summary(struct ssd_ring *ring);
 void writer_free(struct ssd_ring *ring);
 
 /* ---- recovery.c ---- */
 
 /* Sets the health to HEALTH_UP when it is done. False if memory ran out. */
 bool recovery_start(struct ssd_ring *ring);
-uint64_t recovery_drop(struct ssd_ring *ring, const struct namespace_id *id);
 
 /* Records that begin before this have been retired. */
 static inline uint64_t ring_tail(const struct ssd_ring *ring)
 {
     uint64_t head = ring->head;
-    return head - MIN(head, ring_file_data_bytes(&ring->file));
+    return head - MIN(head, (uint64_t){ring->lap_bytes});
 }

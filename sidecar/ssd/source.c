@@ -1,9 +1,21 @@
-/* The rings as a source, each a holder. For the control thread. */
+/* The rings as a source, each disk a holder. For the control thread. */
 #include "sidecar/ssd/tier.h"
 
-static bool find_readable(struct ssd *ssd, const struct block_name *name, struct tier_copy *copy)
+static struct holder *find_readable(struct ssd *ssd, const struct block_name *name,
+                                    struct found_record *found)
 {
-    return ssd->tier.find(&ssd->tier, name, copy) && copy->holder;
+    return ssd_find_live(ssd, name, found) ? ssd_holder_of(ssd, found->generation.ring) : NULL;
+}
+
+/* An engine's lookup tells whose a namespace from release 0.1 is. */
+static struct holder *find_for(struct ssd *ssd, const struct block_name *name, const char *tenant)
+{
+    struct found_record found = {0};
+    struct holder *holder = find_readable(ssd, name, &found);
+    if (holder || !found.is_unnamed || found.tenant)
+        return holder;
+    ssd->tier.claim(&ssd->tier, name, tenant);
+    return find_readable(ssd, name, &found);
 }
 
 /* The generation table needs no lock, so the answer comes at once. */
@@ -15,10 +27,10 @@ static void locate(struct source *source, struct source_query *query)
         uint32_t end = query->end_key / group->span;
         for (uint32_t at = query->first_key / group->span; at < end; at++) {
             struct block_name name = {&query->id, g, query->keys[(at + 1) * group->span - 1]};
-            struct tier_copy copy;
-            if (group->held[at] || !find_readable(ssd, &name, &copy))
+            struct holder *holder = group->held[at] ? NULL : find_for(ssd, &name, query->tenant);
+            if (!holder)
                 continue;
-            group->holders[at] = source_query_number(query, copy.holder);
+            group->holders[at] = source_query_number(query, holder);
             group->tiers[at] = ON_SSD;
         }
     }
@@ -26,38 +38,53 @@ static void locate(struct source *source, struct source_query *query)
 }
 
 /* Of the generation that is visible now, which may be a later one than was located. */
-static struct ssd_job *make_job(struct ssd *ssd, const struct read_batch *batch, uint32_t i)
+static bool start_read(struct ssd *ssd, struct read_batch *batch, uint32_t i,
+                       const struct generation *failed)
 {
     const struct batch_block *block = &batch->blocks[i];
     const struct transfer_block *pages = &batch->transfer.blocks[i];
     struct block_name name = {&batch->id, block->group, block->key};
-    struct tier_copy copy;
-    if (!find_readable(ssd, &name, &copy))
-        return NULL;
+    struct found_record found;
+    if (!find_readable(ssd, &name, &found) ||
+        (failed && generation_equal(found.generation, *failed)))
+        return false;
     struct ssd_order order = {
         .name = name,
         .segments = batch->shapes[block->group].segments,
         .extent_count = pages->extent_count,
         .pages = batch->shapes[block->group].pages,
         .has_generation = true,
-        .generation = copy.generation,
+        .generation = found.generation,
+        .offset = found.offset,
+        .stamp = found.stamp,
     };
-    return ssd_job_create(ssd->rings[copy.generation.ring], order,
-                          batch->transfer.extents + pages->first_extent);
+    struct ssd_job *job = ssd_job_create(ssd->rings[found.generation.ring], order,
+                                         batch->transfer.extents + pages->first_extent);
+    if (!job)
+        return false;
+    job->batch = batch;
+    job->block = i;
+    ring_post_job(job);
+    return true;
 }
 
 static void read_batch(struct source *source, struct read_batch *batch)
 {
-    for (uint32_t i = 0; i < batch->count; i++) {
-        struct ssd_job *job = make_job(CONTAINER_OF(source, struct ssd, source), batch, i);
-        if (!job) {
+    for (uint32_t i = 0, count = batch->count; i < count; i++) {
+        if (!start_read(CONTAINER_OF(source, struct ssd, source), batch, i, NULL))
             source_deliver(batch, i, false);
-            continue;
-        }
-        job->batch = batch;
-        job->block = i;
-        ring_post_job(job);
     }
+}
+
+/* A record that was moved while it was being read is read in its new place. */
+void ssd_end_read(struct ssd *ssd, const struct ssd_job *job)
+{
+    struct read_batch *batch = job->batch;
+    if (!job->succeeded && !batch->is_cancelled &&
+        start_read(ssd, batch, job->block, &job->order.generation))
+        return;
+    batch->blocks[job->block].stamp = job->order.stamp;
+    source_deliver(batch, job->block, job->succeeded);
 }
 
 void ssd_source_init(struct ssd *ssd)
@@ -66,6 +93,6 @@ void ssd_source_init(struct ssd *ssd)
                                   .read = read_batch,
                                   .cancel = source_mark_cancelled,
                                   .estimate = source_measured_speed};
-    for (uint32_t i = 0; i < ssd->ring_count; i++)
+    for (uint32_t i = 0; i < ssd->disk_count; i++)
         ssd->holders[i] = (struct holder){.source = &ssd->source};
 }

@@ -12,7 +12,9 @@
 #include "sidecar/store/store.h"
 
 #define SSD_IO_NAMES "auto|uring|threads"
-#define MAX_RINGS OPTION_LIST_MAX
+#define MAX_RINGS 256
+#define MAX_SSD_SHARES (MAX_TENANTS + 1)
+#define FORMER_SSD_SHARE MAX_SSD_SHARES
 
 enum ssd_io {
     SSD_IO_AUTO,
@@ -44,41 +46,51 @@ struct ssd {
     _Atomic uint64_t erased_records;
     struct ssd_watcher watcher;
     struct generations generations;
+    struct ssd_namespaces namespaces;
+    /* Share by share, one for each disk. Then come those of former shares. */
     struct ssd_ring *rings[MAX_RINGS];
-    uint32_t ring_count;
+    uint32_t ring_count, disk_count, share_count;
+    uint32_t opening_era;
+    int64_t (*date_ms)(void *ssd);
     uint64_t data_bytes;
     /* Set before the store first calls the tier. */
     struct store *store;
     struct event_queue *store_events;
 
     /* The control thread's own. */
-    struct holder holders[MAX_RINGS];
-    uint64_t pinned_bytes[MAX_RINGS], max_pinned_bytes; /* by writes */
-    uint32_t writes[MAX_RINGS];
+    struct holder holders[OPTION_LIST_MAX]; /* one for each disk */
+    uint64_t max_pinned_bytes;              /* by the writes of one ring */
     uint64_t submitted_bytes;
-    uint32_t writing_to;
-    uint64_t stripe_bytes; /* sent to that ring since it was chosen */
+    struct stripe {
+        uint32_t disk;
+        uint64_t bytes; /* sent there since it was chosen */
+    } stripes[MAX_SSD_SHARES];
+    struct erasure_list erasures;
+    bool has_unswept; /* a ring may still show what they erase */
     uint32_t announcing_ring;
     bool announcing_has_begun;
 
-    pthread_mutex_t drop_lock;
-    struct ring_drop drops[MAX_RINGS];
-    _Atomic bool hiding;             /* `drops` were posted, and nobody has seen them all done */
-    _Atomic uint32_t rings_dropping; /* while any is, `hidden` is not found */
-    struct namespace_id hidden;
+    /* It resizes the rings after a start, and overwrites those that were away. */
+    pthread_t upkeep_thread;
+    bool has_upkeep_thread;
+    _Atomic bool is_in_upkeep, is_stopping;
 };
 
 /*
- * For the main thread. Refuses whatever ssd_open() would, and changes nothing on any disk. Adds the
- * erasures that the rings know and `erasures` lacks.
+ * For the main thread, before any page of the pool is reused: it locks the rings, and so returns
+ * once an earlier process's reads have all landed. Refuses whatever ssd_open() would, and changes
+ * nothing on any disk. Adds the erasures that the rings know and `erasures` lacks. After a success,
+ * call ssd_close().
  */
 int ssd_check(struct ssd *ssd, const struct ssd_config *config, struct erasure_list *erasures,
               struct error *error);
 
+/* The same checks without the locks, for another process. A disk that fails is an error too. */
+int ssd_check_beside(const struct ssd_config *config, struct error *error);
+
 /*
- * For the main thread, before any page of the pool is reused: it returns once an earlier process's
- * reads have all landed. A disk that fails only leaves its ring unusable. After a failure too,
- * call ssd_stop() and ssd_close().
+ * For the main thread, after ssd_check(). A disk that fails only leaves its rings unusable. After a
+ * failure too, call ssd_stop().
  */
 int ssd_open(struct ssd *ssd, const struct ssd_config *config, const struct pool *pool,
              const struct erasure_list *erasures, struct ssd_watcher watcher, struct error *error);
@@ -92,19 +104,3 @@ void ssd_close(struct ssd *ssd);
 
 /* For the control thread: writes that rings which are down have not answered. */
 uint64_t ssd_stuck_writes(const struct ssd *ssd);
-
-/*
- * A drop, in four steps. One thread locks, begins and waits, all of which block. ssd_drop_now() is
- * for the control thread, in the same step as dropping from RAM.
- *
- * Once the lock is taken, the other steps follow in any case. ssd_drop_begin() gives an error if
- * the drop may not hold across a restart. If ssd_drop_wait() times out, the rings finish the drop
- * by themselves, and the next one waits for them.
- */
-int ssd_drop_lock(struct ssd *ssd, int64_t deadline_ns, struct error *error);
-int ssd_drop_begin(struct ssd *ssd, const struct namespace_id *id, struct error *error);
-void ssd_drop_now(struct ssd *ssd);
-int ssd_drop_wait(struct ssd *ssd, int64_t deadline_ns, uint64_t *records, struct error *error);
-
-/* ssd_drop_wait(), for a caller who knows that every ring is done. Returns the records dropped. */
-uint64_t ssd_drop_end(struct ssd *ssd);

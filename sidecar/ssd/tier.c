@@ -1,5 +1,4 @@
-/* The rings as the tier that the store writes to. All of it runs on the control thread, except
- * ssd_answer(). */
+/* The rings as the tier that the store writes to. All but answer() runs on the control thread. */
 #include <stdlib.h>
 
 #include "sidecar/ssd/tier.h"
@@ -11,100 +10,170 @@ static struct ssd *ssd_of(struct tier *tier)
     return CONTAINER_OF(tier, struct ssd, tier);
 }
 
+/* ---- Finding ---- */
+
+struct holder *ssd_holder_of(struct ssd *ssd, uint32_t ring)
+{
+    const struct ssd_ring *of = ssd->rings[ring];
+    return of->health != HEALTH_DOWN && !of->reads_stalled ? &ssd->holders[of->plan.disk] : NULL;
+}
+
+/* How far the head has come round towards it. */
+static uint32_t age_ticks(const struct ssd_ring *ring, uint64_t offset)
+{
+    uint64_t lap = ring->lap_bytes,
+             ahead = (offset - ring->data_offset + lap - ring->head % lap) % lap;
+    return ring->is_resizing ? 0 : (uint32_t)((lap - ahead) * SSD_CLOCK_TICKS / lap);
+}
+
 static bool find(struct tier *tier, const struct block_name *name, struct tier_copy *copy)
 {
     struct ssd *ssd = ssd_of(tier);
-    if ((ssd->rings_dropping && namespace_id_equal(name->id, &ssd->hidden)) ||
-        !generations_find(&ssd->generations, name, copy))
+    struct found_record found;
+    if (!ssd_find_live(ssd, name, &found))
         return false;
-    const struct ssd_ring *ring = ssd->rings[copy->generation.ring];
-    copy->age_ticks = (uint32_t)((ring->head - copy->generation.begin) * SSD_CLOCK_TICKS /
-                                 ring_file_data_bytes(&ring->file));
-    bool is_readable = ring->health != HEALTH_DOWN && !ring->reads_stalled;
-    copy->holder = is_readable ? &ssd->holders[copy->generation.ring] : NULL;
+    *copy = (struct tier_copy){found.generation, found.pages,
+                               age_ticks(ssd->rings[found.generation.ring], found.offset),
+                               ssd_holder_of(ssd, found.generation.ring)};
     return true;
 }
 
-/* A batch's worth goes to one ring, then to the next that has room, so reads use all disks too. */
-static enum tier_room room_to_write(struct tier *tier)
+static void claim(struct tier *tier, const struct block_name *name, const char *tenant)
 {
     struct ssd *ssd = ssd_of(tier);
+    generations_claim(&ssd->generations, name, &ssd->namespaces,
+                      namespaces_find_tenant(&ssd->namespaces, tenant));
+}
+
+/* ---- Choosing a ring ---- */
+
+static uint32_t share_of(const struct ssd *ssd, const char *name)
+{
+    const struct ssd_tenant *tenant =
+        ssd->share_count > 1 ? namespaces_find_tenant(&ssd->namespaces, name) : NULL;
+    return tenant ? tenant->share : COMMON_SSD_SHARE;
+}
+
+static struct ssd_ring *ring_at(const struct ssd *ssd, uint32_t share, uint32_t disk)
+{
+    return ssd->rings[share * ssd->disk_count + disk];
+}
+
+static enum tier_room room_in(const struct ssd *ssd, const struct ssd_ring *ring)
+{
+    if (ring->health != HEALTH_UP || ring->is_out_of_order)
+        return TIER_DOWN;
+    return ring->pause == PAUSE_NONE && ring->pinned_bytes < ssd->max_pinned_bytes ? TIER_READY
+                                                                                   : TIER_BUSY;
+}
+
+static bool has_free_space(const struct ssd_ring *ring, uint64_t bytes)
+{
+    return ring->free_bytes >= ring->pinned_bytes + ring->writes * PAGE_BYTES + bytes;
+}
+
+/* A batch's worth goes to one disk, then to the next that has room, so reads use all disks too. */
+static enum tier_room room_to_write(struct tier *tier, const char *tenant)
+{
+    struct ssd *ssd = ssd_of(tier);
+    uint32_t share = share_of(ssd, tenant);
+    struct stripe *stripe = &ssd->stripes[share];
     enum tier_room room = TIER_DOWN;
     for (uint32_t i = 0; i < ssd->ring_count; i++) {
         /* Until every ring knows what it holds, the store would write much of that again. */
-        if (ssd->rings[i]->health == HEALTH_RECOVERING)
+        if (ssd->rings[i]->health == HEALTH_RECOVERING || ssd->rings[i]->is_resizing)
             return TIER_BUSY;
     }
-    for (uint32_t tried = 0; tried <= ssd->ring_count; tried++) {
-        if (ssd->rings[ssd->writing_to]->health == HEALTH_UP) {
-            if (ssd->stripe_bytes < BATCH_BYTES &&
-                ssd->pinned_bytes[ssd->writing_to] < ssd->max_pinned_bytes)
-                return TIER_READY;
-            room = TIER_BUSY;
-        }
-        ssd->writing_to = ssd->writing_to + 1 < ssd->ring_count ? ssd->writing_to + 1 : 0;
-        ssd->stripe_bytes = 0;
+    for (uint32_t tried = 0; tried <= ssd->disk_count; tried++) {
+        enum tier_room own = room_in(ssd, ring_at(ssd, share, stripe->disk));
+        if (own == TIER_READY && stripe->bytes < BATCH_BYTES)
+            return TIER_READY;
+        room = own == TIER_DOWN ? room : TIER_BUSY;
+        *stripe = (struct stripe){stripe->disk + 1 < ssd->disk_count ? stripe->disk + 1 : 0};
     }
     return room;
 }
+
+/* A rewrite stays on its ring where it can. A full ring is spared while another has space. */
+static struct ssd_ring *ring_for(const struct ssd *ssd, uint32_t share,
+                                 const struct generation *replaced, uint64_t bytes)
+{
+    struct ssd_ring *ring = replaced ? ssd->rings[replaced->ring] : NULL;
+    if (!ring || ring->plan.share != share || room_in(ssd, ring) != TIER_READY ||
+        ring->reads_stalled)
+        ring = ring_at(ssd, share, ssd->stripes[share].disk);
+    for (uint32_t disk = 0; disk < ssd->disk_count && !has_free_space(ring, bytes); disk++) {
+        struct ssd_ring *other = ring_at(ssd, share, disk);
+        if (room_in(ssd, other) == TIER_READY && has_free_space(other, bytes + RING_EXTENT_BYTES))
+            return other;
+    }
+    return ring;
+}
+
+/* ---- Jobs ---- */
 
 static void deliver_answer(struct event *event)
 {
     struct ssd_job *job = CONTAINER_OF(event, struct ssd_job, event);
     struct ssd *ssd = job->ring->setup.context;
     if (job->order.is_write) {
-        ssd->writes[job->ring->setup.number]--;
-        ssd->pinned_bytes[job->ring->setup.number] -= job->order.pages * PAGE_BYTES;
+        job->ring->writes--;
+        job->ring->pinned_bytes -= job->order.pages * PAGE_BYTES;
         store_write_done(ssd->store, job->block, job->succeeded);
     } else {
-        source_deliver(job->batch, job->block, job->succeeded);
+        ssd_end_read(ssd, job);
     }
     free(job);
 }
 
-void ssd_answer(struct ssd_job *job)
+/* On a ring's thread. */
+static void answer(struct ssd_job *job)
 {
     struct ssd *ssd = job->ring->setup.context;
     event_queue_post(ssd->store_events, &job->event, deliver_answer);
 }
 
-/* A rewrite stays on its ring where it can, since recovery has no order between rings. */
-static uint32_t ring_for(const struct ssd *ssd, const struct generation *replaced)
+struct ring_setup ssd_ring_setup(struct ssd *ssd, uint32_t number, int64_t io_timeout_ns)
 {
-    uint32_t own = replaced ? replaced->ring : ssd->writing_to;
-    bool stays = ssd->rings[own]->health == HEALTH_UP && !ssd->rings[own]->reads_stalled &&
-                 ssd->pinned_bytes[own] < ssd->max_pinned_bytes;
-    return stays ? own : ssd->writing_to;
+    return (struct ring_setup){number, &ssd->generations, io_timeout_ns, answer,
+                               ssd,    &ssd->namespaces,  ssd->date_ms,  &ssd->erased_records};
 }
 
 uint64_t ssd_stuck_writes(const struct ssd *ssd)
 {
     uint64_t count = 0;
     for (uint32_t i = 0; i < ssd->ring_count; i++)
-        count += ssd->rings[i]->health == HEALTH_DOWN ? ssd->writes[i] : 0;
+        count += ssd->rings[i]->health == HEALTH_DOWN ? ssd->rings[i]->writes : 0;
     return count;
 }
 
 struct ssd_job *ssd_job_create(struct ssd_ring *ring, struct ssd_order order,
                                const struct extent *extents)
 {
-    if (record_bytes(order.pages) > ring_file_data_bytes(&ring->file))
-        return NULL;
-    struct ssd_job *job = malloc(sizeof *job + order.extent_count * sizeof *job->pieces);
+    size_t label_bytes = order.label ? strnlen(order.label, LABEL_BYTES - 1) + 1 : 0;
+    struct ssd_job *job =
+        malloc(sizeof *job + order.extent_count * sizeof *job->pieces + label_bytes);
     if (!job)
         return NULL;
-    *job = (struct ssd_job){.ring = ring, .order = order, .id = *order.name.id};
-    job->order.name.id = &job->id;
+    *job = (struct ssd_job){.ring = ring, .order = order, .space.id = *order.name.id};
+    job->order.name.id = &job->space.id;
     for (uint32_t i = 0; i < order.extent_count; i++)
         job->pieces[i] = (struct iovec){ring->engine->setup.pool + extents[i].page * PAGE_BYTES,
                                         extents[i].count * PAGE_BYTES};
+    if (order.label) {
+        char *label = memcpy(job->pieces + order.extent_count, order.label, label_bytes - 1);
+        label[label_bytes - 1] = '\0';
+        job->order.label = label;
+    }
     return job;
 }
 
 static bool write_block(struct tier *tier, const struct tier_write *write)
 {
     struct ssd *ssd = ssd_of(tier);
-    uint32_t number = ring_for(ssd, write->replaces);
+    uint32_t share = share_of(ssd, write->tenant);
+    uint64_t bytes = record_bytes(write->shape.pages);
+    struct ssd_ring *ring = ring_for(ssd, share, write->replaces, bytes);
     struct ssd_order order = {
         .is_write = true,
         .name = write->name,
@@ -113,15 +182,19 @@ static bool write_block(struct tier *tier, const struct tier_write *write)
         .pages = write->shape.pages,
         .has_generation = write->replaces != NULL,
         .generation = write->replaces ? *write->replaces : (struct generation){0},
+        .stamp = write->stamp,
+        .label = write->label,
     };
-    struct ssd_job *job = ssd_job_create(ssd->rings[number], order, write->extents);
+    struct ssd_job *job =
+        bytes <= ring->lap_bytes ? ssd_job_create(ring, order, write->extents) : NULL;
     if (!job)
         return false;
+    memcpy(job->space.tenant, write->tenant, strnlen(write->tenant, sizeof job->space.tenant - 1));
     job->block = write->block;
-    ssd->writes[number]++;
-    ssd->pinned_bytes[number] += order.pages * PAGE_BYTES;
-    ssd->stripe_bytes += record_bytes(order.pages);
-    ssd->submitted_bytes += record_bytes(order.pages);
+    ring->writes++;
+    ring->pinned_bytes += order.pages * PAGE_BYTES;
+    ssd->stripes[share].bytes += bytes;
+    ssd->submitted_bytes += bytes;
     ring_post_job(job);
     return true;
 }
@@ -158,9 +231,9 @@ static bool announce(struct tier *tier, bool from_start)
 
 void ssd_tier_init(struct ssd *ssd, uint64_t pool_bytes)
 {
-    ssd->tier = (struct tier){find, room_to_write, write_block, read_clock, announce};
+    ssd->tier = (struct tier){find, room_to_write, write_block, read_clock, announce, claim};
     ssd_source_init(ssd);
     /* What hung disks can keep pinned: an eighth of the pool between them. */
-    uint64_t share = pool_bytes / 8 / MAX(ssd->ring_count, 1);
+    uint64_t share = pool_bytes / 8 / MAX(ssd->disk_count * ssd->share_count, 1);
     ssd->max_pinned_bytes = MIN(share, MAX_PINNED_BYTES);
 }

@@ -39,8 +39,7 @@ static void commit(struct ssd_job *job)
 {
     struct ssd_ring *ring = job->ring;
     const struct ssd_order *order = &job->order;
-    if (job->dropped || !generations_commit(ring->setup.generations, job->entry,
-                                            order->has_generation ? &order->generation : NULL))
+    if (!ring_commit(ring, job->entry, order->has_generation ? &order->generation : NULL))
         ring->counters.late_completions_discarded++;
     finish(job, true);
 }
@@ -66,12 +65,14 @@ static void summary_done(struct io *io)
 static void send_summary(struct ssd_ring *ring, struct open_summary *summary)
 {
     summary->sent = summary->page;
-    format_seal(&summary->sent, sizeof summary->sent, ring->file.seed);
+    format_seal(&summary->sent, sizeof summary->sent, ring->seed);
     TAILQ_CONCAT(&summary->being_listed, &summary->to_list, link);
     summary->piece = (struct iovec){&summary->sent, sizeof summary->sent};
+    const struct ring_layout *layout = &ring->file.head.layout;
     summary->io = (struct io){
         .kind = IO_WRITE,
-        .offset = SUMMARIES_OFFSET + summary->page.extent % ring->file.extent_count * PAGE_BYTES,
+        .offset =
+            layout->summaries_offset + summary->page.extent % layout->extent_count * PAGE_BYTES,
         .pieces = &summary->piece,
         .piece_count = 1,
         .done = summary_done,
@@ -112,11 +113,18 @@ static struct open_summary *summary_for(struct ssd_ring *ring, uint64_t position
     if (!summary)
         return NULL;
     memset(summary, 0, sizeof *summary);
-    summary->page.extent = position / RING_EXTENT_BYTES;
+    summary_init(&summary->page, position / RING_EXTENT_BYTES);
     TAILQ_INIT(&summary->to_list);
     TAILQ_INIT(&summary->being_listed);
     TAILQ_INSERT_TAIL(&ring->summaries, summary, link);
     return summary;
+}
+
+struct summary *writer_open_summary(struct ssd_ring *ring)
+{
+    struct open_summary *summary = TAILQ_LAST(&ring->summaries, summary_list);
+    return summary && summary->page.extent == ring->head / RING_EXTENT_BYTES ? &summary->page
+                                                                             : NULL;
 }
 
 /* ---- Records ---- */
@@ -140,16 +148,19 @@ static void record_ended(struct ssd_job *job, bool written)
 static void fill_header(struct record_header *header, const struct ssd_job *job)
 {
     const struct ssd_order *order = &job->order;
-    uint64_t seed = job->ring->file.seed;
+    uint64_t seed = job->ring->seed;
     *header = (struct record_header){
         .payload_checksum = format_payload_checksum(job->pieces, order->extent_count, seed),
         .begin = job->entry->begin,
-        .id = job->id,
+        .id = job->space.id,
         .key = order->name.key,
         .group = order->name.group,
         .pages = order->pages,
-        .segments = *order->segments,
+        .version = SSD_VERSION,
     };
+    if (order->segments)
+        memcpy(header->segments, order->segments, sizeof header->segments);
+    memcpy(header->label, order->label, strlen(order->label));
     format_seal(header, sizeof *header, seed);
 }
 
@@ -157,7 +168,7 @@ static void write_done(struct io *io);
 
 static void start_batch(struct ssd_ring *ring, struct ssd_job *const *jobs, uint32_t count)
 {
-    struct io_batch *batch = io_batch_create(jobs, count, jobs[0]->entry->begin, write_done);
+    struct io_batch *batch = io_batch_create(jobs, count, jobs[0]->entry->offset, write_done);
     for (uint32_t i = 0; i < count; i++) {
         if (batch)
             fill_header(&batch->headers[i], jobs[i]);
@@ -189,12 +200,16 @@ static void write_done(struct io *io)
     io_batch_free(batch);
 }
 
-/* A record never straddles the end of the file. */
-static uint64_t next_position(const struct ssd_ring *ring, uint64_t bytes)
+/* A record begins where a summary can list it, and never straddles the end of the file. */
+static uint64_t next_position(struct ssd_ring *ring, const struct ssd_job *job)
 {
-    uint64_t lap_bytes = ring_file_data_bytes(&ring->file);
-    return ring->head % lap_bytes + bytes > lap_bytes ? round_up(ring->head, lap_bytes)
-                                                      : ring->head;
+    const struct summary *open = writer_open_summary(ring);
+    uint64_t position = ring->head, lap_bytes = ring->lap_bytes;
+    if (open && !summary_has_room(open, &job->space))
+        position = round_up(position + 1, RING_EXTENT_BYTES);
+    return position % lap_bytes + record_bytes(job->order.pages) > lap_bytes
+               ? round_up(position, lap_bytes)
+               : position;
 }
 
 /*
@@ -204,31 +219,41 @@ static uint64_t next_position(const struct ssd_ring *ring, uint64_t bytes)
 static bool is_clear_to_write(const struct ssd_ring *ring, uint64_t end)
 {
     const struct ssd_job *oldest = TAILQ_FIRST(&ring->writes_placed);
-    return !oldest || end <= round_down(oldest->entry->begin, RING_EXTENT_BYTES) +
-                                 ring_file_data_bytes(&ring->file);
+    return !oldest || end <= round_down(oldest->entry->begin, RING_EXTENT_BYTES) + ring->lap_bytes;
 }
 
 static bool place(struct ssd_job *job, uint64_t position)
 {
     struct ssd_ring *ring = job->ring;
     const struct ssd_order *order = &job->order;
-    if (!(job->summary = summary_for(ring, position)) ||
-        !(job->entry = log_entries_make(&ring->log_entries, &order->name, order->pages, position)))
+    int64_t waited_ms = ring->setup.date_ms(ring->setup.context) - order->stamp.saved_ms;
+    struct listing listing = {
+        job->space,
+        {.key = order->name.key,
+         .stamp = order->stamp,
+         .written_after_ms = (uint32_t)MIN(MAX(waited_ms, 0), UINT32_MAX),
+         .era = job->era,
+         .pages = order->pages,
+         .page = (uint8_t)(position % RING_EXTENT_BYTES / PAGE_BYTES),
+         .group = (uint16_t)order->name.group},
+    };
+    if (record_bytes(order->pages) > ring->lap_bytes ||
+        !(job->summary = summary_for(ring, position)) ||
+        !(job->entry = log_entries_make(&ring->log_entries, &listing, position,
+                                        layout_offset(&ring->file.head.layout, position))))
         return false;
-    ring->head = position + record_bytes(order->pages);
-    log_entries_retire_before(&ring->log_entries, &ring->log_entries.entries, ring_tail(ring));
-    entry_list_append(&ring->log_entries.entries, (struct entry_list){job->entry, job->entry});
+    namespace_set_label(ring->setup.namespaces, job->entry->kind->space, order->label);
+    entry_list_append(&ring->log_entries.entries, job->entry);
+    ring_advance_head(ring, position + record_bytes(order->pages));
     TAILQ_INSERT_TAIL(&ring->writes_placed, job, by_position);
 
+    /* An era that the disk does not know could be given to other erasures after a kill. */
+    uint32_t stored_era = ring->file.stored_era;
+    listing.entry.era = MIN(job->era, stored_era);
+    listing.entry.pages = 0;
     job->summary->records_writing++;
-    job->summary_slot = job->summary->page.count++;
-    job->summary->page.entries[job->summary_slot] = (struct summary_entry){
-        .id = job->id,
-        .key = order->name.key,
-        .page = (uint32_t)(position % RING_EXTENT_BYTES / PAGE_BYTES),
-        .group = order->name.group,
-        .era = ring->era,
-    };
+    job->summary_slot = job->summary->page.count;
+    summary_add(&job->summary->page, &listing);
     return true;
 }
 
@@ -239,13 +264,16 @@ static uint32_t gather(struct ssd_ring *ring, struct ssd_job **jobs)
     for (struct ssd_job *job;
          count < BATCH_RECORDS && (job = TAILQ_FIRST(&ring->writes_waiting));) {
         uint64_t bytes = record_bytes(job->order.pages);
-        uint64_t position = next_position(ring, bytes);
-        bool adjoins = position % ring_file_data_bytes(&ring->file) != 0;
+        uint64_t position = next_position(ring, job);
+        bool adjoins = position == ring->head && position % ring->lap_bytes != 0;
         if ((count > 0 && (!adjoins || batch_bytes + bytes > BATCH_BYTES)) ||
             !is_clear_to_write(ring, position + bytes))
             break;
         TAILQ_REMOVE(&ring->writes_waiting, job, link);
-        if (place(job, position)) {
+        if (ring_has_erased(ring, &job->space.id, job->space.tenant, job->order.stamp.tag,
+                            job->era)) {
+            ring_answer(job, true); /* nobody wants it written any more */
+        } else if (place(job, position)) {
             jobs[count++] = job;
             batch_bytes += bytes;
         } else {
@@ -284,7 +312,7 @@ static int64_t tend_sync(struct ssd_ring *ring)
 /* Reads go first: while there are any, only one write is under way. */
 static bool may_start_batch(const struct ssd_ring *ring)
 {
-    return ring->health == HEALTH_UP &&
+    return ring->health == HEALTH_UP && ring->pause == PAUSE_NONE && !ring->abandoned_transfers &&
            ring->writing_bytes < (ring->reading_bytes > 0 ? 1 : MAX_WRITING_BYTES);
 }
 
@@ -296,14 +324,6 @@ int64_t writer_pump(struct ssd_ring *ring)
     int64_t summaries_ns = tend_summaries(ring);
     int64_t sync_ns = tend_sync(ring);
     return MIN(summaries_ns, sync_ns);
-}
-
-void writer_drop(struct ssd_ring *ring, const struct namespace_id *id)
-{
-    ring_fail_all(&ring->writes_waiting, id);
-    struct ssd_job *job;
-    TAILQ_FOREACH (job, &ring->writes_placed, by_position)
-        job->dropped |= namespace_id_equal(&job->id, id);
 }
 
 void writer_free(struct ssd_ring *ring)

@@ -1,18 +1,20 @@
 /*
- * A ring's summaries and record headers, with their checksums made right. The ring recovers them,
- * reads what it found, and writes on.
+ * A ring's head, erasures, summaries and record headers, of either version, with their checksums
+ * made right. The ring recovers them, reads what it found, scrubs its summaries, and writes on.
  */
 #include <stdlib.h>
 
 #include "base/clock.h"
-#include "sidecar/ssd/ring.h"
+#include "sidecar/ssd/maintenance.h"
 #include "tests/fuzz/fuzz.h"
 
 #define EXTENTS 2
 #define SEED 7
 #define LISTED 3
+#define FILE_BYTES (HEAD_BYTES + EXTENTS * (RING_EXTENT_BYTES + PAGE_BYTES) + PAGE_BYTES)
+#define GIVEN_HEAD_BYTES offsetof(struct ring_head, sections)
 #define SUMMARY_BYTES offsetof(struct summary, entries[LISTED])
-#define HEADER_BYTES offsetof(struct record_header, segments.runs[1])
+#define HEADER_BYTES offsetof(struct record_header, segments[32])
 
 static const struct segment_list segments = {1, 1, 1, {{PAGE_BYTES, 1}}};
 static char *file, page[PAGE_BYTES];
@@ -26,11 +28,27 @@ static void submit(struct io_engine *engine, struct io *io)
     uint64_t offset = io->offset;
     for (const struct iovec *piece = io->pieces; piece < io->pieces + io->piece_count;
          offset += piece++->iov_len) {
-        MUST(offset >= SUMMARIES_OFFSET && offset + piece->iov_len <= format_file_bytes(EXTENTS));
+        MUST(offset >= HEAD_BYTES && offset + piece->iov_len <= FILE_BYTES);
         if (io->kind == IO_READ)
             memcpy(piece->iov_base, file + offset, piece->iov_len);
     }
     event_queue_post(&io->ring->events, &io->event, io_deliver);
+}
+
+static int transfer(struct ring_file *of, enum io_kind kind, uint64_t offset, void *data,
+                    size_t bytes)
+{
+    (void)of;
+    MUST(offset + bytes <= FILE_BYTES);
+    if (kind == IO_READ)
+        memcpy(data, file + offset, bytes);
+    return 0;
+}
+
+static int64_t read_date(void *context)
+{
+    (void)context;
+    return 1000;
 }
 
 static bool turn(struct io_engine *engine)
@@ -52,6 +70,11 @@ static void ignore(void *context, const struct block_name *name, struct generati
     (void)context, (void)name, (void)generation, (void)visible;
 }
 
+static void ignore_repeat(void *context, const struct block_name *name)
+{
+    (void)context, (void)name;
+}
+
 static void settle(void)
 {
     do
@@ -60,17 +83,18 @@ static void settle(void)
     MUST(jobs_out == 0);
 }
 
-static void run_job(const struct summary_entry *listed, bool is_write)
+static void run_job(const struct listing *listed, bool is_write)
 {
-    struct block_name name = {&listed->id, listed->group, listed->key};
-    struct tier_copy copy = {0};
-    if (!is_write && !generations_find(ring.setup.generations, &name, &copy))
+    struct block_name name = listing_name(listed);
+    struct found_record found = {0};
+    if (!is_write && !generations_find(ring.setup.generations, &name, &found))
         return;
     struct ssd_job *job = malloc(sizeof *job + sizeof *job->pieces);
     MUST(job);
     *job = (struct ssd_job){.ring = &ring,
-                            .order = {is_write, name, &segments, 1, 1, !is_write, copy.generation},
-                            .id = listed->id};
+                            .order = {is_write, name, &segments, 1, 1, !is_write, found.generation,
+                                      found.offset, .label = "model=test"},
+                            .space = listed->space};
     job->pieces[0] = (struct iovec){page, sizeof page};
     jobs_out++;
     ring_post_job(job);
@@ -79,57 +103,115 @@ static void run_job(const struct summary_entry *listed, bool is_write)
 
 static void lay_out(struct reader *input)
 {
+    struct ring_layout layout = layout_of_new_ring(EXTENTS);
+    struct ring_head *head = (struct ring_head *)file;
+    read_bytes(input, head, GIVEN_HEAD_BYTES);
+    head->seed = SEED;
+    format_seal(head, head->version == 1 ? V1_HEAD_BYTES : sizeof *head, 0);
+    format_seal(file + V1_DROPS_OFFSET, sizeof(struct v1_drops), SEED);
+    read_bytes(input, file + layout.erasures_offset, sizeof(struct stored_erasure));
+    format_seal(file + layout.erasures_offset, sizeof(struct stored_erasure), SEED);
     for (uint64_t extent = 0; extent < EXTENTS; extent++) {
-        char *summary = file + SUMMARIES_OFFSET + extent * PAGE_BYTES;
-        char *header = file + format_data_offset(EXTENTS) + extent * RING_EXTENT_BYTES;
+        char *summary = file + layout.summaries_offset + extent * PAGE_BYTES;
+        char *header = file + layout.data_offset + extent * RING_EXTENT_BYTES;
         read_bytes(input, summary, SUMMARY_BYTES);
+        read_bytes(input, summary + PAGE_BYTES - sizeof(struct summary_space),
+                   sizeof(struct summary_space));
         read_bytes(input, header, HEADER_BYTES);
         format_seal(summary, PAGE_BYTES, SEED);
         format_seal(header, PAGE_BYTES, SEED);
     }
 }
 
-bool fuzz_try(struct reader input)
+static void run_jobs(bool is_write)
 {
-    static struct io_engine engine = {"in memory", submit, turn};
-    static struct generations generations;
-    if (!file) {
-        MUST(file = calloc(1, format_file_bytes(EXTENTS)));
-        MUST(generations_init(&generations, (struct key){1, 2},
-                              (struct generation_listener){ignore}));
-        generations_register_thread();
+    const struct summary *summaries = (const struct summary *)(file + HEAD_BYTES);
+    for (unsigned i = 0; i < EXTENTS * LISTED; i++) {
+        const struct summary *summary = &summaries[i / LISTED];
+        struct listing listing;
+        if (summary_is_sound(summary, SEED) && i % LISTED < summary->count &&
+            summary_read(summary, i % LISTED, &ring.file, &listing))
+            run_job(&listing, is_write);
     }
-    lay_out(&input);
-    memset(&ring, 0, sizeof ring);
-    ring.setup = (struct ring_setup){0, &generations, SECOND, answer};
-    ring.engine = &engine;
-    ring.file.seed = SEED;
-    ring.file.extent_count = EXTENTS;
+}
+
+static bool run_ring(void)
+{
+    static const _Atomic bool stopping;
+    struct page_map map = {0};
+    struct ring_layout smaller = layout_within(&ring.file.head.layout, MIN_RING_BYTES, 0);
+    MUST(layout_is_sound(&smaller));
     ring_init(&ring);
     successes = 0;
     settle();
-    const struct summary *summaries = (const struct summary *)(file + SUMMARIES_OFFSET);
-    for (unsigned i = 0; i < EXTENTS * LISTED; i++)
-        run_job(&summaries[i / LISTED].entries[i % LISTED], false);
+    run_jobs(false);
     bool all_were_read = successes == EXTENTS;
+    MUST(scrub_summaries(&ring, &stopping) == 0 && page_map_build(&map, &ring) == 0);
+    page_map_free(&map);
     memset(page, 0, sizeof page);
-    for (unsigned i = 0; i < LISTED; i++)
-        run_job(&summaries->entries[i], true);
+    run_jobs(true);
     ring_free(&ring);
     return all_were_read;
 }
 
+bool fuzz_try(struct reader input)
+{
+    static struct io_engine engine = {"in memory", submit, turn};
+    static struct generations generations;
+    static struct ssd_namespaces namespaces;
+    static _Atomic uint64_t erased;
+    struct error error;
+    if (!file) {
+        MUST(file = calloc(1, FILE_BYTES));
+        MUST(generations_init(&generations, (struct key){1, 2},
+                              (struct generation_listener){ignore, NULL, ignore_repeat}));
+        generations_register_thread();
+    }
+    lay_out(&input);
+    namespaces_init(&namespaces, NULL, 0, 0);
+    memset(&ring, 0, sizeof ring);
+    ring.setup =
+        (struct ring_setup){0, &generations, SECOND, answer, NULL, &namespaces, read_date, &erased};
+    ring.engine = &engine;
+    ring_file_init(&ring.file, "fuzz", NULL);
+    ring.file.transfer = transfer;
+    ring.file.length = FILE_BYTES;
+    bool all_were_read =
+        ring_file_load(&ring.file, &error) == 0 && !ring.file.is_new &&
+        ring_file_catch_up(&ring.file, &(struct erasure_list){0}, 1, &error) == 0 && run_ring();
+    ring_file_close(&ring.file);
+    namespaces_free(&namespaces);
+    return all_were_read;
+}
+
+/* The first is of version 2, and the second of version 1. */
 bool fuzz_example(unsigned number, struct writer *out)
 {
     uint64_t checksum = format_payload_checksum(&(struct iovec){page, sizeof page}, 1, SEED);
+    write_bytes(out,
+                &(struct ring_head){.magic = SSD_MAGIC,
+                                    .version = number ? 1 : SSD_VERSION,
+                                    .layout = layout_of_new_ring(EXTENTS),
+                                    .erasure_count = 1},
+                GIVEN_HEAD_BYTES);
+    write_bytes(out, &(struct stored_erasure){.erasure = {.kind = ERASE_TAG, .tag = 5}},
+                sizeof(struct stored_erasure));
     for (uint64_t extent = 0; extent < EXTENTS; extent++) {
         struct key key = {extent + 1};
-        write_bytes(out, &(struct summary){0, extent, 1, .entries = {{.key = key, .pages = 1}}},
-                    SUMMARY_BYTES);
-        write_bytes(out,
-                    &(struct record_header){0, checksum, extent * RING_EXTENT_BYTES, .key = key,
-                                            .pages = 1, .segments = segments},
-                    HEADER_BYTES);
+        struct summary summary = {0, extent, 1, SSD_VERSION, 1, .entries = {{key, .pages = 1}}};
+        struct record_header header = {0, checksum, extent * RING_EXTENT_BYTES, .key = key,
+                                       .pages = 1};
+        if (number) {
+            summary = (struct summary){0, extent, 1};
+            memcpy((char *)&summary + V1_ENTRIES_OFFSET,
+                   &(struct v1_summary_entry){.key = key, .pages = 1},
+                   sizeof(struct v1_summary_entry));
+        }
+        memcpy(header.segments, &segments, sizeof header.segments);
+        write_bytes(out, &summary, SUMMARY_BYTES);
+        write_bytes(out, &(struct summary_space){.tenant = "default"},
+                    sizeof(struct summary_space));
+        write_bytes(out, &header, HEADER_BYTES);
     }
-    return number == 0;
+    return number <= 1;
 }

@@ -1,4 +1,4 @@
-"""A second reader of the ring file, written from docs/formats.md, that can also forge records."""
+"""A second reader of the ring file, written from docs/format-ring.md, that can also forge records."""
 
 import struct
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import xxhash
 
 PAGE = 4096
 EXTENT = 126 * PAGE
-SUMMARIES = 20 * PAGE
+SUMMARIES = 20 * PAGE  # of a ring that was never resized
 SEGMENTS = 80  # within a record's header
 
 
@@ -18,10 +18,11 @@ class Record(NamedTuple):
 
 
 class RingFile:
-    def __init__(self, folder):
-        self.path = folder / "kvring.ring"
-        self.seed, self.extents = struct.unpack("<QQ", self.read(32, 16))
-        self.data_offset = SUMMARIES + self.extents * PAGE
+    def __init__(self, folder, name="kvring.ring"):
+        self.path = folder / name
+        self.seed, self.extents, self.data_offset, self.summaries, self.erasures = struct.unpack(
+            "<5Q", self.read(32, 40)
+        )
 
     def read(self, offset, size):
         with self.path.open("rb", buffering=0) as file:
@@ -42,10 +43,10 @@ class RingFile:
     def records(self):
         found = []
         for place in range(self.extents):
-            summary = self.read(SUMMARIES + place * PAGE, PAGE)
+            summary = self.read(self.summaries + place * PAGE, PAGE)
             extent, count = struct.unpack_from("<QI", summary, 8)
             for entry in range(count if summary == self.sealed(summary) else 0):
-                page, pages = struct.unpack_from("<II", summary, 64 + 64 * entry + 48)
+                pages, page = struct.unpack_from("<IB", summary, 32 + 56 * entry + 48)
                 offset = self.data_offset + place * EXTENT + page * PAGE
                 found.append(Record(extent * EXTENT + page * PAGE, offset, (pages + 1) * PAGE))
         return sorted(found)

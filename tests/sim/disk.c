@@ -7,7 +7,8 @@
 #include "tests/sim/sim.h"
 
 #define EXTENTS 2
-#define FILE_PAGES (format_file_bytes(EXTENTS) / PAGE_BYTES)
+#define LOG_END (HEAD_BYTES + EXTENTS * (RING_EXTENT_BYTES + PAGE_BYTES))
+#define FILE_PAGES ((LOG_END + erasures_bytes(MAX_ERASURES)) / PAGE_BYTES)
 
 struct disk_io {
     struct sim_event event;
@@ -68,9 +69,7 @@ static void move_some(struct disk_io *going)
     uint32_t end = below(2) ? io->piece_count : MIN(going->next_piece + 1, io->piece_count);
     for (; going->next_piece < end; going->next_piece++) {
         const struct iovec *piece = &io->pieces[going->next_piece];
-        PROMISE(2,
-                going->offset >= SUMMARIES_OFFSET &&
-                    going->offset + piece->iov_len <= FILE_PAGES * PAGE_BYTES,
+        PROMISE(2, going->offset >= HEAD_BYTES && going->offset + piece->iov_len <= LOG_END,
                 "an I/O leaves the ring's file");
         if (io->kind == IO_READ)
             memcpy(piece->iov_base, going->disk->bytes + going->offset, piece->iov_len);
@@ -132,14 +131,17 @@ static bool nothing_has_ended(struct io_engine *engine)
     return false;
 }
 
-static void end_drop_if_answered(struct ssd *ssd)
+/* The head and the erasures, which are synced as they are written. */
+static int transfer(struct ring_file *file, enum io_kind kind, uint64_t offset, void *data,
+                    size_t bytes)
 {
-    for (uint32_t i = 0; i < ssd->ring_count; i++) {
-        int answered;
-        if (!ssd->hiding || sem_getvalue(&ssd->drops[i].done, &answered) != 0 || !answered)
-            return;
-    }
-    ssd_drop_end(ssd);
+    struct disk *disk =
+        CONTAINER_OF(CONTAINER_OF(file, struct ssd_ring, file)->engine, struct disk, engine);
+    if (kind == IO_READ)
+        memcpy(data, disk->bytes + offset, bytes);
+    else if (kind == IO_WRITE)
+        memcpy(disk->bytes + offset, data, bytes);
+    return 0;
 }
 
 static void take_turn(struct sim_event *event)
@@ -149,7 +151,8 @@ static void take_turn(struct sim_event *event)
     bool was_down = ring->health == HEALTH_DOWN;
     uint64_t errors = logged_errors;
     event_schedule(event, ring_take_turn(ring, world.now_ns));
-    end_drop_if_answered(&disk->host->ssd);
+    if (ring->file.stored_era < ring->known_era && !disk->host->is_dying && below(16) == 0)
+        ring_file_store_erasures(&ring->file, ring->known_era);
     if (!was_down && ring->health == HEALTH_DOWN) {
         PROMISE(9, logged_errors > errors && ring->down_because, "a ring went down without a word");
         counts.disk_outages++;
@@ -166,10 +169,10 @@ static void note_generation(void *context, const struct block_name *name,
     struct disk *disk = &host->disks[generation.ring];
     const struct ssd_ring *ring = disk->ring;
     publisher_mark(host, name);
-    if (visible || ring->recovery || ring->stopping || host->ssd.hiding)
+    if (visible || ring->recovery || ring->stopping || ring->sweep.is_running)
         return;
     uint64_t discarded = ring->counters.checksum_failures + ring->counters.read_errors;
-    struct tier_copy successor;
+    struct found_record successor;
     bool is_replaced = generations_find(&host->ssd.generations, name, &successor) &&
                        (successor.generation.ring != generation.ring ||
                         successor.generation.begin > generation.begin);
@@ -183,22 +186,35 @@ static void repeat_generation(void *host, const struct block_name *name)
     publisher_mark(host, name);
 }
 
+static int64_t read_date(void *ssd)
+{
+    return host_date_ms(CONTAINER_OF(ssd, struct host, ssd));
+}
+
 static void open_ring(struct host *host, struct disk *disk)
 {
     struct ssd *ssd = &host->ssd;
     struct ssd_ring *ring = aligned_alloc(alignof(struct ssd_ring), sizeof *ring);
+    struct error error;
     if (!ring)
         abort();
     disk->ring = ssd->rings[ssd->ring_count] = memset(ring, 0, sizeof *ring);
-    ring->setup =
-        (struct ring_setup){ssd->ring_count++, &ssd->generations, SECOND, ssd_answer, ssd};
+    ring->plan.disk = ssd->ring_count;
+    ring->setup = ssd_ring_setup(ssd, ssd->ring_count++, SECOND);
     ring->engine = &disk->engine;
-    ring->file.is_new = disk->is_new;
-    ring->file.seed = disk->seed;
-    ring->file.extent_count = EXTENTS;
-    ring->file.state = disk->state;
+    ring_file_init(&ring->file, "disk", NULL);
+    ring->file.transfer = transfer;
+    ring->file.length = disk->is_new ? 0 : FILE_PAGES * PAGE_BYTES;
+    PROMISE(10, ring_file_load(&ring->file, &error) == 0 && ring->file.is_new == disk->is_new,
+            "a restart misread a ring's head");
+    if (disk->is_new) {
+        ring_file_format(&ring->file, EXTENTS, disk->seed);
+        ring_file_store_head(&ring->file, ring->file.head);
+    }
+    if (ring_file_catch_up(&ring->file, &host->erasures, host_date_ms(host), &error) != 0)
+        abort();
     ring_init(ring);
-    ssd->data_bytes += ring_file_data_bytes(&ring->file);
+    ssd->data_bytes += ring->lap_bytes;
     disk->is_pristine &= disk->is_new; /* recovery takes up records that were half overwritten */
     disk->is_new = false;
     disk->discarded = 0;
@@ -207,15 +223,31 @@ static void open_ring(struct host *host, struct disk *disk)
 
 static void check_and_read(struct source *source, struct read_batch *batch)
 {
-    batches_check(CONTAINER_OF(source, struct host, ssd.source), batch);
+    struct host *host = CONTAINER_OF(source, struct host, ssd.source);
+    batches_check(host, batch);
+    for (const struct batch_block *block = batch->blocks; block < batch->blocks + batch->count;
+         block++) {
+        struct found_record found;
+        if (ssd_find_live(&host->ssd, &(struct block_name){&batch->id, block->group, block->key},
+                          &found))
+            SAFETY(
+                found.stamp.saved_ms >
+                    erasure_list_match(&host->erasures, &batch->id, found.tenant->name, 0).made_ms,
+                "a disk gives a block that was saved before its erasure");
+    }
     read_from_rings(source, batch);
 }
 
-void disks_open(struct host *host)
+void disks_open(struct host *host, const struct tenant_config *tenants, uint32_t tenant_count)
 {
-    host->ssd = (struct ssd){.store_events = &host->events, .drop_lock = PTHREAD_MUTEX_INITIALIZER};
+    host->ssd = (struct ssd){.store_events = &host->events,
+                             .disk_count = world.ring_count,
+                             .share_count = 1,
+                             .date_ms = read_date};
+    namespaces_init(&host->ssd.namespaces, tenants, tenant_count, 0);
     struct generation_listener listener = {note_generation, host, repeat_generation};
-    if (!generations_init(&host->ssd.generations, chain_key(below(CHAINS), 2), listener))
+    if (!generations_init(&host->ssd.generations, chain_key(below(CHAINS), 2), listener) ||
+        !ssd_erasing_init(&host->ssd, &host->erasures))
         abort();
     for (uint32_t i = 0; i < world.ring_count; i++)
         open_ring(host, &host->disks[i]);
@@ -235,24 +267,12 @@ void disks_close(struct host *host)
     }
     for (struct disk *disk = host->disks; disk < host->disks + world.ring_count; disk++) {
         event_remove(&disk->turn);
+        ring_file_close(&disk->ring->file);
         free(disk->ring);
     }
     generations_free(&host->ssd.generations);
-}
-
-void disks_drop(struct host *host, const struct namespace_id *id)
-{
-    struct ssd *ssd = &host->ssd;
-    if (world.ring_count == 0)
-        return;
-    pthread_mutex_lock(&ssd->drop_lock);
-    ssd->hidden = *id;
-    for (uint32_t i = 0; i < world.ring_count; i++) {
-        state_bury(&host->disks[i].state, id);
-        ssd->drops[i] = (struct ring_drop){.ring = ssd->rings[i], .id = *id, .stored = true};
-        sem_init(&ssd->drops[i].done, 0, 0);
-    }
-    ssd_drop_now(ssd);
+    namespaces_free(&host->ssd.namespaces);
+    erasure_list_free(&host->ssd.erasures);
 }
 
 void disks_lose_power(struct host *host)

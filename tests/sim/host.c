@@ -12,6 +12,7 @@
 #define IMAGE_BYTES (sizeof(struct table_image) + WATCHED_SLOTS * sizeof(union slot))
 
 struct host hosts[HOSTS];
+static struct tenant_config tenants[TENANTS] = {{"default"}, {"limited"}, {"other"}};
 
 static bool always_backed(void *context, uint64_t offset, uint64_t bytes)
 {
@@ -50,12 +51,11 @@ static void take_control_turn(struct sim_event *event)
 
 static void boot(struct host *host)
 {
-    static struct tenant_config tenants[TENANTS] = {{"default"}, {"limited"}, {"other"}};
     tenants[1].quota_pages = world.quota_pages;
     uint64_t published = promises_count_published(host);
     network_start(host);
     publisher_start(host);
-    disks_open(host);
+    disks_open(host, tenants, COUNT_OF(tenants));
     host->store = host->ssd.store = store_open(&(struct store_config){
         .tenants = tenants,
         .tenant_count = COUNT_OF(tenants),
@@ -67,13 +67,20 @@ static void boot(struct host *host)
         .shard_timeout_ns = TIMEOUT_NS,
         .seed = below(UINT32_MAX),
         .date_ms = host_date_ms(host),
+        .erasures = &host->erasures,
         .sources = {world.ring_count ? &host->ssd.source : NULL, &host->cluster},
         .tier = world.ring_count ? &host->ssd.tier : NULL,
         .cluster = &host->hooks,
     });
     if (!host->store)
         abort();
-    PROMISE(10, store_stats(host->store).blocks == published, "a restart misread the pool's table");
+    /* The kill may have come before an erasure's blocks had left the table. */
+    uint64_t restored = store_stats(host->store).blocks;
+    PROMISE(10,
+            host->erasures.count > host->era_at_boot ? restored <= published
+                                                     : restored == published,
+            "a restart misread the pool's table");
+    host->era_at_boot = host->erasures.count;
     host->last_lease = host->changes_seen = 0;
     memset(host->verified, 0, sizeof host->verified);
     event_add(&host->control, (struct sim_event){take_control_turn, host}, soon());
@@ -131,6 +138,25 @@ static void crash(struct host *host)
     ++*(is_power_cut ? &counts.power_cuts : &counts.kills);
 }
 
+/* As the eraser does. The log has it at once, and each ring in its own time. */
+static void erase(struct host *host)
+{
+    struct erasure erasure = {.made_ms = host_date_ms(host), .kind = ERASE_NAMESPACE};
+    memcpy(erasure.id, &host->erasures.count, sizeof host->erasures.count);
+    if (below(4) == 0) {
+        erasure.kind = ERASE_TENANT;
+        strcpy(erasure.tenant, tenants[below(TENANTS)].name);
+    } else {
+        erasure.namespace_id = models[below(MODELS)].id;
+    }
+    store_set_date(host->store, host_date_ms(host));
+    store_erase(host->store, &erasure);
+    host->ssd.erase_target.hide(&host->ssd.erase_target, &erasure);
+    if (!erasure_list_add(&host->erasures, &erasure))
+        abort();
+    counts.drops++;
+}
+
 static void inject_fault(struct sim_event *event)
 {
     struct host *host = event->host;
@@ -138,13 +164,8 @@ static void inject_fault(struct sim_event *event)
         boot(host);
     } else if (strikes(4 * world.odds.crash)) {
         crash(host);
-    } else if (!host->ssd.hiding && strikes(4 * world.odds.drop)) {
-        const struct namespace_id *id = &models[below(MODELS)].id;
-        disks_drop(host, id);
-        store_erase(host->store, &(struct erasure){.made_ms = host_date_ms(host),
-                                                   .kind = ERASE_NAMESPACE,
-                                                   .namespace_id = *id});
-        counts.drops++;
+    } else if (host->erasures.count < MAX_ERASURES && strikes(4 * world.odds.drop)) {
+        erase(host);
     }
     if (!world.is_calm)
         event_schedule(event, world.now_ns + below(2 * FAULT_INTERVAL_NS));
@@ -167,6 +188,7 @@ void host_end(struct host *host)
     kill_process(host);
     event_remove(&host->faults);
     disks_free(host);
+    erasure_list_free(&host->erasures);
     free(host->pool);
     free(host->image);
 }

@@ -113,6 +113,8 @@ void *must_calloc(size_t bytes);
 
 /* ---- host.c: a sidecar's process, and what outlives it ---- */
 
+#define MAX_ERASURES 1024 /* for which a disk has room */
+
 struct disk {
     struct io_engine engine;
     struct host *host;
@@ -120,7 +122,6 @@ struct disk {
     struct sim_event turn;
     char *bytes, *synced;           /* `synced` has the old contents of the unsynced pages */
     bool *unsynced, *being_written; /* for each page */
-    struct drop_state state;
     uint64_t seed;
     bool is_new, is_pristine; /* pristine: no record on it can be damaged */
     uint64_t discarded;       /* as of the last retirement */
@@ -144,6 +145,8 @@ struct host {
     bool is_dying;
     struct event_queue events;
     struct ssd ssd;
+    struct erasure_list erasures; /* as its log has them */
+    uint32_t era_at_boot;
     struct source cluster;
     struct cluster_hooks hooks;
     struct holder peers[HOSTS];
@@ -221,11 +224,10 @@ void copier_submit(struct host *host, const struct model *model, uint32_t shard,
 /* ---- disk.c ---- */
 
 void disks_make(struct host *host);
-void disks_open(struct host *host);
+void disks_open(struct host *host, const struct tenant_config *tenants, uint32_t tenant_count);
 void disks_close(struct host *host);
 void disks_lose_power(struct host *host);
 void disks_free(struct host *host);
-void disks_drop(struct host *host, const struct namespace_id *id);
 
 /* ---- directory.c and network.c ---- */
 

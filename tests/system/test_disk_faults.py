@@ -96,7 +96,7 @@ def test_a_hung_ring_keeps_no_key_from_another_ring_and_no_command_waiting(start
     assert engine.fetch(KEYS) == 12
 
     name = sidecar.ctl("clients")[0]["namespace"]
-    assert "may come back" in run("ipcctl", "drop", name, "--socket", sidecar.socket).stderr
+    assert "not confirmed" in run("ipcctl", "drop", name, "--socket", sidecar.socket).stderr
     assert engine.fetch(KEYS) == 0
 
 
@@ -249,7 +249,7 @@ def test_a_drop_survives_a_power_cut_or_says_that_it_may_not(start, disk):
     sidecar.stop()
     name = sidecar.start().await_recovery().ctl("namespaces")[0]["namespace"]
     disk.fail("write")
-    assert "may come back" in run("ipcctl", "drop", name, "--socket", sidecar.socket).stderr
+    assert "not confirmed" in run("ipcctl", "drop", name, "--socket", sidecar.socket).stderr
     disk.fail("write", every=0)
     sidecar.ctl("drop", name)
     sidecar.kill()

@@ -190,7 +190,7 @@ def test_a_drop_holds_across_restarts_and_spares_the_rest(start, engines):
     name = sidecar.ctl("clients")[0]["namespace"]
     hit = engine.cache.lookup(KEYS).wait()
     dropped = sidecar.ctl("drop", name[:12])
-    assert dropped == {"namespace": name, "ram_blocks": 20, "ssd_blocks": 20}
+    assert (dropped["namespace"], dropped["ram_blocks"], dropped["ssd_blocks"]) == (name, 20, 20)
     with pytest.raises(kvring.Error, match="dropped") as raised:
         engine.cache.load(hit, range(20)).wait()
     assert raised.value.errno == errno.ESTALE
@@ -206,21 +206,6 @@ def test_a_drop_holds_across_restarts_and_spares_the_rest(start, engines):
     restart(sidecar, other)
     assert sidecar.ctl("drop", name[:8])["ssd_blocks"] == 3
     assert "0 namespaces" in run("ipcctl", "drop", name[:8], "--socket", sidecar.socket).stderr
-
-
-def test_a_copy_of_the_drop_state_that_a_kill_left_behind_is_brought_up_to_date(start, folder):
-    sidecar, engine = start()
-    ring = RingFile(folder / "ssd")
-    stale = ring.read(11 * PAGE, 9 * PAGE)
-    engine.save(KEYS)
-    sidecar.ask("flush")
-    sidecar.ctl("drop", sidecar.ctl("clients")[0]["namespace"])
-    sidecar.kill()
-    ring.write(11 * PAGE, stale)
-    restart(sidecar, engine)
-    ring.flip_bit(2 * PAGE)
-    restart(sidecar, engine)
-    assert engine.fetch(KEYS) == 0
 
 
 def test_blocks_are_spread_over_several_folders(sidecars, engines, folder):
@@ -247,38 +232,21 @@ def test_a_ring_that_is_not_ours_newer_or_in_use_is_refused_and_untouched(sideca
 
     assert "another kvringd is using" in refusal()
     sidecar.stop()
-    RingFile(folder / "ssd").write(24, b"\2")
-    assert "has format version 2" in refusal()
+    RingFile(folder / "ssd").write(24, b"\3")
+    assert "has format version 3" in refusal()
     (folder / "ssd/kvring.ring").write_text("my notes")
     assert "is not a kvring ring" in refusal()
 
 
-@pytest.mark.parametrize("change", ["size", "head"])
-def test_a_ring_of_another_size_or_with_a_damaged_head_starts_empty_and_says_so(
-    sidecars, engines, folder, change
-):
+def test_a_ring_with_a_damaged_head_starts_empty_and_says_so(sidecars, engines, folder):
     sidecar = sidecars("--ssd-dir", folder / "ssd", "--ssd-size", "8MiB")
     engine = engines(sidecar)
     engine.save(KEYS)
     sidecar.stop()
-    if change == "size":
-        sidecar.flags[-1] = "4MiB"
-    else:
-        RingFile(folder / "ssd").flip_bit(32)
+    RingFile(folder / "ssd").flip_bit(32)
     restart(sidecar, engine)
     eventually(lambda: "so it starts empty" in sidecar.log)
     assert (sidecar.ring()["generations"], engine.fetch(KEYS)) == (0, 0)
-
-
-def test_a_disk_without_room_takes_down_only_its_own_ring(sidecars, engines, folder, mount):
-    small = mount("tmpfs", "size=1m")
-    sidecar = sidecars("--ssd-dir", small, "--ssd-dir", folder / "ssd", "--ssd-size", "16MiB")
-    engine = engines(sidecar)
-    engine.save(KEYS)
-    sidecar.ctl("evict")
-    assert engine.fetch(KEYS) == 20
-    assert [ring["state"] for ring in sidecar.ctl("ssd")] == ["down", "up"]
-    assert "No space left" in sidecar.ring()["problem"]
 
 
 def test_a_lookup_with_no_time_gives_what_is_in_ram_and_says_how_much_more_there_is(start):

@@ -8,6 +8,7 @@
 #include "tests/unit/suites.h"
 
 static struct generations table;
+static struct ssd_namespaces namespaces = {.lock = PTHREAD_MUTEX_INITIALIZER};
 static struct log_entries rings[2];
 static const struct namespace_id space = {{1}};
 static const struct block_name name = {&space, 0, {1, 2}};
@@ -30,7 +31,8 @@ static void start(void)
     ck_assert(
         generations_init(&table, (struct key){5, 7}, (struct generation_listener){record_event}));
     for (uint32_t i = 0; i < COUNT_OF(rings); i++)
-        rings[i] = (struct log_entries){&table, i, .kinds_lock = PTHREAD_MUTEX_INITIALIZER};
+        rings[i] =
+            (struct log_entries){&table, i, &namespaces, .kinds_lock = PTHREAD_MUTEX_INITIALIZER};
 }
 
 static void stop(void)
@@ -44,14 +46,21 @@ static void stop(void)
 static struct generation_entry *begin_write(uint32_t ring, const struct block_name *of,
                                             uint64_t begin)
 {
-    struct generation_entry *entry = log_entries_make(&rings[ring], of, 1, begin);
-    entry_list_append(&rings[ring].entries, (struct entry_list){entry, entry});
+    struct listing listing = {{*of->id}, {.key = of->key, .pages = 1}};
+    struct generation_entry *entry = log_entries_make(&rings[ring], &listing, begin, 0);
+    entry_list_append(&rings[ring].entries, entry);
     return entry;
+}
+
+static void retire_before(struct log_entries *ring, uint64_t position)
+{
+    while (ring->entries.first && ring->entries.first->begin < position)
+        log_entries_retire_first(ring, &ring->entries);
 }
 
 static int64_t visible_begin(void)
 {
-    struct tier_copy copy;
+    struct found_record copy;
     return generations_find(&table, &name, &copy) ? (int64_t)copy.generation.begin : -1;
 }
 
@@ -60,9 +69,9 @@ START_TEST(a_generation_is_visible_from_its_commit_until_the_ring_passes_it)
     struct generation_entry *entry = begin_write(0, &name, 3);
     ck_assert_int_eq(visible_begin(), -1);
     ck_assert(generations_commit(&table, entry, NULL));
-    log_entries_retire_before(&rings[0], &rings[0].entries, 3);
+    retire_before(&rings[0], 3);
     ck_assert_int_eq(visible_begin(), 3);
-    log_entries_retire_before(&rings[0], &rings[0].entries, 4);
+    retire_before(&rings[0], 4);
     ck_assert_int_eq(visible_begin(), -1);
     ck_assert_str_eq(events, "+3-3");
 }
@@ -74,7 +83,7 @@ START_TEST(nothing_that_befalls_an_old_generation_touches_a_newer_one)
     ck_assert(generations_commit(&table, begin_write(0, &name, 2), NULL));
     ck_assert(!generations_commit(&table, old, NULL));
     ck_assert(!generations_retire(&table, &name, entry_generation(old)));
-    log_entries_retire_before(&rings[old_ring], &rings[old_ring].entries, 2);
+    retire_before(&rings[old_ring], 2);
     ck_assert_int_eq(visible_begin(), 2);
     ck_assert_str_eq(events, "+2");
 }
@@ -96,7 +105,7 @@ static void *read_until_done(void *torn)
     generations_register_thread();
     for (uint64_t i = 0; writing; i++) {
         struct block_name asked = {&space, 0, {i % 500, 0}};
-        struct tier_copy copy;
+        struct found_record copy;
         if (generations_find(&table, &asked, &copy) && copy.generation.begin % 500 != i % 500)
             *(bool *)torn = true;
     }
@@ -112,8 +121,7 @@ START_TEST(a_reader_without_a_lock_never_sees_a_freed_or_foreign_entry)
     for (uint64_t begin = 0; begin < 100000; begin++) {
         struct block_name written = {&space, 0, {begin % 500, 0}};
         generations_commit(&table, begin_write(0, &written, begin), NULL);
-        log_entries_retire_before(&rings[0], &rings[0].entries,
-                                  begin - MIN(begin, 300 + begin / 1000 % 400));
+        retire_before(&rings[0], begin - MIN(begin, 300 + begin / 1000 % 400));
     }
     writing = false;
     pthread_join(reader, NULL);
@@ -143,7 +151,8 @@ longest_chain(const struct generation_entry *entries, size_t count)
 
 static void commit_range(struct generation_entry *entries, size_t first, size_t end)
 {
-    static struct record_kind kind = {{{1}}, .pages = 1};
+    static struct ssd_namespace owner;
+    static struct record_kind kind = {{{1}}, .pages = 1, .space = &owner};
     for (size_t i = first; i < end; i++) {
         entries[i] = (struct generation_entry){.begin = i, .kind = &kind};
         key_fold(&entries[i].key, &i, sizeof i, 1);
@@ -187,67 +196,6 @@ START_TEST(chains_stay_short_though_a_resize_overtakes_the_commit_that_caused_it
     free(entries);
 }
 
-START_TEST(a_drop_holds_even_after_its_tombstone_has_made_way)
-{
-    static struct drop_state state;
-    struct namespace_id other = {{2}};
-    state_bury(&state, &space);
-    ck_assert(state_has_buried(&state, &space, 0));
-    ck_assert(!state_has_buried(&state, &space, 1) && !state_has_buried(&state, &other, 0));
-    for (uint32_t i = 0; i < MAX_TOMBSTONES; i++) {
-        memcpy(other.bytes + 4, &i, sizeof i);
-        state_bury(&state, &other);
-    }
-    ck_assert_uint_eq(state.tombstone_count, MAX_TOMBSTONES);
-    ck_assert(state_has_buried(&state, &space, 0) && !state_has_buried(&state, &space, 1));
-}
-
-static bool is_on_ssd(struct ssd *ssd)
-{
-    struct tier_copy copy;
-    return ssd->tier.find(&ssd->tier, &name, &copy);
-}
-
-static void write_to(struct ssd *ssd, uint64_t begin)
-{
-    struct log_entries *log = &ssd->rings[0]->log_entries;
-    struct generation_entry *entry = log_entries_make(log, &name, 1, begin);
-    entry_list_append(&log->entries, (struct entry_list){entry, entry});
-    ck_assert(generations_commit(&ssd->generations, entry, NULL));
-}
-
-/* The ring has no thread, so it stalls until the test delivers its events. */
-START_TEST(a_drop_that_a_stalled_ring_holds_up_ends_by_its_deadline_and_is_finished_later)
-{
-    static struct ssd ssd = {.ring_count = 1, .drop_lock = PTHREAD_MUTEX_INITIALIZER};
-    static struct ssd_ring ring = {.setup = {0, &ssd.generations, 10 * SECOND},
-                                   .file = {.fd = -1, .is_new = true, .extent_count = 4}};
-    struct error error;
-    uint64_t records = 0;
-    ck_assert(generations_init(&ssd.generations, table.seed, table.listener));
-    ssd.rings[0] = &ring;
-    ring_init(&ring);
-    ssd_tier_init(&ssd, GIB);
-    write_to(&ssd, 0);
-    ck_assert(is_on_ssd(&ssd));
-
-    ck_assert_int_eq(ssd_drop_lock(&ssd, clock_now_ns(), &error), 0);
-    ssd_drop_begin(&ssd, &space, &error);
-    ssd_drop_now(&ssd);
-    ck_assert_int_eq(ssd_drop_wait(&ssd, clock_now_ns(), &records, &error), -ETIMEDOUT);
-    ck_assert(!is_on_ssd(&ssd));
-    ck_assert_int_eq(ssd_drop_lock(&ssd, clock_now_ns(), &error), -ETIMEDOUT);
-
-    event_queue_deliver(&ring.events);
-    ck_assert(!is_on_ssd(&ssd));
-    write_to(&ssd, 2 * PAGE_BYTES);
-    ck_assert(is_on_ssd(&ssd));
-    ck_assert_int_eq(ssd_drop_lock(&ssd, clock_now_ns(), &error), 0);
-    ssd_drop_end(&ssd);
-    ring_free(&ring);
-    generations_free(&ssd.generations);
-}
-
 void add_generation_tests(TCase *tests)
 {
     tcase_add_checked_fixture(tests, start, stop);
@@ -256,7 +204,6 @@ void add_generation_tests(TCase *tests)
     tcase_add_test(tests, a_rewrite_on_another_ring_replaces_only_the_generation_that_it_names);
     tcase_add_test(tests, a_reader_without_a_lock_never_sees_a_freed_or_foreign_entry);
     tcase_add_test(tests, chains_stay_short_though_a_resize_overtakes_the_commit_that_caused_it);
-    tcase_add_test(tests, a_drop_holds_even_after_its_tombstone_has_made_way);
     tcase_add_test(tests,
                    a_drop_that_a_stalled_ring_holds_up_ends_by_its_deadline_and_is_finished_later);
 }

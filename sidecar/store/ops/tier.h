@@ -28,7 +28,7 @@ struct tier_write {
     struct block_name name;
     const char *tenant, *label; /* of its namespace; only for the call */
     struct block_stamp stamp;
-    struct block_shape shape;     /* its segments live as long as the pin */
+    struct block_shape shape;     /* its segments are NULL, or live as long as the pin */
     const struct extent *extents; /* only for the call */
     uint32_t extent_count;
     const struct generation *replaces; /* may be NULL */
@@ -42,12 +42,14 @@ enum tier_room {
 
 struct tier {
     bool (*find)(struct tier *tier, const struct block_name *name, struct tier_copy *copy);
-    enum tier_room (*room_to_write)(struct tier *tier);
+    enum tier_room (*room_to_write)(struct tier *tier, const char *tenant);
     /* If it is taken, the block is pinned until store_write_done(). */
     bool (*write)(struct tier *tier, const struct tier_write *write);
     uint32_t (*clock)(struct tier *tier); /* starts at 1 */
     /* Has a step's worth of its blocks reported as changed. True until all have been. */
     bool (*announce)(struct tier *tier, bool from_start);
+    /* Says whose a block is. A copy that does not know its tenant is not found. May be NULL. */
+    void (*claim)(struct tier *tier, const struct block_name *name, const char *tenant);
 };
 
 void store_write_done(struct store *store, uint32_t block, bool succeeded);

@@ -54,12 +54,19 @@ void store_forget_tier(struct store *store)
     store->config.tier = NULL;
 }
 
+static const char *tenant_of(const struct store *store, uint32_t id)
+{
+    return space_of(&store->blocks, block_at(&store->blocks, id))->record->tenant;
+}
+
 static void write_if_needed(struct store *store, uint32_t id, enum tier_room room)
 {
     struct tier *tier = store->config.tier;
     const struct block *block = block_at(&store->blocks, id);
     struct block_name name = block_name_of(&store->blocks, block);
     struct tier_copy copy;
+    if (tier->claim)
+        tier->claim(tier, &name, tenant_of(store, id));
     bool found = tier->find(tier, &name, &copy);
     if (policy_decide_write(store->policy, id,
                             found && copy.holder ? copy.age_ticks : UINT32_MAX) &&
@@ -77,7 +84,7 @@ int64_t write_some(struct store *store)
     int budget = TICK_BUDGET;
     for (uint32_t id; (id = policy_next_write(store->policy, clock, &budget));
          budget -= WRITE_COST) {
-        enum tier_room room = tier->room_to_write(tier);
+        enum tier_room room = tier->room_to_write(tier, tenant_of(store, id));
         if (room == TIER_BUSY)
             return store->now_ns + BUSY_RETRY_NS;
         write_if_needed(store, id, room);

@@ -20,6 +20,7 @@ struct source_query *query_create(struct reads *reads, struct source *source,
         return NULL;
     *query = (struct source_query){
         .id = space->record->id,
+        .tenant = space->record->tenant,
         .keys = (struct key *)&query->groups[geometry->group_count],
         .reads = reads,
         .source = source,

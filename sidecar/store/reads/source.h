@@ -55,6 +55,7 @@ struct query_group {
 /* Where are these blocks? Name a holder if `held` is 0, or if it is faster than a local disk. */
 struct source_query {
     struct namespace_id id;
+    const char *tenant;  /* whose namespace it is; only for the call of `locate` */
     int64_t deadline_ns; /* after which nobody waits for it */
     struct key *keys;
     uint32_t first_key, end_key; /* multiples of every span; a remote source is asked from 0 */
