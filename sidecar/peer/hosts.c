@@ -150,8 +150,8 @@ int cluster_poll_erasure(struct cluster *cluster, const struct erasure *erasure,
     add_row(hosts, shown_name(&self.name, &self.address), own_state, own_reason);
     if (position < 0)
         return FAIL(error, self.code ? -self.code : EAGAIN,
-                    "other hosts have not been told: this host sends it as soon as the directory "
-                    "%s takes it%s%s",
+                    "the directory %s has not taken it, so no other host is known to have it; this "
+                    "host sends it when it can%s%s",
                     shown, self.code ? ": " : "", self.problem.text);
     struct roll roll;
     int code = roll_read(&roll, cluster, self.place, deadline_ns, error);

@@ -282,7 +282,7 @@ def test_an_erasure_spreads_once_a_directory_of_the_first_release_is_upgraded(
     asked, other = cluster.host(), cluster.host()
     save_all(asked), save_all(other)
     answer = erase(asked, "tag", "alice")
-    assert "other hosts have not been told" in answer["problem"]
+    assert "has not taken it" in answer["problem"]
     assert "kvring-meta of release 0.1" in answer["problem"]
     assert (hits(asked), hits(other)) == ([4, 0, 6], [4, 6, 6])
     eventually(lambda: "carries no erasures" in str(asked["problems"]))
@@ -304,7 +304,7 @@ def test_a_restarted_directory_holds_a_start_back_until_it_is_refilled(cluster, 
     eventually(lambda: asked["cluster"]["listed_erasures"] > 1000)
     cluster.directory.kill()
     after = erase(asked, "tag", "bob", "--wait", "10ms")
-    assert "other hosts have not been told" in after["problem"]
+    assert "has not taken it" in after["problem"]
     assert "cannot say who has confirmed" in ask_again(asked, before, "--wait", "10ms")["problem"]
     with asked.sidecar.frozen():
         cluster.directory.start()
