@@ -214,6 +214,11 @@ int wire_receive(struct wire *wire, struct frame *frame, uint32_t max_bytes, int
     return -ECONNABORTED;
 }
 
+void wire_put_back(struct wire *wire, const struct frame *frame)
+{
+    wire->in_start -= sizeof(struct frame_header) + frame->body.left;
+}
+
 int wire_expect(struct wire *wire, uint32_t type, struct reader *body, uint32_t max_bytes,
                 int64_t deadline_ns, struct error *error)
 {

@@ -21,8 +21,9 @@
 #define MIN_CLUSTER_VERSION 1
 #define MAX_CLUSTER_VERSION 1
 #define CLUSTER_STAMPS 1U   /* a grant carries each block's tag, age and time to live */
+#define CLUSTER_DRAIN 2U    /* a sidecar takes over the blocks of one that drains */
 #define CLUSTER_ERASURES 4U /* the directory lists hosts, and carries erasures to them */
-#define CLUSTER_FEATURES (CLUSTER_STAMPS | CLUSTER_ERASURES)
+#define CLUSTER_FEATURES (CLUSTER_STAMPS | CLUSTER_DRAIN | CLUSTER_ERASURES)
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "frames are written as they lie");
 
@@ -67,7 +68,10 @@ int wire_flush(struct wire *wire, int64_t deadline_ns, struct error *error);
 int wire_receive(struct wire *wire, struct frame *frame, uint32_t max_bytes, int64_t deadline_ns,
                  struct error *error);
 
-/* Likewise, and -EPROTO for a frame of any other type. */
+/* Has the next call receive the frame that was just received, whose body has not been read. */
+void wire_put_back(struct wire *wire, const struct frame *frame);
+
+/* Like wire_receive(), and -EPROTO for a frame of any other type. */
 int wire_expect(struct wire *wire, uint32_t type, struct reader *body, uint32_t max_bytes,
                 int64_t deadline_ns, struct error *error);
 

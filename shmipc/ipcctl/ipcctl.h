@@ -3,6 +3,7 @@
 
 #include <stdbool.h>
 
+#include "base/options.h"
 #include "shmipc/command.h"
 
 #define ANSWER_NS (5 * SECOND)
@@ -15,6 +16,8 @@ struct settings {
     bool as_json;
     bool is_local, overwrites, is_forced;
     uint64_t timeout_ns;
+    struct option_list to;
+    uint64_t limit_bytes;
     uint64_t client, last;
     uint64_t count, interval_ns, slower_than_ns;
 };
@@ -28,6 +31,7 @@ int sidecar_ask(const struct settings *settings, const char *command, const char
 /* The commands that print for themselves. */
 int top_run(const struct settings *settings, struct error *error);
 int trace_run(const struct settings *settings, struct error *error);
+int drain_run(const struct settings *settings, struct error *error);
 int erase_run(const struct settings *settings, struct error *error);
 int erasures_run(const struct settings *settings, struct error *error);
 void why_show(json_t *instances);

@@ -13,7 +13,7 @@
 
 #define COMMAND_NAMES                                                                              \
     "status|health|top|trace|why|doctor|clients|tenants|namespaces|rings|dump|ssd|gpus|peers|"     \
-    "flush|evict|drop|erase|erasures|forget"
+    "flush|evict|drain|drop|erase|erasures|forget"
 
 /* In the order of COMMAND_NAMES. */
 static const struct command {
@@ -52,6 +52,7 @@ static const struct command {
               "late_blocks lost_pins failures note"},
     {"flush", .waits_for_disk = true},
     {"evict", .waits_for_disk = true},
+    {"drain", .run = drain_run},
     {"drop", .waits_for_disk = true, .argument = "NAMESPACE"},
     {"erase", .argument = "[...]", .run = erase_run},
     {"erasures", .argument = "[ID]", .run = erasures_run},
@@ -127,6 +128,7 @@ static const char usage[] =
     "  peers           the hosts that this one fetches from, and those that fetch from it\n"
     "  flush           wait until the SSD and the directory have caught up\n"
     "  evict           flush, then empty the RAM and keep the SSD\n"
+    "  drain           write what only RAM holds to the SSD, or hand the blocks to peers\n"
     "  drop NAMESPACE  remove a namespace's blocks from this host for good\n"
     "  erase namespace ID | tenant NAME | tag TAG [TENANT]\n"
     "                  remove those blocks from every host for good, and say who has confirmed\n"
@@ -152,9 +154,14 @@ int main(int argc, char **argv)
         {"count", OPTION_COUNT, &settings.count, "N", "0",
          "top, trace: stop after so many samples or operations. 0 goes on."},
         {"interval", OPTION_DURATION, &settings.interval_ns, "TIME", "1s",
-         "top: the time between samples.", 10 * MILLISECOND, 60 * MINUTE},
+         "top, drain: the time between samples, or between lines of progress.", 10 * MILLISECOND,
+         60 * MINUTE},
         {"slower-than", OPTION_DURATION, &settings.slower_than_ns, "TIME", "0",
          "trace: only operations that took longer."},
+        {"to", OPTION_LIST, &settings.to, "WHERE", NULL,
+         "drain: ssd, peers, or HOST:PORT,... The default is the SSD if there is one."},
+        {"limit", OPTION_SIZE, &settings.limit_bytes, "SIZE", NULL,
+         "drain: only so much, of the most valuable blocks.", 4 * KIB},
         {"local", OPTION_SWITCH, &settings.is_local, NULL, "off", "erase: on this host alone."},
         {"overwrite", OPTION_SWITCH, &settings.overwrites, NULL, "off",
          "erase: also overwrite the bytes, in RAM and on the disks."},

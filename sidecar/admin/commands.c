@@ -8,6 +8,7 @@
 #include "base/json.h"
 #include "shmipc/command.h"
 #include "sidecar/admin/actions.h"
+#include "sidecar/admin/drain.h"
 #include "sidecar/admin/erase.h"
 #include "sidecar/admin/health.h"
 #include "sidecar/admin/report.h"
@@ -23,6 +24,7 @@ struct call {
     struct question question;
     json_t *result;
     struct message answer; /* for its descriptors */
+    int socket_fd;         /* of the asker, if that is ipcctl */
 };
 
 /* Takes no part of the control thread. ipcctl decodes the IPC rings, from read-only copies. */
@@ -156,6 +158,12 @@ static int evict(struct call *call, struct error *error)
     return code ? code : cluster_flush(call->admin->cluster, deadline_ns, error);
 }
 
+static int drain(struct call *call, struct error *error)
+{
+    return drain_command(call->admin, call->question.argument, call->socket_fd, &call->result,
+                         error);
+}
+
 static int run_eraser(struct call *call,
                       int (*erase)(struct admin *, const char *, const json_t *, json_t **,
                                    struct error *),
@@ -218,6 +226,7 @@ static int dispatch(struct call *call, const char *name, struct error *error)
         {"peers", list_peers, true},
         {"flush", flush, true},
         {"evict", evict, true},
+        {"drain", drain, true},
         {"drop", drop, true},
         {"erase", erase, true},
         {"erasures", list_erasures, true},
@@ -253,7 +262,8 @@ int admin_answer(void *admin, const struct connection *connection, const struct 
     const char *name = read_text(&reader);
     struct call call = {admin,
                         {connection->listener->tenant, read_text(&reader)},
-                        .answer = {.type = MESSAGE_ANSWER}};
+                        .answer = {.type = MESSAGE_ANSWER},
+                        .socket_fd = connection->socket_fd};
     int code = dispatch(&call, name, error);
     if (code == 0 && !(call.answer.payload = json_dumps(call.result, JSON_COMPACT)))
         code = FAIL_MEMORY(error);

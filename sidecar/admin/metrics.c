@@ -51,6 +51,8 @@ static const struct metric of_counters[] = {
     {"unfetched_blocks", "kvring_unfetched_blocks_total", "Blocks asked of a peer in vain."},
     {"lent_ram_blocks", "kvring_lent_blocks_total", "Blocks granted to peers.", "tier=\"ram\""},
     {"lent_ssd_blocks", .label = "tier=\"ssd\""},
+    {"taken_over_blocks", "kvring_taken_over_blocks_total",
+     "Blocks taken from hosts that drained."},
     {"reclaim_hints", "kvring_reclaim_hints_total",
      "Blocks that enough other hosts hold, and that go first."},
     {"expired_leases", "kvring_expired_leases_total", "Leases that were never released."},

@@ -95,7 +95,7 @@ struct cluster {
     struct eraser *eraser;
     struct store *store;
     struct event_queue *store_events;
-    _Atomic bool stopping;
+    _Atomic bool stopping, is_draining;
     _Atomic uint64_t last_pin, failed_queries;
 
     /* The control thread never takes it. */

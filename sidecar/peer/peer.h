@@ -5,4 +5,5 @@
 #pragma once
 
 #include "sidecar/peer/cluster.h"
+#include "sidecar/peer/handover.h"
 #include "sidecar/peer/link.h"

@@ -6,7 +6,8 @@
 #include <stdlib.h>
 
 #include "base/text.h"
-#include "sidecar/peer/parts.h"
+#include "sidecar/peer/handover_protocol.h"
+#include "sidecar/peer/takeover.h"
 
 #define LONGEST_TIMEOUT_NS (5 * SECOND)
 #define MAX_UNSENT_BYTES MIB
@@ -274,9 +275,9 @@ static int serve(struct requester *requester, struct error *error)
     return code;
 }
 
-int peer_server_serve(void *context, struct wire *wire, const char *who, struct error *error)
+static int serve_requester(struct cluster *cluster, struct wire *wire, const char *who,
+                           struct error *error)
 {
-    struct cluster *cluster = context;
     struct requester *requester = aligned_alloc(alignof(struct requester), sizeof *requester);
     if (!requester)
         return FAIL_MEMORY(error);
@@ -290,4 +291,19 @@ int peer_server_serve(void *context, struct wire *wire, const char *who, struct 
         code = serve(requester, error);
     event_queue_post(cluster->store_events, &requester->last_event, deliver_farewell);
     return code;
+}
+
+/* The first frame tells a host that drains from a requester. */
+int peer_server_serve(void *cluster, struct wire *wire, const char *who, struct error *error)
+{
+    struct frame frame = {0};
+    if (wire->agreement.features & CLUSTER_DRAIN) {
+        int code =
+            wire_receive(wire, &frame, MAX_PEER_FRAME_BYTES, clock_now_ns() + LINK_SETUP_NS, error);
+        if (code != 0)
+            return code;
+        wire_put_back(wire, &frame);
+    }
+    return frame.type == FRAME_DRAIN ? takeover_serve(cluster, wire, error)
+                                     : serve_requester(cluster, wire, who, error);
 }

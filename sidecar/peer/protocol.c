@@ -161,8 +161,10 @@ static int check_block(const struct granted_block *granted, const struct granted
     if (!key_equal(granted->key, expected->key) || granted->group != expected->group ||
         (granted->tier != IN_RAM && granted->tier != ON_SSD))
         return FAIL(error, EPROTO, "it granted a block that was not asked for");
-    if (granted->pages != expected->pages || granted->segment_count != expected->segment_count ||
-        granted->segment_digest != expected->segment_digest)
+    bool knows_segments = expected->segment_count > 0;
+    if (granted->pages != expected->pages ||
+        (knows_segments && (granted->segment_count != expected->segment_count ||
+                            granted->segment_digest != expected->segment_digest)))
         return FAIL(
             error, EPROTO,
             "its block's segment sizes differ from the namespace's: %u segments in %u pages "

@@ -2,7 +2,8 @@
  * What two sidecars say after the handshake and the choice of a link. One dials to fetch, and the
  * other serves. For each batch, with many under way at once:
  *
- *   ask      the namespace, the sizes that the requester expects, and the keys
+ *   ask      the namespace, the sizes that the requester expects, and the keys; one that takes over
+ *            a drain's blocks with no engine of theirs lists no segments
  *   grant    the leading blocks that the owner has pinned, what it knows of their sizes, which of
  *            the others it lacks, and with CLUSTER_STAMPS the stamps of the former; unless it
  *            grants none, the link's own frames follow

@@ -102,6 +102,8 @@ void log_entries_retire_first(struct log_entries *log_entries, struct entry_list
     list->first = entry->next;
     if (entry == log_entries->next_to_announce)
         log_entries->next_to_announce = entry->next;
+    if (entry == log_entries->next_to_list)
+        log_entries->next_to_list = entry->next;
     if (entry == log_entries->next_to_sweep)
         log_entries->next_to_sweep = entry->next;
     entry_list_append(&log_entries->retired, entry);

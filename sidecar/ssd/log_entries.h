@@ -22,7 +22,7 @@ struct log_entries {
     uint32_t ring;
     struct ssd_namespaces *namespaces;
     struct entry_list entries;
-    struct generation_entry *next_to_announce, *next_to_sweep;
+    struct generation_entry *next_to_announce, *next_to_sweep, *next_to_list;
     struct entry_list retired; /* readers may still see these */
     uint32_t retired_count;
     pthread_mutex_t kinds_lock; /* held to change the lists, or to read them from elsewhere */

@@ -67,6 +67,18 @@ static enum tier_room room_in(const struct ssd *ssd, const struct ssd_ring *ring
                                                                                    : TIER_BUSY;
 }
 
+static struct tier_share measure_share(struct tier *tier, const char *tenant)
+{
+    const struct ssd *ssd = ssd_of(tier);
+    struct tier_share share = {0};
+    for (uint32_t disk = 0; disk < ssd->disk_count; disk++) {
+        const struct ssd_ring *ring = ring_at(ssd, share_of(ssd, tenant), disk);
+        share.bytes += room_in(ssd, ring) == TIER_DOWN ? 0 : ring->lap_bytes;
+        share.free_bytes += room_in(ssd, ring) == TIER_DOWN ? 0 : ring->free_bytes;
+    }
+    return share;
+}
+
 static bool has_free_space(const struct ssd_ring *ring, uint64_t bytes)
 {
     return ring->free_bytes >= ring->pinned_bytes + ring->writes * PAGE_BYTES + bytes;
@@ -231,7 +243,7 @@ static bool announce(struct tier *tier, bool from_start)
 
 void ssd_tier_init(struct ssd *ssd, uint64_t pool_bytes)
 {
-    ssd->tier = (struct tier){find, room_to_write, write_block, read_clock, announce, claim};
+    ssd->tier = (struct tier){find, room_to_write, write_block, read_clock, announce, claim, measure_share};
     ssd_source_init(ssd);
     /* What hung disks can keep pinned: an eighth of the pool between them. */
     uint64_t share = pool_bytes / 8 / MAX(ssd->disk_count * ssd->share_count, 1);

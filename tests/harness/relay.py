@@ -6,6 +6,7 @@ import struct
 import threading
 
 HELLO, ASK, GRANT, RELEASE, CONFIRM = 2, 16, 17, 18, 19
+LIST, FINISH = 21, 23  # of a drain
 BYTES, PLACES = 37, 38  # the links' frames: pages that follow, or where to read them
 PAGE = 4096
 

@@ -86,5 +86,6 @@ def test_a_grant_has_ages_and_no_dates(cluster, relay):
     relay.edits[frames.GRANT] = lambda frame: grants.append(frame) or frame
     assert requester.fetch(KEYS[:1]) == Sources(peer_ram=1)
     tag, age_ms, left_ms = struct.unpack("<3Q", grants[0][-24:])
-    assert tag and 0 < age_ms < 1000 * (time.time() - began) + 1000
+    assert tag
+    assert 0 < age_ms < 1000 * (time.time() - began) + 1000
     assert age_ms + left_ms == 600_000

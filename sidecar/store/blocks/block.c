@@ -85,7 +85,7 @@ void block_mark_published(struct blocks *blocks, uint32_t id)
     uint32_t pages = block_pages(blocks, id);
     INVARIANT(block_state(block) == BLOCK_FILLING && block->pins > 0,
               "a block was published that nobody was filling");
-    INVARIANT(pages == space->geometry->groups[block_group(block)].pages,
+    INVARIANT(!space->geometry || pages == space->geometry->groups[block_group(block)].pages,
               "a block was published with another size than its namespace's");
     seal_new_block(&blocks->table, id);
     block_set_state(block, BLOCK_PUBLISHED);

@@ -71,7 +71,7 @@ static struct space *create(struct blocks *blocks, uint32_t position, struct ten
     return space;
 }
 
-static struct tenant *find_tenant(struct blocks *blocks, const char *name)
+struct tenant *blocks_find_tenant(struct blocks *blocks, const char *name)
 {
     for (uint32_t i = 0; i < blocks->tenant_count; i++) {
         if (strcmp(blocks->tenants[i].name, name) == 0)
@@ -87,10 +87,29 @@ bool spaces_restore(struct blocks *blocks)
         seal_check_namespace(&blocks->table, position);
         if (record->seal && space_find(blocks, &record->id))
             record->seal = 0;
-        if (record->seal && !create(blocks, position, find_tenant(blocks, record->tenant)))
+        if (record->seal && !create(blocks, position, blocks_find_tenant(blocks, record->tenant)))
             return false;
     }
     return true;
+}
+
+struct space *space_add(struct blocks *blocks, struct tenant *tenant, const struct namespace_id *id,
+                        const char *label)
+{
+    if (!space_can_be_added(blocks, tenant))
+        return NULL;
+    uint32_t position = 0;
+    while (blocks->spaces[position])
+        position++;
+    struct space *space = create(blocks, position, tenant);
+    if (!space)
+        return NULL;
+    memset(space->record, 0, sizeof *space->record);
+    space->record->id = *id;
+    text_copy(space->record->tenant, sizeof space->record->tenant, tenant->name);
+    text_copy(space->record->label, sizeof space->record->label, label);
+    seal_namespace(&blocks->table, position);
+    return space;
 }
 
 struct space *space_enter(struct blocks *blocks, struct tenant *tenant,
@@ -98,18 +117,10 @@ struct space *space_enter(struct blocks *blocks, struct tenant *tenant,
 {
     struct space *space = space_find(blocks, id);
     if (!space) {
-        if (!space_can_be_added(blocks, tenant))
+        char label[LABEL_BYTES];
+        label_write(label, "", geometry);
+        if (!(space = space_add(blocks, tenant, id, label)))
             return NULL;
-        uint32_t position = 0;
-        while (blocks->spaces[position])
-            position++;
-        if (!(space = create(blocks, position, tenant)))
-            return NULL;
-        memset(space->record, 0, sizeof *space->record);
-        space->record->id = *id;
-        text_copy(space->record->tenant, sizeof space->record->tenant, tenant->name);
-        label_write(space->record->label, "", geometry);
-        seal_namespace(&blocks->table, position);
     }
     if (space->geometry)
         geometry_destroy(geometry);

@@ -63,7 +63,8 @@ struct space {
     int64_t next_expiry_ms;  /* the same, as the sweep works it out anew */
     bool has_tags;
     bool was_oversized; /* a block of it was larger than its share, and that has been said */
-    /* The size of each group's blocks in the pool file: 0 for none, UINT32_MAX if they differ. */
+    /* The size of each group's blocks from before its geometry: 0 for none, UINT32_MAX if they
+     * differ. */
     uint32_t restored_pages[MAX_GROUPS];
     bool has_misshapen;                   /* those are not all the sizes that its geometry gives */
     struct erasure_match erased_at_start; /* of it or its tenant */
@@ -100,6 +101,13 @@ bool space_can_be_added(const struct blocks *blocks, const struct tenant *tenant
 
 /* The one to give up so that the tenant can add another. NULL if all are in use. */
 struct space *space_to_displace(const struct blocks *blocks, const struct tenant *tenant);
+
+/* NULL if there is none. */
+struct tenant *blocks_find_tenant(struct blocks *blocks, const char *name);
+
+/* One that is not there yet, without a geometry. NULL if there is no room or no memory. */
+struct space *space_add(struct blocks *blocks, struct tenant *tenant, const struct namespace_id *id,
+                        const char *label);
 
 /* Finds or adds it, and takes the sealed geometry. NULL if there is no room or no memory. */
 struct space *space_enter(struct blocks *blocks, struct tenant *tenant,

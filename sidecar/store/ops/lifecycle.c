@@ -10,11 +10,8 @@
 
 /* ---- Room ---- */
 
-bool block_evict_one(struct store *store, struct share *share, int *budget)
+void block_evict(struct store *store, struct share *share, uint32_t id, int *budget)
 {
-    uint32_t id = policy_victim(store->policy, share, budget);
-    if (!id)
-        return false;
     const struct block *block = block_at(&store->blocks, id);
     const struct space *space = space_of(&store->blocks, block);
     INVARIANT(!block->pins && space->share == share,
@@ -25,7 +22,14 @@ bool block_evict_one(struct store *store, struct share *share, int *budget)
     store->stats.evicted_bytes += block_pages(&store->blocks, id) * PAGE_BYTES;
     block_dismiss(store, id, block_is_published(block) ? LOSS_EVICTED : LOSS_EXPIRED);
     *budget -= EVICTION_COST;
-    return true;
+}
+
+bool block_evict_one(struct store *store, struct share *share, int *budget)
+{
+    uint32_t id = policy_victim(store->policy, share, budget);
+    if (id)
+        block_evict(store, share, id, budget);
+    return id != 0;
 }
 
 enum room block_make_room(struct store *store, struct share *share, uint32_t pages, int *budget)

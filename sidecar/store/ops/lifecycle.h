@@ -15,6 +15,9 @@ enum room {
 /* Evicts until the share has so many pages free. */
 enum room block_make_room(struct store *store, struct share *share, uint32_t pages, int *budget);
 
+/* For an unpinned block of that share. */
+void block_evict(struct store *store, struct share *share, uint32_t id, int *budget);
+
 /* False if every block is in use, or if the budget ran out first. */
 bool block_evict_one(struct store *store, struct share *share, int *budget);
 

@@ -4,11 +4,13 @@
 #include <errno.h>
 
 #include "sidecar/store/ops/cluster.h"
+#include "sidecar/store/ops/intake.h"
 #include "sidecar/store/ops/notice.h"
 #include "sidecar/store/ops/page_worker.h"
 #include "sidecar/store/ops/request.h"
 #include "sidecar/store/ops/tier.h"
 #include "sidecar/store/ops/views.h"
+#include "sidecar/store/ops/write_out.h"
 
 #define MAX_POOL_BYTES (4096 * GIB)
 #define MAX_LEASES_PER_MEMBER 65536

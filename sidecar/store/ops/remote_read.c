@@ -113,6 +113,8 @@ static bool read_into_buffer(struct remote_read *read, struct holder *holder)
     struct share *share = &store->blocks.shares[COMMON_SHARE];
     struct wanted_block wanted = {.name = read->batch.blocks[read->started], .holder = holder};
     wanted.shape = read->batch.shapes[wanted.name.group];
+    if (wanted.shape.segments->segment_count == 0)
+        wanted.shape.segments = NULL; /* neither host has an engine of the namespace */
     if (!(wanted.id = block_allocate(&store->blocks, share, wanted.shape.pages, 0)))
         return false;
     block_set_state(block_at(&store->blocks, wanted.id), BLOCK_BUFFER);

@@ -62,8 +62,8 @@ bool block_is_erased(const struct store *store, uint32_t id)
                erasure_list_match(&store->erasures, NULL, NULL, stamp->tag).applied_ms;
 }
 
-/* Only a table that was damaged before it had seals gives such a block. */
-static bool is_misshapen(const struct store *store, const struct space *space, uint32_t id)
+/* Only a table that was damaged before it had seals, or a peer's drain, gives such a block. */
+bool block_is_misshapen(const struct store *store, const struct space *space, uint32_t id)
 {
     if (!space->has_misshapen)
         return false;
@@ -74,8 +74,9 @@ static bool is_misshapen(const struct store *store, const struct space *space, u
 
 static int64_t expiry_of(const struct store *store, const struct space *space, uint32_t id)
 {
-    return is_misshapen(store, space, id) ? ERASED_MS
-                                          : stamp_expiry_ms(block_stamp(store, id), space->ttl_ms);
+    return block_is_misshapen(store, space, id)
+               ? ERASED_MS
+               : stamp_expiry_ms(block_stamp(store, id), space->ttl_ms);
 }
 
 void space_check_shapes(struct store *store, struct space *space)
@@ -112,7 +113,7 @@ bool block_remove_stale(struct store *store, uint32_t id)
         block_note_stamp(store, space_of(&store->blocks, block), id);
         return false;
     }
-    if (is_misshapen(store, space_of(&store->blocks, block), id))
+    if (block_is_misshapen(store, space_of(&store->blocks, block), id))
         store->stats.damaged_blocks++;
     else
         store->stats.outlived_blocks += !is_erased;

@@ -39,6 +39,7 @@ static inline uint32_t block_find_fresh(const struct store *store, const struct 
 }
 
 bool block_is_erased(const struct store *store, uint32_t id);
+bool block_is_misshapen(const struct store *store, const struct space *space, uint32_t id);
 
 /* False if it is pinned, and so must stay in the index for now. */
 bool block_remove_stale(struct store *store, uint32_t id);

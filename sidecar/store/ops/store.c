@@ -24,6 +24,7 @@ static bool end_read(struct reads *reads, uint32_t id, const struct read_batch *
         remote_read_note_buffer(store, id, is_kept);
         return is_kept;
     }
+    is_kept = is_kept && !block_is_misshapen(store, space, id);
     if (is_kept)
         block_note_stamp(store, space, id);
     block_end_read(store, id, is_kept, is_kept ? arrived->tier : 0);

@@ -40,6 +40,11 @@ enum tier_room {
     TIER_DOWN,
 };
 
+/* The part of the tier that a tenant writes to. */
+struct tier_share {
+    uint64_t bytes, free_bytes;
+};
+
 struct tier {
     bool (*find)(struct tier *tier, const struct block_name *name, struct tier_copy *copy);
     enum tier_room (*room_to_write)(struct tier *tier, const char *tenant);
@@ -50,6 +55,7 @@ struct tier {
     bool (*announce)(struct tier *tier, bool from_start);
     /* Says whose a block is. A copy that does not know its tenant is not found. May be NULL. */
     void (*claim)(struct tier *tier, const struct block_name *name, const char *tenant);
+    struct tier_share (*share)(struct tier *tier, const char *tenant); /* only for an intake */
 };
 
 void store_write_done(struct store *store, uint32_t block, bool succeeded);

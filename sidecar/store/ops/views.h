@@ -16,6 +16,7 @@ struct member;
     X(unfetched_blocks) /* asked of a peer in vain */                                              \
     X(lent_ram_blocks)                                                                             \
     X(lent_ssd_blocks)                                                                             \
+    X(taken_over_blocks)                                                                           \
     X(reclaim_hints)                                                                               \
     X(expired_leases)                                                                              \
     X(saves)                                                                                       \

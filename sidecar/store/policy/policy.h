@@ -21,6 +21,7 @@ enum eviction_number {
 };
 
 #define SSD_CLOCK_TICKS 8 /* in the time that the SSD takes to replace all that it holds */
+#define REWRITE_AGE_TICKS (SSD_CLOCK_TICKS * 3 / 4)
 
 const char *eviction_name(unsigned eviction);
 
@@ -88,6 +89,12 @@ bool policy_hint_reclaimable(struct policy *policy, uint32_t id);
 /* Whether no engine will enter the block's namespace again. */
 void policy_hint_dead(struct policy *policy, uint32_t id, bool is_dead);
 
+/* Another host is giving the block up, so from now on it is this host's own. */
+void policy_keep(struct policy *policy, uint32_t id);
+
+/* Queues a published block for the SSD like a new one, wherever it came from. */
+void policy_request_write(struct policy *policy, uint32_t id);
+
 /* ---- What it remembers of blocks that are not in RAM ---- */
 
 enum loss {
@@ -106,8 +113,14 @@ enum loss policy_recall(const struct policy *policy, const struct space *space, 
 
 /* ---- What it is asked ---- */
 
+/* What the eviction policy makes of a block now. Between equals the older is worth less. */
+float policy_value(struct policy *policy, uint32_t id);
+
 /* The next block to evict. 0 if every block is in use, or if the budget ran out first. */
 uint32_t policy_victim(struct policy *policy, const struct share *share, int *budget);
+
+/* Likewise, but a reclaimable one or else the one used longest ago, whatever the policy. */
+uint32_t policy_oldest(struct policy *policy, const struct share *share, int *budget);
 
 /* The next block that may need writing. 0 if there is none, or if the budget ran out first. */
 uint32_t policy_next_write(struct policy *policy, uint32_t ssd_clock, int *budget);

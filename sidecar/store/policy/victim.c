@@ -1,8 +1,10 @@
 /* Which block a full share evicts. */
 #include "sidecar/store/policy/state.h"
 
-static float value_of(struct policy *policy, struct share_policy *share, const struct block *block)
+float policy_value(struct policy *policy, uint32_t id)
 {
+    const struct block *block = block_at(policy->blocks, id);
+    struct share_policy *share = share_policy_of(policy, block);
     const struct space *space = space_of(policy->blocks, block);
     struct candidate candidate = {
         .reuse_class = block->reuse_class,
@@ -27,7 +29,7 @@ static uint32_t least_valuable(struct policy *policy, struct share_policy *share
         if (!id)
             continue;
         const struct block *block = block_at(policy->blocks, id);
-        float value = value_of(policy, share, block);
+        float value = policy_value(policy, id);
         if (!best || value < best_value ||
             (value == best_value && block->used_at < block_at(policy->blocks, best)->used_at)) {
             best = id;

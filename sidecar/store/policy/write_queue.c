@@ -9,7 +9,6 @@
 #include "sidecar/store/policy/state.h"
 
 #define QUEUE_BLOCKS (1U << 21)
-#define REWRITE_AGE_TICKS (SSD_CLOCK_TICKS * 3 / 4)
 
 bool write_queue_init(struct write_queue *queue)
 {
