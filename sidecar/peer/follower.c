@@ -359,6 +359,14 @@ static bool is_worth_waiting(const struct follower *follower, int64_t left_ns)
     return left_ns > (view->code == -ECONNREFUSED ? SETTLE_NS : 0) && !view->is_caught_up;
 }
 
+/* Engines learn the era only after the erasure log is written. Until then their saves are lost. */
+static void await_new_era(struct eraser *eraser, uint32_t era_at_start)
+{
+    uint32_t era = eraser_progress(eraser).known;
+    if (era > era_at_start)
+        eraser_wait(eraser, era, clock_now_ns() + FIRST_LOOK_NS, &(struct error){0});
+}
+
 int follower_start(struct follower *follower, struct error *error)
 {
     int64_t wait_ns = (int64_t)MIN(follower->cluster->config.erasure_wait_ns, (uint64_t)NEVER);
@@ -367,6 +375,7 @@ int follower_start(struct follower *follower, struct error *error)
         follower->view.is_caught_up = follower->has_whole_list = true;
         wait_ns = MIN(wait_ns, FIRST_LOOK_NS);
     }
+    uint32_t era_at_start = eraser_progress(follower->cluster->eraser).known;
     int code = thread_start(&follower->thread, "follower", run, follower, error);
     follower->running = code == 0;
     int64_t deadline_ns = clock_after(clock_now_ns(), wait_ns);
@@ -379,6 +388,8 @@ int follower_start(struct follower *follower, struct error *error)
     }
     struct follower_view view = follower->view;
     pthread_mutex_unlock(&follower->lock);
+    if (code == 0)
+        await_new_era(follower->cluster->eraser, era_at_start);
     if (code == -EINTR)
         log_info("stopping");
     else if (code == 0 && !view.is_caught_up)

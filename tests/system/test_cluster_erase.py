@@ -82,9 +82,9 @@ def address(host):
 
 
 def save_all(host):
-    host.engine.save(SHARED)
-    host.engine.save(ALICE, erase_tag="alice")
-    host.engine.save(BOB, erase_tag="bob")
+    eventually(lambda: all(row["confirmed"] for row in host.sidecar.ask("erasures")))
+    for keys, tag in ((SHARED, None), (ALICE, "alice"), (BOB, "bob")):
+        assert host.engine.save(keys, erase_tag=tag) == len(keys)
     host.sidecar.ask("flush")
 
 
