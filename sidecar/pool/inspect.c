@@ -30,9 +30,13 @@ int inspect_file_system(struct pool_file *file, struct error *error)
 
 /* ---- Room ---- */
 
+/* On hugetlbfs the pages are reserved too, and the file system counts them before they are touched.
+ */
 static uint64_t held_bytes(const struct pool_file *file)
 {
-    return (uint64_t)file->status.st_blocks * S_BLKSIZE;
+    bool has_reserved = file->on_hugetlb && file->contents.state >= POOL_OF_0_1;
+    return MAX((uint64_t)file->status.st_blocks * S_BLKSIZE,
+               has_reserved ? layout_for(file->contents.layout.page_count).table_offset : 0);
 }
 
 /* The most that the file takes on its way to a pool of that size, and once all pages are backed. */
@@ -65,12 +69,10 @@ static int64_t huge_page_count(const struct pool_file *file, const char *name)
 
 static int check_huge_pages(const struct pool_file *file, uint64_t needed, struct error *error)
 {
-    /* What a running sidecar has reserved, and not yet touched, is not counted as held. */
     int64_t count = huge_page_count(file, "free");
     if (count < 0)
         return 0;
-    if (file->status.st_size == 0)
-        count -= huge_page_count(file, "resv");
+    count -= huge_page_count(file, "resv");
     count += MAX(huge_page_count(file, "nr_overcommit") - huge_page_count(file, "surplus"), 0);
     uint64_t room = (uint64_t)MAX(count, 0) * (uint64_t)file->system.f_bsize + held_bytes(file);
     if (room < needed)
