@@ -16,8 +16,8 @@ static size_t mapped_bytes(const struct history *history)
 
 bool history_init(struct history *history, uint32_t page_count)
 {
-    *history =
-        (struct history){.bucket_count = MIN(MAX(page_count, MIN_ENTRIES), MAX_ENTRIES) / WAYS};
+    *history = (struct history){
+        .bucket_count = (uint32_t)(MIN(MAX(page_count, MIN_ENTRIES), MAX_ENTRIES) / WAYS)};
     history->entries = mapping_reserve(mapped_bytes(history));
     return history->entries != NULL;
 }
