@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "sidecar/store/ops/stale.h"
 #include "tests/sim/sim.h"
 
 #define FAULT_INTERVAL_NS (20 * MILLISECOND)
@@ -110,7 +111,11 @@ static void wind_down(struct host *host)
 static void kill_process(struct host *host)
 {
     static char table[IMAGE_BYTES];
+    static struct block_extra extras[WATCHED_SLOTS];
+    struct block_extra *live_extras = host->store->blocks.table.extras;
+    size_t extra_bytes = MIN(host->image->slots_made, WATCHED_SLOTS) * sizeof *extras;
     memcpy(table, host->image, IMAGE_BYTES);
+    memcpy(extras, live_extras, extra_bytes);
     wind_down(host);
     struct store_stats stats = store_stats(host->store);
     counts.evictions += stats.evicted_blocks;
@@ -124,6 +129,7 @@ static void kill_process(struct host *host)
     host->store = NULL;
     host->is_dying = false;
     memcpy(host->image, table, IMAGE_BYTES);
+    memcpy(live_extras, extras, extra_bytes);
 }
 
 static void crash(struct host *host)
