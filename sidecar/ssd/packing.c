@@ -244,7 +244,7 @@ static int compact(struct resize *resize, struct moving_ring *moving)
     for (size_t i = 0; i < all.count; i++)
         largest = MAX(largest, bytes_of(all.entries[i]));
     sort(&all, in_file_order);
-    if (code == 0)
+    if (code == 0 && (code = scrub_summaries(moving->ring, &resize->ssd->is_stopping)) == 0)
         code = resize_widen(moving, 4 * largest);
     uint64_t packed = moving->ring->file.head.layout.data_offset;
     for (size_t i = 0; code == 0 && i < all.count && entry_end(all.entries[i]) <= moving->limit;

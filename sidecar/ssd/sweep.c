@@ -4,8 +4,8 @@
 
 #define SWEPT_PER_TURN 1024
 #define REST_NS (100 * MILLISECOND)
-#define REST_NS_PER_ENTRY                                                                          \
-    (10 * MICROSECOND)    /* so that expiry takes little of a large ring's time */
+/* So that expiry takes little of a large ring's time. */
+#define REST_NS_PER_ENTRY (10 * MICROSECOND)
 #define LOOK_AGAIN_MS 250 /* the date can jump, and a tenant can become known */
 
 bool ring_has_erased(const struct ssd_ring *ring, const struct namespace_id *id, const char *tenant,

@@ -243,7 +243,8 @@ static bool announce(struct tier *tier, bool from_start)
 
 void ssd_tier_init(struct ssd *ssd, uint64_t pool_bytes)
 {
-    ssd->tier = (struct tier){find, room_to_write, write_block, read_clock, announce, claim, measure_share};
+    ssd->tier =
+        (struct tier){find, room_to_write, write_block, read_clock, announce, claim, measure_share};
     ssd_source_init(ssd);
     /* What hung disks can keep pinned: an eighth of the pool between them. */
     uint64_t share = pool_bytes / 8 / MAX(ssd->disk_count * ssd->share_count, 1);

@@ -1,4 +1,4 @@
-"""A second reader of the ring file, written from docs/format-ring.md, that can also forge records."""
+"""A second reader of the ring file, written from docs/format-ring.md. It can forge records."""
 
 import struct
 from typing import NamedTuple

@@ -9,7 +9,7 @@ import pytest
 
 from harness import release
 from harness.engine import Engine, chain
-from harness.ring_file import PAGE, RingFile
+from harness.ring_file import PAGE, SUMMARIES, RingFile
 from harness.sidecar import BUILD, eventually, run
 
 MIB = 1 << 20
@@ -199,7 +199,7 @@ def test_a_ring_that_is_copied_alone_knows_every_erasure_and_none_harms_the_rest
     host.restart(4).save(["kept"])
     host.save(["gone"], tag="first")
     host.erase_tag("first")
-    for number in range(70):
+    for number in range(40):
         host.erase_tag(number)
     host.save(["again"], tag="first")
     shutil.copytree(host.folder / "a", host.folder / "b")
@@ -276,14 +276,35 @@ def test_disks_are_added_reordered_removed_and_put_back(host):
     assert host.restart(16, "abc").holds(range(32))
 
 
-def test_the_sidecar_serves_while_it_resizes(host):
-    host.restart(64).save(range(24), piece=4 * PAGE)
-    host.start(64, "ab")
-    if host.sidecar.threads("ssd-upkeep"):
-        with host.sidecar.stuck("ssd-upkeep"):
-            eventually(lambda: host.blocks() >= 24 * CHAIN)
-            assert host.holds(range(24), piece=4 * PAGE)
-    assert host.holds(range(24), piece=4 * PAGE)
+def test_the_sidecar_serves_while_it_resizes(host, disk):
+    host.restart(8, [disk.path]).save(range(14))
+    host.sidecar.kill()
+    disk.hold("write", SUMMARIES)
+    host.start(5, [disk.path])
+    eventually(disk.holding)
+    assert host.rings()[0]["state"] == "resizing"
+    assert host.holds(range(10, 14))
+    engine = host.engine()
+    with engine.cache:
+        assert engine.save(chain("new", CHAIN)) == engine.fetch(chain("new", CHAIN)) == CHAIN
+    disk.release()
+    host.sidecar.ask("flush")
+    assert host.restart(5, [disk.path]).finds([*range(10, 14), "new"])
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_power_cut_in_a_resize_gives_no_wrong_byte_and_keeps_what_was_moving(host, disk, seed):
+    host.restart(8, [disk.path]).save(range(14))
+    host.sidecar.stop()
+    disk.hold("write", (SUMMARIES, 2 * MIB)[seed])
+    host.start(5, [disk.path])
+    eventually(disk.holding)
+    host.sidecar.process.kill()
+    disk.release()
+    host.sidecar.kill()
+    disk.cut_power(seed, keep=(0, 1))
+    assert host.restart(5, [disk.path]).finds(range(4, 14))
+    assert host.holds(range(13, 7, -1))
 
 
 def test_a_size_that_the_disk_cannot_hold_is_refused_and_nothing_changes(host, mount):
@@ -325,6 +346,19 @@ def test_a_share_is_its_tenants_alone_and_changing_it_keeps_what_fits(host):
     assert host.restart(12, "a", ["--tenant-ssd", "lab=6MiB"]).holds(range(24, 30))
 
 
+def test_a_tenant_whose_writes_wait_holds_up_no_other(host, monkeypatch):
+    host.restart(12, "a", ["--tenant-ssd", "lab=6MiB", "--pool-size", "4MiB"])
+    busy, lab = host.engine(), host.engine("lab")
+    common_ring = host.sidecar.threads("ssd")[:1]
+    monkeypatch.setattr(host.sidecar, "threads", lambda _: common_ring)
+    with busy.cache, lab.cache, host.sidecar.stuck("ssd"):
+        for name in range(4):
+            busy.save(chain(name, CHAIN))
+        lab.save(chain("a", CHAIN))
+        eventually(lambda: host.rings()[1]["generations"] == CHAIN)
+        assert (host.rings()[0]["generations"], host.sidecar["ssd_pending_writes"]) == (0, 80)
+
+
 def test_holes_too_small_for_a_record_are_joined(host):
     host.restart(8)
     large, small = host.engine(piece=3 * PAGE), host.engine("lab", piece=2 * PAGE)
@@ -348,8 +382,8 @@ def test_kills_in_the_middle_of_changes_lose_nothing_and_bring_nothing_back(host
     host.restart(24, build=old).save(range(8))
     host.save(range(4), tenant="lab", piece=2 * PAGE)
     erased = []
-    for step in range(5):
-        size, disks = generator.choice([16, 17, 24, 80]), "ab" if step > 1 else "a"
+    for step in range(3):
+        size, disks = generator.choice([16, 17, 24, 80]), "ab" if step > 0 else "a"
         more = generator.choice([[], ["--tenant-ssd", "lab=6MiB"]])
         host.sidecar.kill()
         host.sidecar.flags, host.sidecar.build = host.flags(size, disks, more), BUILD

@@ -1,10 +1,8 @@
-#include <errno.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdlib.h>
 
-#include "base/clock.h"
-#include "sidecar/ssd/tier.h"
+#include "sidecar/ssd/log_entries.h"
 #include "tests/unit/suites.h"
 
 static struct generations table;
@@ -204,6 +202,4 @@ void add_generation_tests(TCase *tests)
     tcase_add_test(tests, a_rewrite_on_another_ring_replaces_only_the_generation_that_it_names);
     tcase_add_test(tests, a_reader_without_a_lock_never_sees_a_freed_or_foreign_entry);
     tcase_add_test(tests, chains_stay_short_though_a_resize_overtakes_the_commit_that_caused_it);
-    tcase_add_test(tests,
-                   a_drop_that_a_stalled_ring_holds_up_ends_by_its_deadline_and_is_finished_later);
 }

@@ -82,12 +82,14 @@ int64_t write_some(struct store *store)
         return NEVER;
     uint32_t clock = tier->clock(tier);
     int budget = TICK_BUDGET;
-    for (uint32_t id; (id = policy_next_write(store->policy, clock, &budget));
+    uint64_t busy_lanes = 0;
+    for (uint32_t id; (id = policy_next_write(store->policy, clock, busy_lanes, &budget));
          budget -= WRITE_COST) {
         enum tier_room room = tier->room_to_write(tier, tenant_of(store, id));
         if (room == TIER_BUSY)
-            return store->now_ns + BUSY_RETRY_NS;
-        write_if_needed(store, id, room);
+            busy_lanes |= UINT64_C(1) << policy_write_lane(store->policy, id);
+        else
+            write_if_needed(store, id, room);
     }
-    return budget <= 0 ? store->now_ns : NEVER;
+    return budget <= 0 ? store->now_ns : busy_lanes ? store->now_ns + BUSY_RETRY_NS : NEVER;
 }

@@ -122,8 +122,13 @@ uint32_t policy_victim(struct policy *policy, const struct share *share, int *bu
 /* Likewise, but a reclaimable one or else the one used longest ago, whatever the policy. */
 uint32_t policy_oldest(struct policy *policy, const struct share *share, int *budget);
 
-/* The next block that may need writing. 0 if there is none, or if the budget ran out first. */
-uint32_t policy_next_write(struct policy *policy, uint32_t ssd_clock, int *budget);
+/*
+ * The next block that may need writing, outside the lanes whose bit is set in `busy_lanes`. 0 if
+ * there is none, or if the budget ran out first. Each tenant has a lane, and they take turns.
+ */
+uint32_t policy_next_write(struct policy *policy, uint32_t ssd_clock, uint64_t busy_lanes,
+                           int *budget);
+uint32_t policy_write_lane(const struct policy *policy, uint32_t id);
 
 /* Takes that block off the queue. `age_ticks` is that of a readable copy, or else UINT32_MAX. */
 bool policy_decide_write(struct policy *policy, uint32_t id, uint32_t age_ticks);

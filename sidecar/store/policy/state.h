@@ -18,7 +18,11 @@ struct share_policy {
 
 struct write_queue {
     uint32_t *ids; /* NULL without an SSD */
-    uint32_t first, length;
+    struct write_lane {
+        uint32_t first, length;
+    } lanes[MAX_TENANTS];
+    uint32_t length;        /* of them all */
+    uint32_t lane, written; /* whose turn it is, and the blocks that it has had */
     uint32_t ssd_clock;
     uint32_t sweep_from; /* the slots from here down have yet to be looked at */
     uint64_t queued, dropped;

@@ -10,17 +10,31 @@
 
 #define QUEUE_BLOCKS (1U << 21)
 
+#define QUEUE_BYTES (sizeof(uint32_t) * QUEUE_BLOCKS * MAX_TENANTS) /* mostly never touched */
+#define BLOCKS_PER_TURN 64
+
 bool write_queue_init(struct write_queue *queue)
 {
     queue->ssd_clock = 1;
-    queue->ids = mapping_reserve(QUEUE_BLOCKS * sizeof *queue->ids);
+    queue->ids = mapping_reserve(QUEUE_BYTES);
     return queue->ids != NULL;
 }
 
 void write_queue_free(struct write_queue *queue)
 {
     if (queue->ids)
-        munmap(queue->ids, QUEUE_BLOCKS * sizeof *queue->ids);
+        munmap(queue->ids, QUEUE_BYTES);
+}
+
+uint32_t policy_write_lane(const struct policy *policy, uint32_t id)
+{
+    const struct tenant *tenant = space_of(policy->blocks, block_at(policy->blocks, id))->tenant;
+    return tenant ? (uint32_t)(tenant - policy->blocks->tenants) : 0;
+}
+
+static uint32_t *place_in(struct write_queue *queue, uint32_t lane, uint32_t i)
+{
+    return &queue->ids[lane * QUEUE_BLOCKS + (queue->lanes[lane].first + i) % QUEUE_BLOCKS];
 }
 
 void write_queue_add(struct policy *policy, uint32_t id)
@@ -33,7 +47,9 @@ void write_queue_add(struct policy *policy, uint32_t id)
         queue->dropped++;
         return;
     }
-    queue->ids[(queue->first + queue->length++) % QUEUE_BLOCKS] = id;
+    uint32_t lane = policy_write_lane(policy, id);
+    *place_in(queue, lane, queue->lanes[lane].length++) = id;
+    queue->length++;
     block->flags |= BLOCK_QUEUED;
     queue->queued++;
 }
@@ -70,23 +86,50 @@ static void sweep_some(struct policy *policy, int *budget)
     }
 }
 
-uint32_t policy_next_write(struct policy *policy, uint32_t ssd_clock, int *budget)
+/* A slot may have gone to another tenant since it was queued. */
+static uint32_t first_in_lane(struct policy *policy, uint32_t number, int *budget)
+{
+    struct write_queue *queue = &policy->writes;
+    struct write_lane *lane = &queue->lanes[number];
+    for (; *budget > 0 && lane->length > 0; --*budget, lane->length--, queue->length--) {
+        uint32_t id = *place_in(queue, number, 0);
+        const struct block *block = block_at(policy->blocks, id);
+        if (block_is_published(block) && block->flags & BLOCK_QUEUED &&
+            policy_write_lane(policy, id) == number)
+            return id;
+        /* From its start again, so that only as much is touched as is ever needed. */
+        lane->first = lane->length > 1 ? (lane->first + 1) % QUEUE_BLOCKS : 0;
+    }
+    return 0;
+}
+
+/* A lane that is busy keeps its turn, or one that shares its disk could always come first. */
+static uint32_t first_in_turn(struct policy *policy, uint64_t busy_lanes, int *budget)
+{
+    struct write_queue *queue = &policy->writes;
+    uint32_t count = MAX(policy->blocks->tenant_count, 1), id = 0;
+    if (queue->written >= BLOCKS_PER_TURN) {
+        queue->lane = (queue->lane + 1) % count;
+        queue->written = 0;
+    }
+    for (uint32_t i = 0; i < count && !id; i++) {
+        uint32_t lane = (queue->lane + i) % count;
+        id = busy_lanes >> lane & 1 ? 0 : first_in_lane(policy, lane, budget);
+    }
+    return id;
+}
+
+uint32_t policy_next_write(struct policy *policy, uint32_t ssd_clock, uint64_t busy_lanes,
+                           int *budget)
 {
     struct write_queue *queue = &policy->writes;
     queue->ssd_clock = ssd_clock;
-    do {
-        for (; *budget > 0 && queue->length > 0; --*budget, queue->length--) {
-            uint32_t id = queue->ids[queue->first];
-            const struct block *block = block_at(policy->blocks, id);
-            if (block_is_published(block) && block->flags & BLOCK_QUEUED)
-                return id;
-            queue->first = (queue->first + 1) % QUEUE_BLOCKS;
-        }
-        if (queue->length == 0) {
-            queue->first = 0; /* so that only as much of the queue is touched as is ever needed */
-            sweep_some(policy, budget);
-        }
-    } while (*budget > 0 && queue->length > 0);
+    while (*budget > 0 && (queue->length > 0 || queue->sweep_from > 0)) {
+        uint32_t id = first_in_turn(policy, busy_lanes, budget);
+        if (id || queue->length > 0)
+            return id;
+        sweep_some(policy, budget);
+    }
     return 0;
 }
 
@@ -94,6 +137,7 @@ bool policy_decide_write(struct policy *policy, uint32_t id, uint32_t age_ticks)
 {
     struct block *block = block_at(policy->blocks, id);
     write_queue_remove(policy, block);
+    policy->writes.written++;
     block->write_checked = policy->writes.ssd_clock;
     return age_ticks >= REWRITE_AGE_TICKS && !space_of(policy->blocks, block)->is_dropping;
 }
