@@ -122,14 +122,16 @@ static void compare_checksums(const struct bench_options *options, struct engine
         benches[i] = (struct copy_bench){.engine = engine_attach(&sidecars[i], shape, 0),
                                          .keys = must_allocate(count, sizeof(struct bench_key)),
                                          .bytes = count * block_bytes};
-    for (uint64_t round = 0; round < options->rounds; round++) {
-        uint64_t first_id = round * count * (1 + SUSTAINED_SAVES);
-        for (size_t i = 0; i < COUNT_OF(sidecars); i++) {
-            run_round(&benches[i], first_id);
-            sidecar_tell(&sidecars[i], "flush");
-            save_without_pause(&benches[i], first_id + count);
-            sidecar_tell(&sidecars[i], "flush");
-        }
+    /* A, B, B, A: each follows the other as often as itself. */
+    uint64_t first_id = 0;
+    for (uint64_t turn = 0; turn < 8 * options->rounds; turn++, first_id += count) {
+        run_round(&benches[(turn + 1) / 2 % 2], first_id);
+        sidecar_tell(&sidecars[(turn + 1) / 2 % 2], "flush");
+    }
+    for (uint64_t turn = 0; turn < 2 * options->rounds;
+         turn++, first_id += SUSTAINED_SAVES * count) {
+        save_without_pause(&benches[(turn + 1) / 2 % 2], first_id);
+        sidecar_tell(&sidecars[(turn + 1) / 2 % 2], "flush");
     }
     double save = report_samples(report, "save with checksums, GB/s", &with->save);
     double plain_save = report_samples(report, "save without, GB/s", &without->save);
