@@ -91,6 +91,7 @@ bool table_init(struct table *table, struct table_memory memory, uint32_t page_c
         .memory = memory,
         .slots = memory.image->slots,
         .extras = (struct block_extra *)((char *)memory.image + table_slots_bytes(page_count)),
+        .extra_bytes = memory.is_sealed ? sizeof(struct block_extra) : sizeof(struct block_stamp),
         .slot_limit = slots_within(table_slots_bytes(page_count)),
     };
     if (!back_slots(table, 1))
@@ -106,7 +107,7 @@ bool table_init(struct table *table, struct table_memory memory, uint32_t page_c
 static uint32_t clear_slot(struct table *table, uint32_t id)
 {
     memset(&table->slots[id], 0, sizeof table->slots[id]);
-    memset(&table->extras[id], 0, sizeof table->extras[id]);
+    memset(table_extra(table, id), 0, table->extra_bytes);
     return id;
 }
 
@@ -189,6 +190,6 @@ void table_scrub(struct table *table, uint32_t id)
         block->more = next_free;
     } else if (block_state(block) == BLOCK_DROPPED && !block->pins) {
         block->key = (struct key){0};
-        memset(&table->extras[id], 0, sizeof table->extras[id]);
+        memset(table_extra(table, id), 0, table->extra_bytes);
     }
 }

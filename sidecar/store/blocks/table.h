@@ -21,7 +21,8 @@ struct table_memory {
 struct table {
     struct table_memory memory;
     union slot *slots;
-    struct block_extra *extras; /* one for each slot */
+    struct block_extra *extras; /* one for each slot; see table_extra() */
+    uint32_t extra_bytes;
     uint32_t slot_limit;
     uint64_t slots_backed, extras_backed; /* in bytes */
     uint32_t free_slot;
@@ -64,9 +65,10 @@ static inline struct block *table_block(const struct table *table, uint32_t id)
     return &table->slots[id].block;
 }
 
+/* In a table without seals it ends after the stamp. */
 static inline struct block_extra *table_extra(const struct table *table, uint32_t id)
 {
-    return &table->extras[id];
+    return (struct block_extra *)((char *)table->extras + (size_t)id * table->extra_bytes);
 }
 
 static inline enum block_state block_state(const struct block *block)

@@ -19,7 +19,7 @@ struct store_stats store_stats(const struct store *store)
     stats.ssd_pending_writes = policy.queued_writes + store->writes_out;
     stats.ssd_dropped_writes = policy.dropped_writes;
     stats.bookkeeping_bytes = sizeof *store + blocks->table.slots_backed +
-                              blocks_slot_count(blocks) * sizeof(struct block_extra) +
+                              blocks_slot_count(blocks) * (uint64_t)blocks->table.extra_bytes +
                               store->fills_made * sizeof(struct fill) +
                               index_bytes(&blocks->index) + policy.bytes;
     return stats;
