@@ -16,6 +16,9 @@ struct erase_target {
     /* On the control thread, in the same step as the store's. It must not block. */
     void (*hide)(struct erase_target *target, const struct erasure *erasure);
 
+    /* On the eraser's thread, as soon as so many erasures are in effect. It touches no disk. */
+    void (*begin_era)(struct erase_target *target, uint32_t era);
+
     /* On the eraser's thread. Returns once the first `era` erasures would outlast a power cut. */
     int (*persist)(struct erase_target *target, uint32_t era, int64_t deadline_ns,
                    struct error *error);

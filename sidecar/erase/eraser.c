@@ -163,6 +163,10 @@ static int confirm(struct eraser *eraser, struct copy *copy, uint32_t era, struc
     int code = copy_up_to(eraser, copy, era, error);
     if (code != 0)
         return code;
+    for (unsigned i = 0; i < MAX_ERASE_TARGETS; i++) {
+        if (eraser->targets[i] && eraser->targets[i]->begin_era)
+            eraser->targets[i]->begin_era(eraser->targets[i], era);
+    }
     code = erasure_log_write(log, copy->all, era, log->overwritten, error);
     keep_first(&code, error, await_sweep(eraser, era, &reason), &reason);
     bool overwrites = wants_overwriting(eraser, copy);

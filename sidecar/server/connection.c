@@ -149,10 +149,8 @@ static void *serve(void *argument)
     return NULL;
 }
 
-static int show_era(struct erase_target *target, uint32_t era, int64_t deadline_ns,
-                    struct error *error)
+static void show_era(struct erase_target *target, uint32_t era)
 {
-    (void)deadline_ns, (void)error;
     struct connections *connections = CONTAINER_OF(target, struct connections, erase_target);
     const struct connection *connection;
     pthread_mutex_lock(&connections->lock);
@@ -162,7 +160,6 @@ static int show_era(struct erase_target *target, uint32_t era, int64_t deadline_
             connection->client->channel->label.era = 1 + era;
     }
     pthread_mutex_unlock(&connections->lock);
-    return 0;
 }
 
 void connections_init(struct connections *connections)
@@ -170,7 +167,7 @@ void connections_init(struct connections *connections)
     *connections = (struct connections){.lock = PTHREAD_MUTEX_INITIALIZER,
                                         .emptied = PTHREAD_COND_INITIALIZER};
     TAILQ_INIT(&connections->all);
-    connections->erase_target.persist = show_era;
+    connections->erase_target.begin_era = show_era;
 }
 
 static int start_connection(struct server *server, struct listener *listener, int socket_fd,
