@@ -143,7 +143,7 @@ static int overwrite(struct erase_target *target, const _Atomic bool *stopping, 
 
 bool ssd_erasing_init(struct ssd *ssd, const struct erasure_list *erasures)
 {
-    ssd->erase_target = (struct erase_target){hide, persist, overwrite};
+    ssd->erase_target = (struct erase_target){hide, .persist = persist, .overwrite = overwrite};
     ssd->opening_era = erasures->count;
     for (uint32_t i = 0; i < erasures->count; i++) {
         if (!erasure_list_add(&ssd->erasures, &erasures->all[i]))
