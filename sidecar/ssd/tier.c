@@ -10,6 +10,11 @@ static struct ssd *ssd_of(struct tier *tier)
     return CONTAINER_OF(tier, struct ssd, tier);
 }
 
+static struct ssd_ring *ring_at(const struct ssd *ssd, uint32_t share, uint32_t disk)
+{
+    return ssd->rings[share * ssd->disk_count + disk];
+}
+
 /* ---- Finding ---- */
 
 struct holder *ssd_holder_of(struct ssd *ssd, uint32_t ring)
@@ -18,12 +23,19 @@ struct holder *ssd_holder_of(struct ssd *ssd, uint32_t ring)
     return of->health != HEALTH_DOWN && !of->reads_stalled ? &ssd->holders[of->plan.disk] : NULL;
 }
 
-/* How far the head has come round towards it. */
-static uint32_t age_ticks(const struct ssd_ring *ring, uint64_t offset)
+/* How far the head has come round towards it. Space on the share's other disks is used first. */
+static uint32_t age_ticks(const struct ssd *ssd, const struct ssd_ring *ring, uint64_t offset)
 {
-    uint64_t lap = ring->lap_bytes,
-             ahead = (offset - ring->data_offset + lap - ring->head % lap) % lap;
-    return ring->is_resizing ? 0 : (uint32_t)((lap - ahead) * SSD_CLOCK_TICKS / lap);
+    if (ring->is_resizing || ring->plan.share == FORMER_SSD_SHARE)
+        return 0;
+    uint64_t lap = ring->lap_bytes;
+    uint64_t ahead = (offset - ring->data_offset + lap - ring->head % lap) % lap;
+    for (uint32_t disk = 0; disk < ssd->disk_count; disk++) {
+        const struct ssd_ring *other = ring_at(ssd, ring->plan.share, disk);
+        uint64_t free_bytes = other != ring && other->health == HEALTH_UP ? other->free_bytes : 0;
+        ahead += free_bytes > RING_EXTENT_BYTES ? free_bytes - RING_EXTENT_BYTES : 0;
+    }
+    return (uint32_t)((lap - MIN(ahead, lap)) * SSD_CLOCK_TICKS / lap);
 }
 
 static bool find(struct tier *tier, const struct block_name *name, struct tier_copy *copy)
@@ -33,7 +45,7 @@ static bool find(struct tier *tier, const struct block_name *name, struct tier_c
     if (!ssd_find_live(ssd, name, &found))
         return false;
     *copy = (struct tier_copy){found.generation, found.pages,
-                               age_ticks(ssd->rings[found.generation.ring], found.offset),
+                               age_ticks(ssd, ssd->rings[found.generation.ring], found.offset),
                                ssd_holder_of(ssd, found.generation.ring)};
     return true;
 }
@@ -52,11 +64,6 @@ static uint32_t share_of(const struct ssd *ssd, const char *name)
     const struct ssd_tenant *tenant =
         ssd->share_count > 1 ? namespaces_find_tenant(&ssd->namespaces, name) : NULL;
     return tenant ? tenant->share : COMMON_SSD_SHARE;
-}
-
-static struct ssd_ring *ring_at(const struct ssd *ssd, uint32_t share, uint32_t disk)
-{
-    return ssd->rings[share * ssd->disk_count + disk];
 }
 
 static enum tier_room room_in(const struct ssd *ssd, const struct ssd_ring *ring)

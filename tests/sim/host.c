@@ -151,7 +151,7 @@ static void erase(struct host *host)
     memcpy(erasure.id, &host->erasures.count, sizeof host->erasures.count);
     if (below(4) == 0) {
         erasure.kind = ERASE_TENANT;
-        strcpy(erasure.tenant, tenants[below(TENANTS)].name);
+        memcpy(erasure.tenant, tenants[below(TENANTS)].name, sizeof erasure.tenant);
     } else {
         erasure.namespace_id = models[below(MODELS)].id;
     }

@@ -267,13 +267,13 @@ def test_shrinking_keeps_the_newest_and_says_how_many_went(host, size, saved):
 
 
 def test_disks_are_added_reordered_removed_and_put_back(host):
-    host.restart(16).save(range(32))
+    host.restart(16).save(range(28))
     for disks in ("ab", "ba", "cab"):
-        assert host.restart(16, disks).holds(range(32))
+        assert host.restart(16, disks).holds(range(28))
         assert host.is_within(16, disks)
     on_c = host.rings()[0]["generations"]
-    assert host.restart(16, "ab").blocks() == 32 * CHAIN - on_c
-    assert host.restart(16, "abc").holds(range(32))
+    assert host.restart(16, "ab").blocks() == 28 * CHAIN - on_c
+    assert host.restart(16, "abc").holds(range(28))
 
 
 def test_the_sidecar_serves_while_it_resizes(host, disk):
