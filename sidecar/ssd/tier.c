@@ -4,6 +4,7 @@
 #include "sidecar/ssd/tier.h"
 
 #define MAX_PINNED_BYTES (96 * MIB)
+#define SPACIOUS_DIVISOR 64
 
 static struct ssd *ssd_of(struct tier *tier)
 {
@@ -91,6 +92,23 @@ static bool has_free_space(const struct ssd_ring *ring, uint64_t bytes)
     return ring->free_bytes >= ring->pinned_bytes + ring->writes * PAGE_BYTES + bytes;
 }
 
+/* More than a full ring ever has between its head and its oldest record. */
+static bool is_spacious(const struct ssd_ring *ring)
+{
+    return has_free_space(ring, MAX(RING_EXTENT_BYTES, ring->lap_bytes / SPACIOUS_DIVISOR));
+}
+
+/* Then a write waits for that ring, and does not go over the records of a full one. */
+static bool any_is_spacious(const struct ssd *ssd, uint32_t share)
+{
+    for (uint32_t disk = 0; disk < ssd->disk_count; disk++) {
+        const struct ssd_ring *ring = ring_at(ssd, share, disk);
+        if (room_in(ssd, ring) != TIER_DOWN && is_spacious(ring))
+            return true;
+    }
+    return false;
+}
+
 /* A batch's worth goes to one disk, then to the next that has room, so reads use all disks too. */
 static enum tier_room room_to_write(struct tier *tier, const char *tenant)
 {
@@ -103,9 +121,11 @@ static enum tier_room room_to_write(struct tier *tier, const char *tenant)
         if (ssd->rings[i]->health == HEALTH_RECOVERING || ssd->rings[i]->is_resizing)
             return TIER_BUSY;
     }
+    bool needs_space = any_is_spacious(ssd, share);
     for (uint32_t tried = 0; tried <= ssd->disk_count; tried++) {
-        enum tier_room own = room_in(ssd, ring_at(ssd, share, stripe->disk));
-        if (own == TIER_READY && stripe->bytes < BATCH_BYTES)
+        const struct ssd_ring *ring = ring_at(ssd, share, stripe->disk);
+        enum tier_room own = room_in(ssd, ring);
+        if (own == TIER_READY && stripe->bytes < BATCH_BYTES && (!needs_space || is_spacious(ring)))
             return TIER_READY;
         room = own == TIER_DOWN ? room : TIER_BUSY;
         *stripe = (struct stripe){stripe->disk + 1 < ssd->disk_count ? stripe->disk + 1 : 0};

@@ -276,6 +276,20 @@ def test_disks_are_added_reordered_removed_and_put_back(host):
     assert host.restart(16, "abc").holds(range(28))
 
 
+def test_writes_wait_for_an_added_disk_and_spare_the_full_one(host, monkeypatch):
+    host.restart(8).save(range(12))
+    host.restart(8, "ab", ["--pool-size", "2MiB"])
+    added = host.sidecar.threads("ssd")[1:]
+    monkeypatch.setattr(host.sidecar, "threads", lambda _: added)
+    engine = host.engine()
+    with engine.cache, host.sidecar.stuck("ssd"):
+        engine.save(chain("new", CHAIN))
+        eventually(lambda: host.sidecar["pins"])
+        time.sleep(0.05)
+    host.sidecar.ask("flush")
+    assert host.finds([*range(12), "new"])
+
+
 def test_the_sidecar_serves_while_it_resizes(host, disk):
     host.restart(8, [disk.path]).save(range(14))
     host.sidecar.kill()
