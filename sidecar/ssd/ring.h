@@ -7,27 +7,10 @@
  */
 #pragma once
 
+#include "sidecar/ssd/counters.h"
 #include "sidecar/ssd/file.h"
 #include "sidecar/ssd/job.h"
 #include "sidecar/ssd/log_entries.h"
-
-#define SSD_COUNTERS(X)                                                                            \
-    X(commits)                                                                                     \
-    X(retirements)                                                                                 \
-    X(written_bytes)                                                                               \
-    X(write_batches)                                                                               \
-    X(write_errors)                                                                                \
-    X(late_completions_discarded)                                                                  \
-    X(read_records)                                                                                \
-    X(read_bytes)                                                                                  \
-    X(read_errors)                                                                                 \
-    X(stale_reads) /* the generation went while it was being read */                               \
-    X(checksum_failures)                                                                           \
-    X(shape_mismatches)                                                                            \
-    X(moved_records) /* into this ring, by a resize */                                             \
-    X(shed_records)  /* they did not fit after a resize */                                         \
-    X(recovered_records)                                                                           \
-    X(recovery_read_bytes)
 
 enum ring_health {
     HEALTH_UNUSABLE, /* it could not be opened, and has no thread */
