@@ -60,9 +60,9 @@ static struct peer *hold(struct cluster *cluster, const struct address *address)
 uint8_t owners_add(struct cluster *cluster, struct source_query *query,
                    const struct address *address)
 {
-    for (uint8_t number = 1; number <= query->holder_count; number++) {
-        if (strcmp(query_peer(query, number)->contact.address.text, address->text) == 0)
-            return number;
+    for (uint32_t number = 1; number <= query->holder_count; number++) {
+        if (strcmp(query_peer(query, (uint8_t)number)->contact.address.text, address->text) == 0)
+            return (uint8_t)number;
     }
     struct peer *peer = query->holder_count < MAX_QUERY_HOLDERS ? hold(cluster, address) : NULL;
     return peer ? source_query_number(query, &peer->holder) : 0;

@@ -9,7 +9,7 @@
 
 static struct channel channel;
 
-/* A bit of the entry's unused field stands for a claim word that says "cancelled". */
+/* A search has no era, so a bit of that stands for a claim word that says "cancelled". */
 static bool serve(struct store *store, struct member *member, const struct submission *entry)
 {
     if (entry->opcode == OP_RELEASE)
@@ -22,7 +22,7 @@ static bool serve(struct store *store, struct member *member, const struct submi
     struct request request = {
         member,
         .is_ram_only = entry->flags & opcode_flags(entry->opcode) & SUBMIT_RAM_ONLY,
-        .is_cancelled = opcode_searches(entry->opcode) && entry->unused & 1,
+        .is_cancelled = opcode_searches(entry->opcode) && entry->era & 1,
     };
     struct error error;
     int code = arguments_check(entry, fuzz_worker(), &error);

@@ -213,9 +213,11 @@ void source_deliver(struct read_batch *batch, uint32_t i, bool has_arrived)
 void source_deliver_leading(struct read_batch *batch, uint32_t count)
 {
     batch->unanswered++;
+    // NOLINTBEGIN(clang-analyzer-unix.Malloc): that one more keeps the batch until the end
     for (uint32_t i = 0; i < batch->count; i++)
         source_deliver(batch, i, i < count);
     release_batch(batch);
+    // NOLINTEND(clang-analyzer-unix.Malloc)
 }
 
 void source_mark_cancelled(struct source *source, struct read_batch *batch)
