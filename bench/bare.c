@@ -97,8 +97,8 @@ struct bare *bare_open(struct bare_plan plan)
     struct bare *bare = must_allocate(1, sizeof *bare);
     uint32_t page_count = (uint32_t)(plan.pool_bytes / PAGE_BYTES);
     bare->block_pages = (uint32_t)divide_up(plan.block_bytes, PAGE_BYTES);
-    if (plan.ssd_bytes >= MIN_RING_BYTES)
-        bare->records = format_extents_within(plan.ssd_bytes) * RING_EXTENT_BYTES /
+    if (plan.ssd_bytes >= MIN_SSD_RING_BYTES)
+        bare->records = format_extents_within(plan.ssd_bytes) * SSD_EXTENT_BYTES /
                         record_bytes(bare->block_pages);
     bare->tier = (struct tier){find, room_to_write, write_block, read_clock};
     bare->source =

@@ -48,7 +48,7 @@ struct kvr_client {
     int socket_fd, doorbell_fd, sidecar_fd;
     uint64_t boot_id;
     struct protocol_agreement agreement; /* zero without a sidecar */
-    struct ring_end submissions, completions;
+    struct ipc_ring_end submissions, completions;
     struct poll_window poll_window;
     int64_t connection_wakes_ns;
 

@@ -168,7 +168,7 @@ static bool has_started_copy(kvr_client *client, bool loads_only)
 
 static void cancel_all(kvr_client *client, const char *reason)
 {
-    for (struct op *op = client->ops.slots; op < client->ops.slots + RING_SLOTS; op++)
+    for (struct op *op = client->ops.slots; op < client->ops.slots + IPC_RING_SLOTS; op++)
         op_cancel(client, op, -ENOTCONN, reason);
 }
 
@@ -249,7 +249,7 @@ static void detach(kvr_client *client)
     wake_for_uncollected(client);
     if (!receive_goodbye(client))
         outlive_started_loads(client);
-    for (struct op *op = client->ops.slots; op < client->ops.slots + RING_SLOTS; op++) {
+    for (struct op *op = client->ops.slots; op < client->ops.slots + IPC_RING_SLOTS; op++) {
         if (op->place == PLACE_SENT)
             op_return(client, op, -ENOTCONN, 0, "the sidecar went away");
     }

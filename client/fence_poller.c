@@ -35,7 +35,7 @@ static void ask_device(struct device *device, struct fence *fences, uint32_t cou
     for (struct fence *fence = fences; fence < fences + count; fence++) {
         if (behind && behind->stream == fence->stream && fence->stream != PER_THREAD_STREAM)
             continue;
-        fence->reached = device_fence_reached(device, (uint32_t)(fence->id % RING_SLOTS));
+        fence->reached = device_fence_reached(device, (uint32_t)(fence->id % IPC_RING_SLOTS));
         behind = fence->reached ? behind : fence;
     }
 }
@@ -59,7 +59,7 @@ static bool pass_on(kvr_client *client, const struct fence *fences, uint32_t cou
 void *fence_poller_main(void *argument)
 {
     kvr_client *client = argument;
-    struct fence fences[RING_SLOTS];
+    struct fence fences[IPC_RING_SLOTS];
     int64_t pause_ns = 0;
     pthread_mutex_lock(&client->lock);
     while (!client->closing) {

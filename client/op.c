@@ -16,7 +16,7 @@
 #define STALL_NS SECOND
 #define OVERDUE_STALL_NS (200 * MILLISECOND)
 
-_Static_assert(KVR_MAX_OPERATIONS + MAX_NOTICES_SENT < RING_SLOTS,
+_Static_assert(KVR_MAX_OPERATIONS + MAX_NOTICES_SENT < IPC_RING_SLOTS,
                "the staging thread finds a slot");
 _Static_assert(KVR_MAX_KEYS == MAX_KEYS && KVR_NO_BLOCK == NO_BLOCK &&
                    KVR_MIN_KEY_BYTES == MIN_KEY_BYTES && KVR_MAX_KEY_BYTES == MAX_KEY_BYTES,
@@ -39,7 +39,7 @@ void ops_init(struct op_table *ops)
     TAILQ_INIT(&ops->active);
     TAILQ_INIT(&ops->arena);
     TAILQ_INIT(&ops->ended);
-    for (uint32_t i = 0; i < RING_SLOTS; i++)
+    for (uint32_t i = 0; i < IPC_RING_SLOTS; i++)
         TAILQ_INSERT_TAIL(&ops->free, &ops->slots[i], by_state);
 }
 
@@ -92,7 +92,7 @@ struct op *op_begin(kvr_client *client, const struct submission *entry, enum op_
     ops->counted += op->counted;
     ops->notices_sent += is_notice(entry->opcode);
     op->boot_id = client->boot_id;
-    op->entry.id = ++ops->issued * RING_SLOTS + (uint64_t)(op - ops->slots);
+    op->entry.id = ++ops->issued * IPC_RING_SLOTS + (uint64_t)(op - ops->slots);
     op->entry.submitted_ns = clock_now_ns();
     op->result = (struct kvr_result){.op = op->entry.id, .reason = ""};
     op->deadline_ns = clock_after(clock_after(op->entry.submitted_ns, entry->timeout_ns),
@@ -127,7 +127,7 @@ static void send_entry(kvr_client *client, struct op *op)
     }
     if (moves_bytes(op->entry.opcode) || opcode_searches(op->entry.opcode))
         claim_open(client->channel, op->entry.id);
-    ring_push(&client->submissions, &op->entry, sizeof op->entry);
+    ipc_ring_push(&client->submissions, &op->entry, sizeof op->entry);
     doorbell_wake_sidecar(&client->channel->sidecar_sleeps, client->doorbell_fd);
 }
 
@@ -157,7 +157,7 @@ void op_start(kvr_client *client, struct op *op)
             launch(client, op);
         return;
     }
-    int code = device_record_fence(client->attach.device, (uint32_t)(op->entry.id % RING_SLOTS),
+    int code = device_record_fence(client->attach.device, (uint32_t)(op->entry.id % IPC_RING_SLOTS),
                                    op->stream, api_error());
     if (code != 0) {
         op_return(client, op, code, 0,
@@ -367,11 +367,11 @@ static bool take_completion(kvr_client *client, const struct completion *complet
 void ops_reap(kvr_client *client)
 {
     struct completion completion;
-    for (enum ring_state state; client->connected; client->stalled = false) {
-        state = ring_pop(&client->completions, &completion, sizeof completion);
-        if (state == RING_EMPTY)
+    for (enum ipc_ring_state state; client->connected; client->stalled = false) {
+        state = ipc_ring_pop(&client->completions, &completion, sizeof completion);
+        if (state == IPC_RING_EMPTY)
             break;
-        if (state == RING_BROKEN || !take_completion(client, &completion)) {
+        if (state == IPC_RING_BROKEN || !take_completion(client, &completion)) {
             /* The connection thread sees the sidecar's goodbye, and ends what is in flight. */
             client->connected = false;
             shutdown(client->socket_fd, SHUT_WR);

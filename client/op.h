@@ -54,7 +54,7 @@ struct notice {
 };
 
 struct op_table {
-    struct op slots[RING_SLOTS];
+    struct op slots[IPC_RING_SLOTS];
     struct op_list free, active; /* by_state; an active one is neither free nor back */
     struct op_list arena;        /* by_offset */
     struct op_list ended;        /* by_end: for kvr_poll() */
@@ -74,7 +74,7 @@ static inline bool moves_bytes(enum opcode opcode)
 /* It may be free, or hold another operation by now. */
 static inline struct op *ops_slot(struct op_table *ops, kvr_op id)
 {
-    return &ops->slots[id % RING_SLOTS];
+    return &ops->slots[id % IPC_RING_SLOTS];
 }
 
 void ops_init(struct op_table *ops);

@@ -35,7 +35,7 @@ static struct op *look(kvr_client *client, kvr_op id, uint32_t layers, bool *sat
 /* Without the lock meanwhile, so other threads can submit. False if nothing happened in time. */
 static bool poll_for_news(kvr_client *client, kvr_op id, uint32_t layers, int64_t until_ns)
 {
-    struct ring_end completions = client->completions;
+    struct ipc_ring_end completions = client->completions;
     uint32_t endings = client->endings;
     const _Atomic uint32_t *progress = &claim_slot(client->channel, id)->layers_done;
     uint32_t old_progress = layers == UNTIL_ENDED ? 0 : *progress;
@@ -43,7 +43,7 @@ static bool poll_for_news(kvr_client *client, kvr_op id, uint32_t layers, int64_
     pthread_mutex_unlock(&client->lock);
     for (unsigned i = 1; !news && (i % POLLS_PER_CLOCK_READ || clock_now_ns() < until_ns); i++) {
         cpu_relax();
-        news = ring_peek(&completions) == RING_ENTRY || client->endings != endings ||
+        news = ipc_ring_peek(&completions) == IPC_RING_ENTRY || client->endings != endings ||
                (layers != UNTIL_ENDED && *progress != old_progress);
     }
     pthread_mutex_lock(&client->lock);

@@ -18,7 +18,7 @@ enum claim_state {
 
 static inline struct slot_words *claim_slot(struct channel *channel, uint64_t id)
 {
-    return &channel->slots[id % RING_SLOTS];
+    return &channel->slots[id % IPC_RING_SLOTS];
 }
 
 static inline uint64_t claim_word(uint64_t id, enum claim_state state)

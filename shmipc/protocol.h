@@ -55,7 +55,7 @@
 /* A dead process's copies to or from a GPU may land for this long after it has gone. */
 #define DEVICE_GRACE_NS INT64_C(1000000000)
 
-#define RING_SLOTS 1024U
+#define IPC_RING_SLOTS 1024U
 #define ARENA_BYTES (16 * MIB)
 #define NO_BLOCK UINT32_MAX
 
@@ -84,7 +84,7 @@ enum opcode {
  *   keys    save, the searches  end to end
  */
 struct submission {
-    uint64_t id; /* never reused; id % RING_SLOTS names the operation's slot */
+    uint64_t id; /* never reused; id % IPC_RING_SLOTS names the operation's slot */
     uint8_t opcode;
     uint8_t flags;
     uint8_t key_bytes;
@@ -147,7 +147,7 @@ struct completion {
 };
 
 /* One cache line, so that handing an entry over moves exactly one line between cores. */
-struct ring_cell {
+struct ipc_ring_cell {
     alignas(CACHE_LINE_BYTES) _Atomic uint64_t index; /* 1 + the position last written here */
     union {
         struct submission submission;
@@ -156,10 +156,10 @@ struct ring_cell {
 };
 
 /* Each side keeps its own position privately. `tail` and `head` only show them to observers. */
-struct ring {
+struct ipc_ring {
     alignas(CACHE_LINE_BYTES) _Atomic uint64_t tail;
     alignas(CACHE_LINE_BYTES) _Atomic uint64_t head;
-    struct ring_cell cells[RING_SLOTS];
+    struct ipc_ring_cell cells[IPC_RING_SLOTS];
 };
 
 /* What both sides know of a save or load while it runs. */
@@ -186,13 +186,13 @@ struct channel {
     struct channel_label label;
     alignas(CACHE_LINE_BYTES) _Atomic uint32_t sidecar_sleeps;
     alignas(CACHE_LINE_BYTES) _Atomic uint32_t client_sleeps;
-    struct ring submissions;
-    struct ring completions;
-    struct slot_words slots[RING_SLOTS];
+    struct ipc_ring submissions;
+    struct ipc_ring completions;
+    struct slot_words slots[IPC_RING_SLOTS];
     alignas(4096) unsigned char arena[ARENA_BYTES];
 };
 
-_Static_assert(sizeof(struct ring_cell) == CACHE_LINE_BYTES, "an entry is one cache line");
+_Static_assert(sizeof(struct ipc_ring_cell) == CACHE_LINE_BYTES, "an entry is one cache line");
 _Static_assert(offsetof(struct channel, sidecar_sleeps) == 320, "the label keeps its size");
 _Static_assert((MAX_KEYS + 1) * (MAX_KEY_BYTES + UINT64_C(1)) + MAX_REQUEST_BLOCKS * UINT64_C(4) <=
                    ARENA_BYTES,

@@ -33,7 +33,7 @@ static int check_ssd(const struct ssd_config *ssd, struct error *error)
         return FAIL(error, EINVAL, "--ssd-dir needs --ssd-size, such as --ssd-size 500GiB");
     if (count == 0 && ssd->bytes > 0)
         return FAIL(error, EINVAL, "--ssd-size needs --ssd-dir, the folder for the ring");
-    if (ssd->bytes < count * MIN_RING_BYTES)
+    if (ssd->bytes < count * MIN_SSD_RING_BYTES)
         return FAIL(error, EINVAL, "--ssd-size is too small for %u folders; each needs 2MiB",
                     count);
     return 0;
@@ -78,7 +78,7 @@ void config_read(struct config *config, int argc, char **argv)
         {"ssd-dir", OPTION_LIST, &config->ssd.directories, "DIR", NULL,
          "Keep a ring of blocks in this folder. Repeat it, or use commas, for several disks."},
         {"ssd-size", OPTION_SIZE, &config->ssd.bytes, "SIZE", NULL,
-         "The most disk space to use, shared equally among the folders.", MIN_RING_BYTES},
+         "The most disk space to use, shared equally among the folders.", MIN_SSD_RING_BYTES},
         {"ssd-io", OPTION_CHOICE, &config->ssd.io, SSD_IO_NAMES, "auto",
          "auto takes io_uring where it is allowed, and threads elsewhere."},
         {"ssd-direct", OPTION_SWITCH, &config->ssd.direct, NULL, "on",
@@ -165,7 +165,7 @@ void config_read(struct config *config, int argc, char **argv)
     config->ttl_ms = config->ssd.ttl_ms = (int64_t)(ttl_ns / MILLISECOND);
     if (tenants_read_ttls(&config->tenants, &tenant_ttls, config->ttl_ms, &error) != 0 ||
         tenants_read_ssd_shares(&config->tenants, &tenant_ssds, config->ssd.bytes,
-                                config->ssd.directories.count * MIN_RING_BYTES, &error) != 0)
+                                config->ssd.directories.count * MIN_SSD_RING_BYTES, &error) != 0)
         options_refuse(&program, "%s", error.text);
     config->ssd.tenants = config->tenants.all;
     config->ssd.tenant_count = config->tenants.count;

@@ -73,12 +73,12 @@ static void issue_load(struct cuda_copier *copier, const struct layout *layout,
     struct copy_plan plan;
     struct error error;
     calls = pieces = 0;
-    if (plan_make(&plan, layout, transfer, LOADED * BLOCK_BYTES, &error) != 0)
+    if (copy_plan_make(&plan, layout, transfer, LOADED * BLOCK_BYTES, &error) != 0)
         die("%s", error.text);
     for (uint32_t layer = 0; layer < LAYERS; layer += layers_per_part) {
-        struct plan_part part = {0, 0, layer, layer + layers_per_part};
+        struct copy_plan_part part = {0, 0, layer, layer + layers_per_part};
         for (; part.end_block < LOADED; part.first_block = part.end_block) {
-            plan_limit_part(&plan, &part, GPU_PART_BYTES);
+            copy_plan_limit_part(&plan, &part, GPU_PART_BYTES);
             issue_part(copier, (char *)PAGE_BYTES, &plan, part, NULL);
         }
     }

@@ -85,7 +85,7 @@ void device_free(struct device *device)
     const struct cuda *cuda = &device->cuda;
     CUstreamCaptureMode mode;
     if (device->context && cuda_enter(cuda, device->context, &mode) == CUDA_SUCCESS) {
-        for (uint32_t slot = 0; slot < RING_SLOTS; slot++) {
+        for (uint32_t slot = 0; slot < IPC_RING_SLOTS; slot++) {
             if (device->fences[slot])
                 cuda->cuEventDestroy(device->fences[slot]);
         }

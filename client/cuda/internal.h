@@ -12,7 +12,7 @@ struct device {
     int max_pitch;
     int *chunk_fds;
     uint32_t chunk_fd_count;
-    CUevent fences[RING_SLOTS];
+    CUevent fences[IPC_RING_SLOTS];
     struct staging *staging; /* NULL on the other routes */
 };
 

@@ -7,7 +7,7 @@
 /* The rings at one moment, with the newest id answered in each slot. */
 struct snapshot {
     uint64_t submitted, taken, completed, reaped;
-    uint64_t answered[RING_SLOTS];
+    uint64_t answered[IPC_RING_SLOTS];
 };
 
 static void take_snapshot(struct snapshot *snapshot, const struct channel *channel)
@@ -17,9 +17,9 @@ static void take_snapshot(struct snapshot *snapshot, const struct channel *chann
     snapshot->completed = channel->completions.tail;
     snapshot->taken = channel->submissions.head;
     snapshot->submitted = channel->submissions.tail;
-    for (uint32_t i = 0; i < RING_SLOTS; i++) {
+    for (uint32_t i = 0; i < IPC_RING_SLOTS; i++) {
         uint64_t id = channel->completions.cells[i].completion.id;
-        snapshot->answered[id % RING_SLOTS] = MAX(snapshot->answered[id % RING_SLOTS], id);
+        snapshot->answered[id % IPC_RING_SLOTS] = MAX(snapshot->answered[id % IPC_RING_SLOTS], id);
     }
 }
 
@@ -31,7 +31,7 @@ static uint64_t distance(uint64_t from, uint64_t to)
 static bool is_answered(const struct snapshot *snapshot, const struct submission *entry)
 {
     return snapshot->completed >= snapshot->submitted ||
-           snapshot->answered[entry->id % RING_SLOTS] >= entry->id;
+           snapshot->answered[entry->id % IPC_RING_SLOTS] >= entry->id;
 }
 
 static int64_t age_ns(const struct submission *entry)
@@ -62,8 +62,8 @@ void decode_rings(void *context, const struct channel *channel)
     struct snapshot now;
     take_snapshot(&now, channel);
     int64_t oldest_ns = -1;
-    for (uint64_t at = distance(RING_SLOTS, now.submitted); at < now.submitted; at++) {
-        struct submission entry = channel->submissions.cells[at % RING_SLOTS].submission;
+    for (uint64_t at = distance(IPC_RING_SLOTS, now.submitted); at < now.submitted; at++) {
+        struct submission entry = channel->submissions.cells[at % IPC_RING_SLOTS].submission;
         if (oldest_ns < 0 && !is_answered(&now, &entry))
             oldest_ns = age_ns(&entry);
     }
@@ -98,8 +98,8 @@ void decode_entries(void *context, const struct channel *channel)
         return;
     struct snapshot now;
     take_snapshot(&now, channel);
-    for (uint64_t at = distance(RING_SLOTS, now.submitted); at < now.submitted; at++) {
-        struct submission entry = channel->submissions.cells[at % RING_SLOTS].submission;
+    for (uint64_t at = distance(IPC_RING_SLOTS, now.submitted); at < now.submitted; at++) {
+        struct submission entry = channel->submissions.cells[at % IPC_RING_SLOTS].submission;
         bool answered = is_answered(&now, &entry);
         if (answered && now.submitted - at > decoding->last)
             continue;
@@ -113,8 +113,8 @@ void decode_entries(void *context, const struct channel *channel)
         json_put_text(row, "state",
                       answered ? "answered" : unanswered_state(channel, entry.id, at < now.taken));
         struct completion completion = {0};
-        for (uint32_t i = 0; answered && i < RING_SLOTS && completion.id != entry.id; i++)
-            completion = channel->completions.cells[(at + i) % RING_SLOTS].completion;
+        for (uint32_t i = 0; answered && i < IPC_RING_SLOTS && completion.id != entry.id; i++)
+            completion = channel->completions.cells[(at + i) % IPC_RING_SLOTS].completion;
         if (answered && completion.id == entry.id) {
             json_put_count(row, "count", completion.count);
             json_put_text(row, "outcome", outcome_name(completion.outcome));

@@ -150,7 +150,7 @@ int main(int argc, char **argv)
         {"client", OPTION_COUNT, &settings.client, "N", "0",
          "rings, dump, trace: only this client."},
         {"last", OPTION_COUNT, &settings.last, "N", "16",
-         "dump: answered entries to show of each client.", 0, RING_SLOTS},
+         "dump: answered entries to show of each client.", 0, IPC_RING_SLOTS},
         {"count", OPTION_COUNT, &settings.count, "N", "0",
          "top, trace: stop after so many samples or operations. 0 goes on."},
         {"interval", OPTION_DURATION, &settings.interval_ns, "TIME", "1s",

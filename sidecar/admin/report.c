@@ -45,7 +45,7 @@ static void count_operations(struct admin *admin, const struct client *client, v
     (void)admin;
     struct gathering *gathering = argument;
     uint64_t queued = client->channel->submissions.tail - client->submissions.position;
-    gathering->queued[client->tenant] += queued <= RING_SLOTS ? queued : 0;
+    gathering->queued[client->tenant] += queued <= IPC_RING_SLOTS ? queued : 0;
     gathering->running[client->tenant] += client->ops_in_flight;
 }
 

@@ -37,7 +37,7 @@ static void *work(void *argument)
     struct host_copier *copier = argument;
     for (struct copy_part part; copy_queue_take(&copier->queue, &part, true);) {
         struct mover mover = {copier, part.job->direction};
-        plan_pieces(&part.job->plan, part.range, move_pieces, &mover);
+        copy_plan_pieces(&part.job->plan, part.range, move_pieces, &mover);
         stream_copy_fence();
         copy_queue_finish(&copier->queue, &part, OUTCOME_DONE);
     }

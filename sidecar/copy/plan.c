@@ -76,8 +76,8 @@ static int check_block(struct copy_plan *plan, const struct transfer_block *bloc
     return check_pages(plan->transfer, block, checked->stored_end, pool_bytes, error);
 }
 
-int plan_make(struct copy_plan *plan, const struct layout *layout, const struct transfer *transfer,
-              uint64_t pool_bytes, struct error *error)
+int copy_plan_make(struct copy_plan *plan, const struct layout *layout,
+                   const struct transfer *transfer, uint64_t pool_bytes, struct error *error)
 {
     struct checked_shape shapes[MAX_GROUPS] = {0};
     struct copy_plan draft = {.layout = layout, .transfer = transfer, .tight_groups = UINT64_MAX};
@@ -116,7 +116,7 @@ static uint64_t solid_bytes(const struct run_spec *first, const struct run_spec 
 }
 
 static void find_range(struct run_range *range, const struct copy_plan *plan,
-                       const struct plan_part *part, uint32_t g)
+                       const struct copy_plan_part *part, uint32_t g)
 {
     *range = (struct run_range){.cost = ROW_COST_BYTES};
     const struct group_spec *group = &plan->layout->spec->groups[g];
@@ -137,7 +137,7 @@ static void find_range(struct run_range *range, const struct copy_plan *plan,
 
 static inline const struct run_range *range_of(struct run_ranges *ranges,
                                                const struct copy_plan *plan,
-                                               const struct plan_part *part, uint32_t g)
+                                               const struct copy_plan_part *part, uint32_t g)
 {
     if (!(ranges->known >> g & 1))
         find_range(&ranges->groups[g], plan, part, g);
@@ -145,7 +145,7 @@ static inline const struct run_range *range_of(struct run_ranges *ranges,
     return &ranges->groups[g];
 }
 
-void plan_limit_part(const struct copy_plan *plan, struct plan_part *part, uint64_t bytes)
+void copy_plan_limit_part(const struct copy_plan *plan, struct copy_plan_part *part, uint64_t bytes)
 {
     struct run_ranges ranges;
     ranges.known = 0;
@@ -164,7 +164,7 @@ struct cutter {
     uint64_t pool_offset;
     uint64_t extent_left;
     uint32_t count;
-    struct piece pieces[PLAN_BATCH_PIECES];
+    struct piece pieces[COPY_PLAN_BATCH_PIECES];
 };
 
 static inline void use_up(struct cutter *cutter, uint64_t bytes)
@@ -188,7 +188,7 @@ static inline void advance(struct cutter *cutter, uint64_t bytes)
 /* A piece of one row at the current place, which the caller may then make longer or taller. */
 static inline struct piece *begin_piece(struct cutter *cutter, uint64_t address, uint32_t region)
 {
-    if (cutter->count == PLAN_BATCH_PIECES) {
+    if (cutter->count == COPY_PLAN_BATCH_PIECES) {
         cutter->sink(cutter->context, cutter->pieces, cutter->count);
         cutter->count = 0;
     }
@@ -266,8 +266,8 @@ static void cut_block(struct cutter *cutter, const struct copy_plan *plan,
     }
 }
 
-void plan_pieces(const struct copy_plan *plan, struct plan_part part, piece_sink *sink,
-                 void *context)
+void copy_plan_pieces(const struct copy_plan *plan, struct copy_plan_part part, piece_sink *sink,
+                      void *context)
 {
     struct run_ranges ranges;
     struct cutter cutter; /* not zeroed: both are large, and filled as they are used */

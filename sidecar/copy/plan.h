@@ -1,8 +1,8 @@
 /*
  * The one planner of copies between the pool and an engine's memory.
  *
- * plan_make() checks a whole transfer against the layout, and is the only way to get a plan.
- * plan_pieces() then cuts any part of it into the fewest pieces. Neither allocates or moves a
+ * copy_plan_make() checks a whole transfer against the layout, and is the only way to get a plan.
+ * copy_plan_pieces() then cuts any part of it into the fewest pieces. Neither allocates or moves a
  * byte, and any thread may call them.
  */
 #pragma once
@@ -10,7 +10,7 @@
 #include "sidecar/copy/layout.h"
 #include "sidecar/store/store.h"
 
-#define PLAN_BATCH_PIECES 256
+#define COPY_PLAN_BATCH_PIECES 256
 
 /* `rows` stretches of `bytes`: end to end in the pool, and `engine_pitch` apart in the engine. */
 struct piece {
@@ -31,22 +31,23 @@ struct copy_plan {
 };
 
 /* Blocks of the transfer and layers of the layout, each from `first` up to `end`. */
-struct plan_part {
+struct copy_plan_part {
     uint32_t first_block, end_block;
     uint32_t first_layer, end_layer;
 };
 
-/* Takes up to PLAN_BATCH_PIECES pieces, none of which crosses a slab or a region. */
+/* Takes up to COPY_PLAN_BATCH_PIECES pieces, none of which crosses a slab or a region. */
 typedef void piece_sink(void *context, const struct piece *pieces, uint32_t count);
 
-int plan_make(struct copy_plan *plan, const struct layout *layout, const struct transfer *transfer,
-              uint64_t pool_bytes, struct error *error);
+int copy_plan_make(struct copy_plan *plan, const struct layout *layout,
+                   const struct transfer *transfer, uint64_t pool_bytes, struct error *error);
 
-void plan_pieces(const struct copy_plan *plan, struct plan_part part, piece_sink *sink,
-                 void *context);
+void copy_plan_pieces(const struct copy_plan *plan, struct copy_plan_part part, piece_sink *sink,
+                      void *context);
 
 /*
  * Sets part->end_block so that the part takes about as long as copying `bytes` in one piece.
  * It holds at least one block.
  */
-void plan_limit_part(const struct copy_plan *plan, struct plan_part *part, uint64_t bytes);
+void copy_plan_limit_part(const struct copy_plan *plan, struct copy_plan_part *part,
+                          uint64_t bytes);

@@ -63,7 +63,7 @@ static void end_turn(struct copy_queue *queue, struct copy_flow *flow, struct co
 static enum outcome start(struct copy_queue *queue, struct copy_job *job)
 {
     struct error error;
-    if (plan_make(&job->plan, job->layout, job->transfer, queue->pool_bytes, &error) != 0) {
+    if (copy_plan_make(&job->plan, job->layout, job->transfer, queue->pool_bytes, &error) != 0) {
         log_error("instance '%s': %s", job->layout->spec->instance, error.text);
         return OUTCOME_SHAPE_MISMATCH;
     }
@@ -77,12 +77,12 @@ static void cut_part(const struct copy_queue *queue, struct copy_job *job, struc
 {
     uint32_t layer_count = job->layout->layer_count;
     part->job = job;
-    part->range = (struct plan_part){
+    part->range = (struct copy_plan_part){
         .first_block = job->next_block,
         .first_layer = job->next_layer,
         .end_layer = job->by_layer ? job->next_layer + 1 : layer_count,
     };
-    plan_limit_part(&job->plan, &part->range, queue->part_bytes);
+    copy_plan_limit_part(&job->plan, &part->range, queue->part_bytes);
     LIST_INSERT_HEAD(&job->parts, part, link);
     job->next_block = part->range.end_block;
     if (job->next_block == job->transfer->block_count) {

@@ -29,7 +29,7 @@ struct copy_hooks {
 
 struct copy_part {
     struct copy_job *job;
-    struct plan_part range;
+    struct copy_plan_part range;
     LIST_ENTRY(copy_part) link;
 };
 

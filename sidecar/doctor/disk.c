@@ -52,7 +52,7 @@ static void try_direct_io(const char *directory)
         return;
     }
     unlink(path);
-    if (ring_file_try_direct(fd))
+    if (ssd_ring_file_try_direct(fd))
         doctor_note("O_DIRECT", VERDICT_OK, NULL, "a write and a read work in %s", directory);
     else
         doctor_note("O_DIRECT", VERDICT_WARNING,

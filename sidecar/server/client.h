@@ -78,9 +78,9 @@ struct client {
     TAILQ_ENTRY(client) link; /* while it is polled */
     int64_t worked_ns;
     struct member *member;
-    struct ring_end submissions, completions;
+    struct ipc_ring_end submissions, completions;
     struct op_list runnable;
-    bool slot_busy[RING_SLOTS];
+    bool slot_busy[IPC_RING_SLOTS];
     uint32_t ops_in_flight, copies_in_flight;
     uint64_t argument_bytes;
     bool leaving;

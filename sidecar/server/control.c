@@ -43,7 +43,7 @@ void control_poll_client(struct client *client)
 
 static bool has_entry(const struct client *client)
 {
-    return !client->closing && ring_peek(&client->submissions) != RING_EMPTY;
+    return !client->closing && ipc_ring_peek(&client->submissions) != IPC_RING_EMPTY;
 }
 
 /* To this client the sidecar is then asleep. It stays polled if an entry came before the flag. */

@@ -31,7 +31,7 @@ struct op {
 
 static void answer(struct client *client, struct completion completion)
 {
-    ring_push(&client->completions, &completion, sizeof completion);
+    ipc_ring_push(&client->completions, &completion, sizeof completion);
     doorbell_wake_client(client->channel, client->bell_fd);
     COUNT(client, operations, 1);
     COUNT(client, cancelled_operations, completion.outcome == OUTCOME_CANCELLED);
@@ -94,7 +94,7 @@ static void finish(struct op *op, enum outcome outcome)
     completion.found = op->request.found;
     answer(client, completion);
     record(op, &completion);
-    client->slot_busy[op->entry.id % RING_SLOTS] = false;
+    client->slot_busy[op->entry.id % IPC_RING_SLOTS] = false;
     client->ops_in_flight--;
     client->argument_bytes -= op->entry.args_bytes;
     arguments_free(&op->arguments);
@@ -257,7 +257,7 @@ static int begin_request(struct client *client, const struct submission *entry, 
     op->request.zone = client->zone;
     op->request.deadline_ns = deadline_of(op);
     op->request.is_ram_only = entry->flags & SUBMIT_RAM_ONLY;
-    client->slot_busy[entry->id % RING_SLOTS] = true;
+    client->slot_busy[entry->id % IPC_RING_SLOTS] = true;
     client->ops_in_flight++;
     client->argument_bytes += entry->args_bytes;
     TAILQ_INSERT_TAIL(&client->runnable, op, link);
@@ -266,7 +266,7 @@ static int begin_request(struct client *client, const struct submission *entry, 
 
 static int begin(struct client *client, const struct submission *entry, struct error *error)
 {
-    if (client->slot_busy[entry->id % RING_SLOTS])
+    if (client->slot_busy[entry->id % IPC_RING_SLOTS])
         return FAIL(error, EPROTO, "operation %" PRIu64 " takes a slot that is in use", entry->id);
     if (entry->opcode < OP_COUNT && entry->flags & ~opcode_flags(entry->opcode))
         return FAIL(error, EPROTO, "flags %#x are unknown for a %s",
@@ -302,13 +302,13 @@ static bool take_entry(struct client *client)
     struct error error;
     if (client->closing)
         return false;
-    enum ring_state state = ring_pop(&client->submissions, &entry, sizeof entry);
-    if (state == RING_BROKEN)
+    enum ipc_ring_state state = ipc_ring_pop(&client->submissions, &entry, sizeof entry);
+    if (state == IPC_RING_BROKEN)
         error_set(&error, "the submission ring holds an impossible index at position %" PRIu64,
                   client->submissions.position);
-    if (state == RING_BROKEN || (state == RING_ENTRY && begin(client, &entry, &error) != 0))
+    if (state == IPC_RING_BROKEN || (state == IPC_RING_ENTRY && begin(client, &entry, &error) != 0))
         control_expel(client, -EPROTO, &error);
-    return state != RING_EMPTY;
+    return state != IPC_RING_EMPTY;
 }
 
 /* Entries begin in the ring's order, so a load has its lease before a later release ends it. */

@@ -8,7 +8,7 @@ struct io_batch *io_batch_create(struct ssd_job *const *jobs, uint32_t count, ui
 {
     uint32_t piece_count = count;
     for (uint32_t i = 0; i < count; i++)
-        piece_count += jobs[i]->order.extent_count;
+        piece_count += jobs[i]->spec.extent_count;
     struct io_batch *batch = malloc(sizeof *batch + piece_count * sizeof *batch->pieces);
     struct record_header *headers = aligned_alloc(PAGE_BYTES, count * sizeof *headers);
     if (!batch || !headers) {
@@ -17,7 +17,7 @@ struct io_batch *io_batch_create(struct ssd_job *const *jobs, uint32_t count, ui
         return NULL;
     }
     *batch = (struct io_batch){
-        .io = {.kind = jobs[0]->order.is_write ? IO_WRITE : IO_READ,
+        .io = {.kind = jobs[0]->spec.is_write ? IO_WRITE : IO_READ,
                .offset = offset,
                .pieces = batch->pieces,
                .piece_count = piece_count,
@@ -28,9 +28,9 @@ struct io_batch *io_batch_create(struct ssd_job *const *jobs, uint32_t count, ui
     struct iovec *piece = batch->pieces;
     for (uint32_t i = 0; i < count; i++) {
         batch->jobs[i] = jobs[i];
-        batch->bytes += record_bytes(jobs[i]->order.pages);
+        batch->bytes += record_bytes(jobs[i]->spec.pages);
         *piece++ = (struct iovec){&headers[i], sizeof *headers};
-        piece = mempcpy(piece, jobs[i]->pieces, jobs[i]->order.extent_count * sizeof *piece);
+        piece = mempcpy(piece, jobs[i]->pieces, jobs[i]->spec.extent_count * sizeof *piece);
     }
     return batch;
 }

@@ -75,19 +75,19 @@ static int check_folders(const struct ssd_config *config, struct folder *folders
 static int add_ring(struct ssd *ssd, const struct folder *folders, struct ring_plan plan,
                     bool locks, struct error *error)
 {
-    if (ssd->ring_count == MAX_RINGS)
+    if (ssd->ring_count == MAX_SSD_RINGS)
         return FAIL(error, E2BIG,
                     "each --ssd-dir needs a ring for each --tenant-ssd and one more, and %d is the "
                     "most; give fewer of either",
-                    MAX_RINGS);
+                    MAX_SSD_RINGS);
     struct ssd_ring *ring = aligned_alloc(alignof(struct ssd_ring), sizeof *ring);
     if (!ring)
         return FAIL_MEMORY(error);
     ssd->rings[ssd->ring_count++] = memset(ring, 0, sizeof *ring);
     ring->events.event_fd = -1;
     ring->plan = plan;
-    ring_file_init(&ring->file, folders[plan.disk].path, *plan.tenant ? plan.tenant : NULL);
-    int code = ring_file_inspect(&ring->file, locks, error);
+    ssd_ring_file_init(&ring->file, folders[plan.disk].path, *plan.tenant ? plan.tenant : NULL);
+    int code = ssd_ring_file_inspect(&ring->file, locks, error);
     if (code == -EADDRINUSE || code == -EMEDIUMTYPE || code == -ENOMEM || is_mistake(-code))
         return code;
     if (code != 0) {
@@ -102,9 +102,9 @@ static int add_share(struct ssd *ssd, const struct folder *folders, const char *
 {
     struct ring_plan plan = {.share = ssd->share_count++, .max_bytes = bytes / ssd->disk_count};
     text_copy(plan.tenant, sizeof plan.tenant, tenant);
-    if (plan.max_bytes < MIN_RING_BYTES)
+    if (plan.max_bytes < MIN_SSD_RING_BYTES)
         return FAIL(error, ERANGE, "--ssd-size must give each --ssd-dir at least %s",
-                    units_format_size(MIN_RING_BYTES).text);
+                    units_format_size(MIN_SSD_RING_BYTES).text);
     int code = 0;
     for (; code == 0 && plan.disk < ssd->disk_count; plan.disk++)
         code = add_ring(ssd, folders, plan, locks, error);
@@ -165,7 +165,7 @@ static int find_rings(struct ssd *ssd, const struct ssd_config *config,
 
 static uint64_t planned_bytes(const struct ssd_ring *ring)
 {
-    const struct ring_file *file = &ring->file;
+    const struct ssd_ring_file *file = &ring->file;
     uint64_t max_bytes = ring->plan.max_bytes;
     if (max_bytes == 0)
         return 0;

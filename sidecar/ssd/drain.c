@@ -91,7 +91,7 @@ static void deliver_sync(struct event *event)
 {
     struct ring_call *call = CONTAINER_OF(event, struct ring_call, event);
     call->io = (struct io){.kind = IO_SYNC, .done = sync_done};
-    ring_submit(call->ring, &call->io);
+    ssd_ring_submit(call->ring, &call->io);
 }
 
 /* ---- On the caller's ---- */

@@ -30,7 +30,7 @@ static void hide(struct erase_target *target, const struct erasure *erasure)
     ssd->has_unswept = true;
     for (uint32_t i = 0; i < ssd->ring_count; i++) {
         if (ssd->rings[i]->health != HEALTH_UNUSABLE)
-            ring_post_erasure(ssd->rings[i], erasure);
+            ssd_ring_post_erasure(ssd->rings[i], erasure);
     }
 }
 
@@ -84,7 +84,7 @@ static int store_in(struct ssd_ring *ring, uint32_t era, int64_t deadline_ns)
             return -EBUSY;
         clock_sleep(POLL_NS);
     }
-    int code = ring->is_removed ? 0 : ring_file_store_erasures(&ring->file, era);
+    int code = ring->is_removed ? 0 : ssd_ring_file_store_erasures(&ring->file, era);
     pthread_mutex_unlock(&ring->file.head_lock);
     return code;
 }
@@ -133,7 +133,7 @@ static int overwrite(struct erase_target *target, const _Atomic bool *stopping, 
         int own = 0;
         if (ring->health == HEALTH_UNUSABLE)
             code = fail_unusable(ring, error);
-        else if (!ring->is_removed && (own = ring_overwrite(ring, stopping)) != 0)
+        else if (!ring->is_removed && (own = ssd_ring_overwrite(ring, stopping)) != 0)
             code = FAIL(error, -own, "cannot overwrite %s: %s; see `ipcctl ssd`", ring->file.path,
                         strerror(-own));
     }

@@ -19,8 +19,8 @@ union head_page {
 };
 
 /* Until O_DIRECT is set, and the ring's thread takes over. */
-static int transfer_plainly(struct ring_file *file, enum io_kind kind, uint64_t offset, void *data,
-                            size_t bytes)
+static int transfer_plainly(struct ssd_ring_file *file, enum io_kind kind, uint64_t offset,
+                            void *data, size_t bytes)
 {
     ssize_t moved = kind == IO_SYNC   ? fdatasync(file->fd)
                     : kind == IO_READ ? pread(file->fd, data, bytes, (off_t)offset)
@@ -28,31 +28,31 @@ static int transfer_plainly(struct ring_file *file, enum io_kind kind, uint64_t 
     return moved == (ssize_t)bytes ? 0 : moved < 0 ? -errno : -EIO;
 }
 
-void ring_file_init(struct ring_file *file, const char *directory, const char *share)
+void ssd_ring_file_init(struct ssd_ring_file *file, const char *directory, const char *share)
 {
-    *file = (struct ring_file){.fd = -1,
-                               .is_new = true,
-                               .transfer = transfer_plainly,
-                               .head_lock = PTHREAD_MUTEX_INITIALIZER,
-                               .erasures_lock = PTHREAD_MUTEX_INITIALIZER};
+    *file = (struct ssd_ring_file){.fd = -1,
+                                   .is_new = true,
+                                   .transfer = transfer_plainly,
+                                   .head_lock = PTHREAD_MUTEX_INITIALIZER,
+                                   .erasures_lock = PTHREAD_MUTEX_INITIALIZER};
     snprintf(file->path, sizeof file->path, "%s/" RING_FILE_PREFIX "%s%s" RING_FILE_SUFFIX,
              directory, share ? share : "", share ? "." : "");
 }
 
-void ring_file_close(struct ring_file *file)
+void ssd_ring_file_close(struct ssd_ring_file *file)
 {
     fd_close(&file->fd);
     erasure_list_free(&file->erasures);
 }
 
-static int fail(const struct ring_file *file, int code, const char *verb, struct error *error)
+static int fail(const struct ssd_ring_file *file, int code, const char *verb, struct error *error)
 {
     return code ? FAIL(error, -code, "cannot %s %s: %s", verb, file->path, strerror(-code)) : 0;
 }
 
 /* ---- Reading ---- */
 
-static int check_ours(const struct ring_file *file, const struct ring_head *head,
+static int check_ours(const struct ssd_ring_file *file, const struct ring_head *head,
                       struct error *error)
 {
     if (memcmp(head->magic, SSD_MAGIC, sizeof head->magic) != 0)
@@ -73,7 +73,7 @@ static int check_ours(const struct ring_file *file, const struct ring_head *head
     return 0;
 }
 
-static bool take_head(struct ring_file *file, const struct ring_head *found)
+static bool take_head(struct ssd_ring_file *file, const struct ring_head *found)
 {
     struct ring_head *head = &file->head;
     size_t bytes = found->version == 1 ? V1_HEAD_BYTES : sizeof *head;
@@ -81,13 +81,13 @@ static bool take_head(struct ring_file *file, const struct ring_head *found)
     if (found->version == 1)
         head->layout = layout_of_new_ring(head->layout.extent_count);
     return format_is_intact(found, bytes, 0) && layout_is_sound(&head->layout) &&
-           head->start / RING_EXTENT_BYTES < MAX_EXTENTS &&
+           head->start / SSD_EXTENT_BYTES < MAX_EXTENTS &&
            (uint64_t)head->migrated_ms < INT64_MAX / 2 &&
            file->length >= head->layout.erasures_offset + erasures_bytes(head->erasure_count);
 }
 
 /* With no copy that is whole and up to date, every record of version 1 counts as dropped. */
-static int load_v1_drops(struct ring_file *file)
+static int load_v1_drops(struct ssd_ring_file *file)
 {
     file->v1_drops.first_era = UINT32_MAX;
     uint32_t least_era = file->head.v1_era;
@@ -111,7 +111,7 @@ static int load_v1_drops(struct ring_file *file)
 }
 
 /* A damaged one keeps its place as an erasure of no kind, and ends everything before it. */
-static int load_erasures(struct ring_file *file)
+static int load_erasures(struct ssd_ring_file *file)
 {
     struct stored_erasure page[ERASURES_PER_PAGE];
     for (uint32_t i = 0; i < file->head.erasure_count; i++) {
@@ -132,7 +132,7 @@ static int load_erasures(struct ring_file *file)
     return 0;
 }
 
-int ring_file_load(struct ring_file *file, struct error *error)
+int ssd_ring_file_load(struct ssd_ring_file *file, struct error *error)
 {
     union head_page page = {0};
     if (file->length == 0)
@@ -148,7 +148,7 @@ int ring_file_load(struct ring_file *file, struct error *error)
     return fail(file, code, "read", error);
 }
 
-int ring_file_inspect(struct ring_file *file, bool locks, struct error *error)
+int ssd_ring_file_inspect(struct ssd_ring_file *file, bool locks, struct error *error)
 {
     struct stat status;
     file->fd = open(file->path, O_RDWR | O_CLOEXEC | O_NOFOLLOW);
@@ -161,25 +161,25 @@ int ring_file_inspect(struct ring_file *file, bool locks, struct error *error)
         return FAIL_ERRNO(error, "cannot read %s", file->path);
     file->length = (uint64_t)status.st_size;
     file->on_disk = (uint64_t)status.st_blocks * 512;
-    return ring_file_load(file, error);
+    return ssd_ring_file_load(file, error);
 }
 
 /* ---- Writing the head ---- */
 
 /* What the head points to reaches the disk before it does. */
-static int put_head(struct ring_file *file, struct ring_head head, uint32_t erasure_count)
+static int put_head(struct ssd_ring_file *file, struct ring_head head, uint32_t erasure_count)
 {
     union head_page page = {0};
     page.head = head;
     page.head.erasure_count = erasure_count;
     format_seal(&page.head, sizeof page.head, 0);
-    int code = ring_file_sync(file);
+    int code = ssd_ring_file_sync(file);
     if (code == 0)
         code = file->transfer(file, IO_WRITE, 0, &page, sizeof page);
-    return code ? code : ring_file_sync(file);
+    return code ? code : ssd_ring_file_sync(file);
 }
 
-int ring_file_store_head(struct ring_file *file, struct ring_head head)
+int ssd_ring_file_store_head(struct ssd_ring_file *file, struct ring_head head)
 {
     int code = put_head(file, head, file->stored_era);
     if (code == 0)
@@ -188,7 +188,7 @@ int ring_file_store_head(struct ring_file *file, struct ring_head head)
 }
 
 /* A page that is written again has the same bytes for the erasures that it had. */
-static int put_erasures(struct ring_file *file, uint64_t offset, uint32_t first, uint32_t end)
+static int put_erasures(struct ssd_ring_file *file, uint64_t offset, uint32_t first, uint32_t end)
 {
     int code = 0;
     for (uint64_t at = round_down(first, ERASURES_PER_PAGE); code == 0 && at < end;
@@ -206,7 +206,7 @@ static int put_erasures(struct ring_file *file, uint64_t offset, uint32_t first,
     return code;
 }
 
-static int store_erasures(struct ring_file *file, uint32_t era)
+static int store_erasures(struct ssd_ring_file *file, uint32_t era)
 {
     int code = put_erasures(file, file->head.layout.erasures_offset, file->stored_era, era);
     if (code == 0 && (code = put_head(file, file->head, era)) == 0)
@@ -214,13 +214,13 @@ static int store_erasures(struct ring_file *file, uint32_t era)
     return code;
 }
 
-int ring_file_store_erasures(struct ring_file *file, uint32_t era)
+int ssd_ring_file_store_erasures(struct ssd_ring_file *file, uint32_t era)
 {
     return era > file->stored_era ? store_erasures(file, era) : 0;
 }
 
-int ring_file_catch_up(struct ring_file *file, const struct erasure_list *erasures, int64_t date_ms,
-                       struct error *error)
+int ssd_ring_file_catch_up(struct ssd_ring_file *file, const struct erasure_list *erasures,
+                           int64_t date_ms, struct error *error)
 {
     struct ring_head *head = &file->head;
     bool migrates = head->version == 1;
@@ -246,7 +246,7 @@ int ring_file_catch_up(struct ring_file *file, const struct erasure_list *erasur
 
 /* ---- Laying out ---- */
 
-void ring_file_format(struct ring_file *file, uint64_t extent_count, uint64_t seed)
+void ssd_ring_file_format(struct ssd_ring_file *file, uint64_t extent_count, uint64_t seed)
 {
     file->head = (struct ring_head){.magic = SSD_MAGIC,
                                     .version = SSD_VERSION,
@@ -255,18 +255,18 @@ void ring_file_format(struct ring_file *file, uint64_t extent_count, uint64_t se
     file->v1_drops.first_era = UINT32_MAX;
 }
 
-static int cut(const struct ring_file *file, uint64_t bytes)
+static int cut(const struct ssd_ring_file *file, uint64_t bytes)
 {
     return ftruncate(file->fd, (off_t)bytes) == 0 ? 0 : -errno;
 }
 
-static uint64_t length_of(const struct ring_file *file)
+static uint64_t length_of(const struct ssd_ring_file *file)
 {
     return file->head.layout.erasures_offset + erasures_bytes(file->stored_era);
 }
 
 /* Where the file system cannot set space aside, a full disk shows later as failed writes. */
-int ring_file_allocate(struct ring_file *file)
+int ssd_ring_file_allocate(struct ssd_ring_file *file)
 {
     int code = cut(file, length_of(file));
     if (code == 0 && fallocate(file->fd, 0, 0, (off_t)length_of(file)) != 0 && errno != EOPNOTSUPP)
@@ -275,7 +275,7 @@ int ring_file_allocate(struct ring_file *file)
 }
 
 /* The head goes first, so that a kill leaves an empty file or one that is plainly ours. */
-int ring_file_create(struct ring_file *file, bool is_sparse, struct error *error)
+int ssd_ring_file_create(struct ssd_ring_file *file, bool is_sparse, struct error *error)
 {
     int code = 0;
     if (file->fd < 0) {
@@ -287,7 +287,7 @@ int ring_file_create(struct ring_file *file, bool is_sparse, struct error *error
     }
     if ((code = cut(file, 0)) != 0 || (code = put_head(file, file->head, 0)) != 0)
         return fail(file, code, "write to", error);
-    if ((code = is_sparse ? cut(file, length_of(file)) : ring_file_allocate(file)) == 0)
+    if ((code = is_sparse ? cut(file, length_of(file)) : ssd_ring_file_allocate(file)) == 0)
         return 0;
     if (cut(file, 0) != 0)
         log_warning("cannot give back the space of %s: %m", file->path);
@@ -296,7 +296,7 @@ int ring_file_create(struct ring_file *file, bool is_sparse, struct error *error
 }
 
 /* The summary of an extent that the old layout lacks is empty. */
-static int copy_summaries(struct ring_file *file, const struct ring_layout *to)
+static int copy_summaries(struct ssd_ring_file *file, const struct ring_layout *to)
 {
     const struct ring_layout *from = &file->head.layout;
     uint64_t shift = layout_place(to, from->data_offset);
@@ -318,18 +318,18 @@ static int copy_summaries(struct ring_file *file, const struct ring_layout *to)
     return code;
 }
 
-static int switch_to(struct ring_file *file, struct ring_layout layout)
+static int switch_to(struct ssd_ring_file *file, struct ring_layout layout)
 {
     struct ring_head head = file->head;
     head.layout = layout;
     int code = copy_summaries(file, &layout);
     if (code == 0)
         code = put_erasures(file, layout.erasures_offset, 0, file->stored_era);
-    return code ? code : ring_file_store_head(file, head);
+    return code ? code : ssd_ring_file_store_head(file, head);
 }
 
 /* Nothing that the present head points to is written over: if need be they go past it first. */
-int ring_file_switch_layout(struct ring_file *file, struct ring_layout layout)
+int ssd_ring_file_switch_layout(struct ssd_ring_file *file, struct ring_layout layout)
 {
     const struct ring_layout *old = &file->head.layout;
     uint64_t old_first =
@@ -350,7 +350,7 @@ int ring_file_switch_layout(struct ring_file *file, struct ring_layout layout)
 /* ---- O_DIRECT ---- */
 
 /* Some file systems take the flag and then refuse the I/O, so it is tried both ways. */
-bool ring_file_try_direct(int fd)
+bool ssd_ring_file_try_direct(int fd)
 {
     union head_page page = {0};
     return fcntl(fd, F_SETFL, O_DIRECT) == 0 &&
@@ -358,9 +358,9 @@ bool ring_file_try_direct(int fd)
            pread(fd, &page, PAGE_BYTES, PROBE_OFFSET) == PAGE_BYTES;
 }
 
-void ring_file_use_direct(struct ring_file *file)
+void ssd_ring_file_use_direct(struct ssd_ring_file *file)
 {
-    file->direct = ring_file_try_direct(file->fd);
+    file->direct = ssd_ring_file_try_direct(file->fd);
     if (file->direct)
         return;
     log_warning("%s goes through the page cache, because O_DIRECT does not work there: %m",

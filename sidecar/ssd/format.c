@@ -60,13 +60,13 @@ struct ring_layout layout_of_new_ring(uint64_t extent_count)
 
 static uint64_t first_on_grid(const struct ring_layout *layout)
 {
-    return HEAD_BYTES + (layout->data_offset - HEAD_BYTES) % RING_EXTENT_BYTES;
+    return HEAD_BYTES + (layout->data_offset - HEAD_BYTES) % SSD_EXTENT_BYTES;
 }
 
 struct ring_layout layout_on_grid(const struct ring_layout *old, uint64_t data_end)
 {
-    uint64_t first = first_on_grid(old), count = divide_up(data_end - first, RING_EXTENT_BYTES);
-    return (struct ring_layout){count, first, first + count * RING_EXTENT_BYTES,
+    uint64_t first = first_on_grid(old), count = divide_up(data_end - first, SSD_EXTENT_BYTES);
+    return (struct ring_layout){count, first, first + count * SSD_EXTENT_BYTES,
                                 first + count * BYTES_PER_EXTENT};
 }
 
@@ -79,5 +79,5 @@ struct ring_layout layout_within(const struct ring_layout *old, uint64_t max_byt
     uint64_t count = MAX((usable - MIN(taken, usable)) / BYTES_PER_EXTENT, 1);
     return old->erasures_offset <= usable && old->extent_count >= count
                ? *old
-               : layout_on_grid(old, first + count * RING_EXTENT_BYTES);
+               : layout_on_grid(old, first + count * SSD_EXTENT_BYTES);
 }

@@ -15,8 +15,8 @@
 
 #define SUMMARY_ENTRIES 63
 /* A record has at least two pages, so no more of them begin in an extent than its summary lists. */
-#define RING_EXTENT_BYTES (2 * SUMMARY_ENTRIES * PAGE_BYTES)
-#define BYTES_PER_EXTENT (RING_EXTENT_BYTES + PAGE_BYTES) /* with its summary */
+#define SSD_EXTENT_BYTES (2 * SUMMARY_ENTRIES * PAGE_BYTES)
+#define BYTES_PER_EXTENT (SSD_EXTENT_BYTES + PAGE_BYTES) /* with its summary */
 #define MAX_EXTENTS (UINT64_C(1) << 40) /* in a file or a log, so that no position overflows */
 #define HEADER_SEGMENT_RUNS 64
 
@@ -129,7 +129,7 @@ static inline uint64_t erasures_bytes(uint32_t count)
 
 static inline uint64_t layout_lap_bytes(const struct ring_layout *layout)
 {
-    return layout->extent_count * RING_EXTENT_BYTES;
+    return layout->extent_count * SSD_EXTENT_BYTES;
 }
 
 static inline uint64_t layout_data_end(const struct ring_layout *layout)
@@ -146,7 +146,7 @@ static inline uint64_t layout_offset(const struct ring_layout *layout, uint64_t 
 /* Which extent of the file, and so which summary, an offset belongs to. */
 static inline uint64_t layout_place(const struct ring_layout *layout, uint64_t offset)
 {
-    return (offset - layout->data_offset) / RING_EXTENT_BYTES;
+    return (offset - layout->data_offset) / SSD_EXTENT_BYTES;
 }
 
 bool layout_is_sound(const struct ring_layout *layout);

@@ -10,7 +10,7 @@
 #define BATCH_BYTES MIB /* small records that lie side by side go in one request of this size */
 #define BATCH_RECORDS 64
 
-struct ssd_order {
+struct ssd_job_spec {
     bool is_write;
     struct block_name name;
     const struct segment_list *segments; /* may be NULL; lives until the job is answered */
@@ -27,7 +27,7 @@ struct ssd_order {
 struct ssd_job {
     struct event event;
     struct ssd_ring *ring;
-    struct ssd_order order; /* its name points to the id below */
+    struct ssd_job_spec spec; /* its name points to the id below */
     struct summary_space space;
     struct read_batch *batch; /* of a read; may be NULL */
     uint32_t block;           /* its place in that batch, or the store's number for a write */

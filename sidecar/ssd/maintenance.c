@@ -40,7 +40,7 @@ static void relayed_done(struct io *io)
 static void deliver_relayed(struct event *event)
 {
     struct io *io = &CONTAINER_OF(event, struct relayed_io, event)->io;
-    ring_submit(io->ring, io);
+    ssd_ring_submit(io->ring, io);
 }
 
 /* False if it was abandoned. Until it ends it can land at any time, so nothing else is written. */
@@ -57,14 +57,14 @@ static bool await(struct ssd_ring *ring, struct relayed_io *relayed)
     if (!atomic_exchange(&relayed->is_let_go, true))
         return false;
     ring->abandoned_transfers--;
-    ring_wake(ring);
+    ssd_ring_wake(ring);
     while (sem_wait(&relayed->ended) != 0) /* it has ended, and is being posted */
         continue;
     return true;
 }
 
-int ring_transfer(struct ring_file *file, enum io_kind kind, uint64_t offset, void *data,
-                  size_t bytes)
+int ssd_ring_transfer(struct ssd_ring_file *file, enum io_kind kind, uint64_t offset, void *data,
+                      size_t bytes)
 {
     struct ssd_ring *ring = CONTAINER_OF(file, struct ssd_ring, file);
     if (ring->refuses_transfers)
@@ -94,15 +94,15 @@ int ring_transfer(struct ring_file *file, enum io_kind kind, uint64_t offset, vo
     return code;
 }
 
-int ring_pause(struct ssd_ring *ring, const _Atomic bool *stopping)
+int ssd_ring_pause(struct ssd_ring *ring, const _Atomic bool *stopping)
 {
     int64_t deadline_ns = clock_now_ns() + PAUSE_TIMEOUT_NS;
     ring->pause = PAUSE_ASKED;
-    ring_wake(ring);
+    ssd_ring_wake(ring);
     for (int64_t rest_ns = 20 * MICROSECOND; ring->pause != PAUSE_GRANTED;
          rest_ns = MIN(2 * rest_ns, MILLISECOND)) {
         if (*stopping || ring->health == HEALTH_DOWN || clock_now_ns() >= deadline_ns) {
-            ring_unpause(ring);
+            ssd_ring_unpause(ring);
             return *stopping ? -ECANCELED : -ETIMEDOUT;
         }
         clock_sleep(rest_ns);
@@ -110,8 +110,8 @@ int ring_pause(struct ssd_ring *ring, const _Atomic bool *stopping)
     return 0;
 }
 
-void ring_unpause(struct ssd_ring *ring)
+void ssd_ring_unpause(struct ssd_ring *ring)
 {
     ring->pause = PAUSE_NONE;
-    ring_wake(ring);
+    ssd_ring_wake(ring);
 }

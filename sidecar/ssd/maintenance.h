@@ -7,15 +7,15 @@
 #include "sidecar/ssd/ring.h"
 
 /* A running ring's `file.transfer`. Its thread does the I/O, so a hung disk is only a timeout. */
-int ring_transfer(struct ring_file *file, enum io_kind kind, uint64_t offset, void *data,
-                  size_t bytes);
+int ssd_ring_transfer(struct ssd_ring_file *file, enum io_kind kind, uint64_t offset, void *data,
+                      size_t bytes);
 
 /*
  * Once it is paused, the ring only reads, and its log is the caller's, who is registered with the
  * table. It fails if the ring is stuck in a write or in recovery, or when `*stopping` is set.
  */
-int ring_pause(struct ssd_ring *ring, const _Atomic bool *stopping);
-void ring_unpause(struct ssd_ring *ring);
+int ssd_ring_pause(struct ssd_ring *ring, const _Atomic bool *stopping);
+void ssd_ring_unpause(struct ssd_ring *ring);
 
 /* ---- scrub.c, for a paused ring ---- */
 
@@ -43,4 +43,4 @@ void scrub_summary(const struct ssd_ring *ring, struct summary *summary);
 int scrub_summaries(struct ssd_ring *ring, const _Atomic bool *stopping);
 
 /* Pauses the ring, and writes zeros over every byte that belongs to no visible record. */
-int ring_overwrite(struct ssd_ring *ring, const _Atomic bool *stopping);
+int ssd_ring_overwrite(struct ssd_ring *ring, const _Atomic bool *stopping);

@@ -29,8 +29,7 @@ static int hold_summary(struct mover *mover, struct ssd_ring *ring, uint64_t off
     if (code != 0)
         return code;
     if (!summary_is_sound(*summary, ring->seed))
-        summary_init(*summary,
-                     atomic_fetch_add(&ring->head, RING_EXTENT_BYTES) / RING_EXTENT_BYTES);
+        summary_init(*summary, atomic_fetch_add(&ring->head, SSD_EXTENT_BYTES) / SSD_EXTENT_BYTES);
     else if ((*summary)->version != SSD_VERSION)
         summary_keep(*summary, UINT64_MAX, &ring->file);
     mover->summary_count++;
@@ -45,7 +44,7 @@ static int sync_rings(const struct mover *mover)
         while (mover->summaries[first].ring != mover->summaries[i].ring)
             first++;
         if (first == i)
-            code = ring_file_sync(&mover->summaries[i].ring->file);
+            code = ssd_ring_file_sync(&mover->summaries[i].ring->file);
     }
     return code;
 }
@@ -55,7 +54,7 @@ static int write_summaries(struct mover *mover)
     int code = 0;
     for (uint32_t i = 0; code == 0 && i < mover->summary_count; i++) {
         struct held_summary *held = &mover->summaries[i];
-        struct ring_file *file = &held->ring->file;
+        struct ssd_ring_file *file = &held->ring->file;
         format_seal(&held->summary, sizeof held->summary, held->ring->seed);
         code = file->transfer(file, IO_WRITE,
                               file->head.layout.summaries_offset + held->place * PAGE_BYTES,
@@ -138,7 +137,7 @@ static int find_place(struct mover *mover, struct moving_ring *to, uint64_t end,
         if (code != 0 || summary_has_room(*summary, &listing->space))
             return code ? code : 1;
         mover->summary_count = held;
-        to->cursor = layout->data_offset + (layout_place(layout, hole) + 1) * RING_EXTENT_BYTES;
+        to->cursor = layout->data_offset + (layout_place(layout, hole) + 1) * SSD_EXTENT_BYTES;
     }
     to->cursor = MAX(to->cursor, end);
     return 0;
@@ -150,7 +149,7 @@ static int copy(struct mover *mover, struct move move, struct listing *listing,
     struct ssd_ring *ring = move.to->ring;
     uint64_t offset = move.to->cursor, bytes = record_bytes(listing->entry.pages);
     listing->entry.page =
-        (uint8_t)((offset - ring->file.head.layout.data_offset) % RING_EXTENT_BYTES / PAGE_BYTES);
+        (uint8_t)((offset - ring->file.head.layout.data_offset) % SSD_EXTENT_BYTES / PAGE_BYTES);
     move.fresh =
         log_entries_make(&ring->log_entries, listing, listing_begin(summary, listing), offset);
     if (!move.fresh)
@@ -203,7 +202,7 @@ static void commit(const struct move *move)
     struct ssd_ring *ring = move->to->ring;
     struct generation old = entry_generation(move->old);
     pthread_mutex_lock(&ring->file.erasures_lock);
-    ring->counters.moved_records += ring_commit(ring, move->fresh, &old);
+    ring->counters.moved_records += ssd_ring_commit(ring, move->fresh, &old);
     pthread_mutex_unlock(&ring->file.erasures_lock);
     log_entries_hide(&move->from->ring->log_entries, move->old);
 }

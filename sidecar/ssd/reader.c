@@ -12,40 +12,39 @@ static void discard_record(struct ssd_job *job, _Atomic uint64_t *counter, const
     struct ssd_ring *ring = job->ring;
     ++*counter;
     log_write(LOG_WARNING, ring->file.path, "%s: the record at %" PRIu64 " is a miss: %s",
-              ring->file.path, job->order.generation.begin, reason);
-    generations_retire(ring->setup.generations, &job->order.name, job->order.generation);
-    ring_answer(job, false);
+              ring->file.path, job->spec.generation.begin, reason);
+    generations_retire(ring->setup.generations, &job->spec.name, job->spec.generation);
+    ssd_ring_answer(job, false);
 }
 
-static bool is_its_record(const struct record_header *header, const struct ssd_order *order)
+static bool is_its_record(const struct record_header *header, const struct ssd_job_spec *spec)
 {
-    return header->begin == order->generation.begin && header->group == order->name.group &&
-           key_equal(header->key, order->name.key) &&
-           namespace_id_equal(&header->id, order->name.id);
+    return header->begin == spec->generation.begin && header->group == spec->name.group &&
+           key_equal(header->key, spec->name.key) && namespace_id_equal(&header->id, spec->name.id);
 }
 
 static void verify(struct ssd_job *job, const struct record_header *header)
 {
     struct ssd_ring *ring = job->ring;
-    const struct ssd_order *order = &job->order;
+    const struct ssd_job_spec *spec = &job->spec;
     /* The ring retires a generation before it writes over it, so this read may be half of each. */
-    if (!generations_holds(ring->setup.generations, &order->name, order->generation)) {
+    if (!generations_holds(ring->setup.generations, &spec->name, spec->generation)) {
         ring->counters.stale_reads++;
-        ring_answer(job, false);
+        ssd_ring_answer(job, false);
     } else if (!format_is_intact(header, sizeof *header, ring->seed) ||
-               !is_its_record(header, order)) {
+               !is_its_record(header, spec)) {
         discard_record(job, &ring->counters.checksum_failures,
                        "its header is damaged or is another's");
-    } else if (header->pages != order->pages || !header_has_segments(header, order->segments)) {
+    } else if (header->pages != spec->pages || !header_has_segments(header, spec->segments)) {
         discard_record(job, &ring->counters.shape_mismatches,
                        "its segments are not its namespace's");
-    } else if (format_payload_checksum(job->pieces, order->extent_count, ring->seed) !=
+    } else if (format_payload_checksum(job->pieces, spec->extent_count, ring->seed) !=
                header->payload_checksum) {
         discard_record(job, &ring->counters.checksum_failures, "its payload is damaged");
     } else {
         ring->counters.read_records++;
-        ring->counters.read_bytes += order->pages * PAGE_BYTES;
-        ring_answer(job, true);
+        ring->counters.read_bytes += spec->pages * PAGE_BYTES;
+        ssd_ring_answer(job, true);
     }
 }
 
@@ -53,13 +52,13 @@ static void read_done(struct io *io);
 
 static void start_batch(struct ssd_ring *ring, struct ssd_job *const *jobs, uint32_t count)
 {
-    struct io_batch *batch = io_batch_create(jobs, count, jobs[0]->order.offset, read_done);
+    struct io_batch *batch = io_batch_create(jobs, count, jobs[0]->spec.offset, read_done);
     for (uint32_t i = 0; !batch && i < count; i++)
-        ring_answer(jobs[i], false);
+        ssd_ring_answer(jobs[i], false);
     if (!batch)
         return;
     ring->reading_bytes += batch->bytes;
-    ring_submit(ring, &batch->io);
+    ssd_ring_submit(ring, &batch->io);
 }
 
 /* After an error each record of a batch is read alone, so that a bad one costs no neighbour. */
@@ -86,10 +85,10 @@ static bool is_readable(struct ssd_job *job)
     struct ssd_ring *ring = job->ring;
     struct found_record found;
     if ((job->batch && job->batch->is_cancelled) ||
-        !generations_find(ring->setup.generations, &job->order.name, &found) ||
-        !generation_equal(found.generation, job->order.generation))
-        ring_answer(job, false);
-    else if (found.pages != job->order.pages)
+        !generations_find(ring->setup.generations, &job->spec.name, &found) ||
+        !generation_equal(found.generation, job->spec.generation))
+        ssd_ring_answer(job, false);
+    else if (found.pages != job->spec.pages)
         discard_record(job, &ring->counters.shape_mismatches, "its size is not its namespace's");
     else
         return true;
@@ -101,13 +100,13 @@ static uint32_t gather(struct ssd_ring *ring, struct ssd_job **jobs)
     uint32_t count = 0;
     uint64_t bytes = 0;
     for (struct ssd_job *job; count < BATCH_RECORDS && (job = TAILQ_FIRST(&ring->reads_waiting));) {
-        if (count > 0 && (job->order.offset != jobs[0]->order.offset + bytes ||
-                          bytes + record_bytes(job->order.pages) > BATCH_BYTES))
+        if (count > 0 && (job->spec.offset != jobs[0]->spec.offset + bytes ||
+                          bytes + record_bytes(job->spec.pages) > BATCH_BYTES))
             break;
         TAILQ_REMOVE(&ring->reads_waiting, job, link);
         if (is_readable(job)) {
             jobs[count++] = job;
-            bytes += record_bytes(job->order.pages);
+            bytes += record_bytes(job->spec.pages);
         }
     }
     return count;

@@ -62,7 +62,7 @@ static void read_next_label(struct ssd_ring *ring, const struct generation_entry
     recovery->labelling = entry;
     recovery->piece.iov_len = sizeof(struct record_header);
     recovery->io.offset = entry->offset;
-    ring_submit(ring, &recovery->io);
+    ssd_ring_submit(ring, &recovery->io);
 }
 
 static void label_done(struct io *io)
@@ -95,7 +95,7 @@ static void take_up_record(struct ssd_ring *ring, const struct listing *listing,
         return;
     entry->era = MIN(entry->era, ring->file.opening_era);
     entry_list_append(&ring->log_entries.entries, entry);
-    ring_commit(ring, entry, NULL);
+    ssd_ring_commit(ring, entry, NULL);
 }
 
 /* A resize adds entries out of order, so they are taken by where they begin. */
@@ -103,12 +103,12 @@ static void take_up_summary(struct ssd_ring *ring, const struct summary *summary
 {
     const struct ring_head *head = &ring->file.head;
     bool is_by_lap =
-        !(head->flags & RING_IS_RESIZING) && summary->extent >= ring->start / RING_EXTENT_BYTES;
+        !(head->flags & RING_IS_RESIZING) && summary->extent >= ring->start / SSD_EXTENT_BYTES;
     if (!summary_is_sound(summary, ring->seed) ||
         (is_by_lap && summary->extent % head->layout.extent_count != place))
         return;
     struct listing listings[SUMMARY_ENTRIES];
-    const struct listing *by_page[RING_EXTENT_BYTES / PAGE_BYTES] = {0};
+    const struct listing *by_page[SSD_EXTENT_BYTES / PAGE_BYTES] = {0};
     for (uint32_t i = 0; i < summary->count; i++) {
         if (summary_read(summary, i, &ring->file, &listings[i]))
             by_page[listings[i].entry.page] = &listings[i];
@@ -116,18 +116,17 @@ static void take_up_summary(struct ssd_ring *ring, const struct summary *summary
     for (uint64_t page = 0; page < COUNT_OF(by_page); page++) {
         if (by_page[page])
             take_up_record(ring, by_page[page], listing_begin(summary, by_page[page]),
-                           head->layout.data_offset + place * RING_EXTENT_BYTES +
-                               page * PAGE_BYTES);
+                           head->layout.data_offset + place * SSD_EXTENT_BYTES + page * PAGE_BYTES);
     }
 }
 
 static void end_summaries(struct ssd_ring *ring)
 {
     /* A summary is written whole, so the one that was open is not continued. */
-    uint64_t head = round_up(ring->recovery->head, RING_EXTENT_BYTES);
+    uint64_t head = round_up(ring->recovery->head, SSD_EXTENT_BYTES);
     if (ring->file.head.flags & RING_IS_RESIZING)
         head = ring->start = round_up(head, ring->lap_bytes);
-    ring_resume_log(ring, head);
+    ssd_ring_resume_log(ring, head);
     ring->recovery->io.done = label_done;
     read_next_label(ring, ring->log_entries.entries.first);
 }
@@ -140,7 +139,7 @@ static void read_chunk(struct ssd_ring *ring)
                          layout->extent_count - recovery->next);
     recovery->piece.iov_len = count * sizeof(struct summary);
     recovery->io.offset = layout->summaries_offset + recovery->next * sizeof(struct summary);
-    ring_submit(ring, &recovery->io);
+    ssd_ring_submit(ring, &recovery->io);
 }
 
 static void chunk_done(struct io *io)

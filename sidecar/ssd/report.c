@@ -10,7 +10,7 @@ static void put_mode(json_t *object, const struct ssd_ring *ring)
     json_put_count(object, "registered_bytes", ring->engine->registered_bytes);
     json_put_count(object, "size_bytes", ring->lap_bytes);
     json_put_count(object, "head", ring->head);
-    json_put_count(object, "tail", ring_tail(ring));
+    json_put_count(object, "tail", ssd_ring_tail(ring));
 }
 
 static const char *problem_of(const struct ssd_ring *ring)
@@ -39,7 +39,7 @@ static json_t *describe_ring(const struct ssd_ring *ring)
         [HEALTH_UP] = "up",
         [HEALTH_DOWN] = "down",
     };
-    enum ring_health health = ring->health;
+    enum ssd_ring_health health = ring->health;
     json_t *object = json_object();
     json_put_count(object, "ring", ring->setup.number);
     json_put_text(object, "path", ring->file.path);

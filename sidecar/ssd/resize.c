@@ -15,7 +15,7 @@ static void unpause_all(struct resize *resize)
     FOR_EACH_RING(moving, resize)
     {
         if (moving->is_paused)
-            ring_unpause(moving->ring);
+            ssd_ring_unpause(moving->ring);
         moving->is_paused = false;
     }
 }
@@ -26,7 +26,7 @@ int resize_yield(struct resize *resize)
     unpause_all(resize);
     FOR_EACH_RING(moving, resize)
     {
-        int own = ring_pause(moving->ring, &resize->ssd->is_stopping);
+        int own = ssd_ring_pause(moving->ring, &resize->ssd->is_stopping);
         moving->is_paused = own == 0;
         code = code ? code : own;
     }
@@ -48,7 +48,7 @@ static void aim(struct moving_ring *moving)
 /* A ring that cannot be paused keeps its size until the next start. */
 static void enlist(struct resize *resize, struct ssd_ring *ring)
 {
-    if (ring_pause(ring, &resize->ssd->is_stopping) != 0) {
+    if (ssd_ring_pause(ring, &resize->ssd->is_stopping) != 0) {
         if (!resize->ssd->is_stopping)
             log_warning("%s is down, and is left out of the resize", ring->file.path);
         return;
@@ -59,30 +59,30 @@ static void enlist(struct resize *resize, struct ssd_ring *ring)
     aim(moving);
 }
 
-static int switch_layout(struct ring_file *file, struct ring_layout layout)
+static int switch_layout(struct ssd_ring_file *file, struct ring_layout layout)
 {
     if (memcmp(&layout, &file->head.layout, sizeof layout) == 0)
         return 0;
     pthread_mutex_lock(&file->head_lock);
-    int code = ring_file_switch_layout(file, layout);
+    int code = ssd_ring_file_switch_layout(file, layout);
     pthread_mutex_unlock(&file->head_lock);
     return code;
 }
 
-static int store_state(struct ring_file *file, bool is_resizing, uint64_t start)
+static int store_state(struct ssd_ring_file *file, bool is_resizing, uint64_t start)
 {
     struct ring_head head = file->head;
     head.flags = is_resizing ? head.flags | RING_IS_RESIZING : head.flags & ~RING_IS_RESIZING;
     head.start = start;
     pthread_mutex_lock(&file->head_lock);
-    int code = ring_file_store_head(file, head);
+    int code = ssd_ring_file_store_head(file, head);
     pthread_mutex_unlock(&file->head_lock);
     return code;
 }
 
 int resize_widen(struct moving_ring *moving, uint64_t spare_bytes)
 {
-    struct ring_file *file = &moving->ring->file;
+    struct ssd_ring_file *file = &moving->ring->file;
     const struct ring_layout *layout = &file->head.layout;
     uint64_t end = MAX(layout_data_end(layout), moving->limit) + spare_bytes;
     bool is_wide = end == layout_data_end(layout) &&
@@ -162,9 +162,9 @@ static uint64_t best_place(const struct ssd_ring *ring)
         if (!oldest || entry_written_ms(entry) < entry_written_ms(oldest))
             oldest = entry;
     }
-    if (oldest && longest < RING_EXTENT_BYTES)
+    if (oldest && longest < SSD_EXTENT_BYTES)
         best = oldest->offset;
-    return divide_up(best - layout->data_offset, RING_EXTENT_BYTES) % layout->extent_count;
+    return divide_up(best - layout->data_offset, SSD_EXTENT_BYTES) % layout->extent_count;
 }
 
 static int resume(struct ssd_ring *ring, bool is_done)
@@ -172,8 +172,8 @@ static int resume(struct ssd_ring *ring, bool is_done)
     keep_visible_entries(&ring->log_entries);
     uint64_t head = ring->head;
     ring->start = round_up(head, layout_lap_bytes(&ring->file.head.layout)) +
-                  best_place(ring) * RING_EXTENT_BYTES;
-    ring_resume_log(ring, ring->start);
+                  best_place(ring) * SSD_EXTENT_BYTES;
+    ssd_ring_resume_log(ring, ring->start);
     return is_done ? store_state(&ring->file, false, ring->start) : 0;
 }
 
@@ -215,7 +215,7 @@ static int repack(struct resize *resize)
 static void set_space_aside(struct ssd_ring *ring)
 {
     pthread_mutex_lock(&ring->file.head_lock);
-    int code = ring_file_allocate(&ring->file);
+    int code = ssd_ring_file_allocate(&ring->file);
     pthread_mutex_unlock(&ring->file.head_lock);
     if (code != 0)
         log_warning("cannot set aside the space of %s, so writes may fail: %s", ring->file.path,

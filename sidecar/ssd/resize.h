@@ -6,9 +6,9 @@
 
 struct resize {
     struct ssd *ssd;
-    struct moving_ring rings[MAX_RINGS];
+    struct moving_ring rings[MAX_SSD_RINGS];
     uint32_t ring_count;
-    struct moving_ring *by_number[MAX_RINGS]; /* NULL for one that is down */
+    struct moving_ring *by_number[MAX_SSD_RINGS]; /* NULL for one that is down */
     struct mover mover;
 };
 

@@ -19,7 +19,7 @@ static void fail_all(struct job_list *jobs)
 {
     for (struct ssd_job *job; (job = TAILQ_FIRST(jobs));) {
         TAILQ_REMOVE(jobs, job, link);
-        ring_answer(job, false);
+        ssd_ring_answer(job, false);
     }
 }
 
@@ -73,7 +73,7 @@ static int64_t tend_health(struct ssd_ring *ring)
 
 /* ---- I/O and answers ---- */
 
-void ring_submit(struct ssd_ring *ring, struct io *io)
+void ssd_ring_submit(struct ssd_ring *ring, struct io *io)
 {
     io->ring = ring;
     io->error = 0;
@@ -95,7 +95,7 @@ void io_deliver(struct event *event)
     io->done(io);
 }
 
-void ring_answer(struct ssd_job *job, bool succeeded)
+void ssd_ring_answer(struct ssd_job *job, bool succeeded)
 {
     job->succeeded = succeeded;
     job->ring->setup.answer(job);
@@ -119,7 +119,7 @@ static int64_t position_of(const struct ssd_ring *ring, const struct generation_
     return (int64_t)(ring->start + ahead) - (int64_t)lap;
 }
 
-void ring_advance_head(struct ssd_ring *ring, uint64_t head)
+void ssd_ring_advance_head(struct ssd_ring *ring, uint64_t head)
 {
     struct entry_list *entries = &ring->log_entries.entries;
     int64_t tail = (int64_t)head - (int64_t)ring->lap_bytes;
@@ -136,7 +136,7 @@ static void publish_layout(struct ssd_ring *ring)
     ring->data_offset = ring->file.head.layout.data_offset;
 }
 
-void ring_resume_log(struct ssd_ring *ring, uint64_t head)
+void ssd_ring_resume_log(struct ssd_ring *ring, uint64_t head)
 {
     struct log_entries *log_entries = &ring->log_entries;
     struct entry_list in_file = log_entries->entries, older = {0}, newer = {0};
@@ -159,7 +159,7 @@ void ring_resume_log(struct ssd_ring *ring, uint64_t head)
     log_entries->entries = older.first ? older : newer;
     if (log_entries->next_to_announce)
         log_entries->next_to_announce = log_entries->entries.first;
-    ring_advance_head(ring, head);
+    ssd_ring_advance_head(ring, head);
 }
 
 /* ---- Events ---- */
@@ -168,12 +168,12 @@ static void deliver_job(struct event *event)
 {
     struct ssd_job *job = CONTAINER_OF(event, struct ssd_job, event);
     struct job_list *list =
-        job->order.is_write ? &job->ring->writes_waiting : &job->ring->reads_waiting;
+        job->spec.is_write ? &job->ring->writes_waiting : &job->ring->reads_waiting;
     job->era = job->ring->file.erasures.count;
     TAILQ_INSERT_TAIL(list, job, link);
 }
 
-void ring_post_job(struct ssd_job *job)
+void ssd_ring_post_job(struct ssd_job *job)
 {
     event_queue_post(&job->ring->events, &job->event, deliver_job);
 }
@@ -187,7 +187,7 @@ struct posted_erasure {
 static void deliver_erasure(struct event *event)
 {
     struct posted_erasure *posted = CONTAINER_OF(event, struct posted_erasure, event);
-    struct ring_file *file = &posted->ring->file;
+    struct ssd_ring_file *file = &posted->ring->file;
     pthread_mutex_lock(&file->erasures_lock);
     bool is_listed = erasure_list_add(&file->erasures, &posted->erasure);
     pthread_mutex_unlock(&file->erasures_lock);
@@ -196,7 +196,7 @@ static void deliver_erasure(struct event *event)
     free(posted);
 }
 
-void ring_post_erasure(struct ssd_ring *ring, const struct erasure *erasure)
+void ssd_ring_post_erasure(struct ssd_ring *ring, const struct erasure *erasure)
 {
     struct posted_erasure *posted = malloc(sizeof *posted);
     INVARIANT(posted, "there is no memory to note an erasure");
@@ -209,7 +209,7 @@ static void deliver_wake(struct event *event)
     CONTAINER_OF(event, struct ssd_ring, wake_event)->wake_posted = false;
 }
 
-void ring_wake(struct ssd_ring *ring)
+void ssd_ring_wake(struct ssd_ring *ring)
 {
     if (!atomic_exchange(&ring->wake_posted, true))
         event_queue_post(&ring->events, &ring->wake_event, deliver_wake);
@@ -227,7 +227,7 @@ static void deliver_announce(struct event *event)
     ring->announce_posted = false;
 }
 
-void ring_post_announce(struct ssd_ring *ring)
+void ssd_ring_post_announce(struct ssd_ring *ring)
 {
     ring->announce_posted = true;
     event_queue_post(&ring->events, &ring->announce_event, deliver_announce);
@@ -240,7 +240,7 @@ static void deliver_stop(struct event *event)
 
 /* ---- Turns ---- */
 
-void ring_init(struct ssd_ring *ring)
+void ssd_ring_init(struct ssd_ring *ring)
 {
     publish_layout(ring);
     ring->free_bytes = ring->lap_bytes;
@@ -268,14 +268,14 @@ static int64_t tend_log(struct ssd_ring *ring)
         return NEVER;
     int64_t sweep_ns = sweep_pump(ring);
     int64_t writer_ns = writer_pump(ring);
-    enum ring_pause asked = PAUSE_ASKED;
+    enum ssd_ring_pause asked = PAUSE_ASKED;
     if (ring->pause == asked && !ring->sweep.is_running &&
         ring->swept_era == ring->file.erasures.count && TAILQ_EMPTY(&ring->writes_placed))
         atomic_compare_exchange_strong(&ring->pause, &asked, PAUSE_GRANTED);
     return MIN(sweep_ns, writer_ns);
 }
 
-int64_t ring_take_turn(struct ssd_ring *ring, int64_t now_ns)
+int64_t ssd_ring_take_turn(struct ssd_ring *ring, int64_t now_ns)
 {
     ring->now_ns = now_ns;
     if (!ring->is_recovered && !ring->recovery && !recovery_start(ring)) {
@@ -291,7 +291,7 @@ int64_t ring_take_turn(struct ssd_ring *ring, int64_t now_ns)
     return MIN(MIN(log_ns, health_ns), reads_ns);
 }
 
-void ring_free(struct ssd_ring *ring)
+void ssd_ring_free(struct ssd_ring *ring)
 {
     writer_free(ring);
     log_entries_free(&ring->log_entries);
@@ -317,24 +317,24 @@ static void *ring_loop(void *argument)
     generations_register_thread();
     do {
         ring->engine->turn(ring->engine);
-        int64_t wake_ns = ring_take_turn(ring, clock_now_ns());
-        if (!ring->engine->turn(ring->engine) && !ring_has_stopped(ring))
+        int64_t wake_ns = ssd_ring_take_turn(ring, clock_now_ns());
+        if (!ring->engine->turn(ring->engine) && !ssd_ring_has_stopped(ring))
             event_queue_wait(&ring->events, NULL, 0, wake_ns);
-    } while (!ring_has_stopped(ring));
-    ring_free(ring);
+    } while (!ssd_ring_has_stopped(ring));
+    ssd_ring_free(ring);
     generations_unregister_thread();
     return NULL;
 }
 
-int ring_start(struct ssd_ring *ring, struct error *error)
+int ssd_ring_start(struct ssd_ring *ring, struct error *error)
 {
-    ring_init(ring);
+    ssd_ring_init(ring);
     int code = thread_start(&ring->thread, "ssd", ring_loop, ring, error);
     ring->running = code == 0;
     return code;
 }
 
-bool ring_stop(struct ssd_ring *ring, int64_t deadline_ns)
+bool ssd_ring_stop(struct ssd_ring *ring, int64_t deadline_ns)
 {
     if (!ring->running)
         return true;

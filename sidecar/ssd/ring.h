@@ -12,14 +12,14 @@
 #include "sidecar/ssd/job.h"
 #include "sidecar/ssd/log_entries.h"
 
-enum ring_health {
+enum ssd_ring_health {
     HEALTH_UNUSABLE, /* it could not be opened, and has no thread */
     HEALTH_RECOVERING,
     HEALTH_UP,
     HEALTH_DOWN, /* for now */
 };
 
-struct ring_setup {
+struct ssd_ring_setup {
     uint32_t number;
     struct generations *generations;
     int64_t io_timeout_ns;
@@ -38,7 +38,7 @@ struct ring_plan {
     uint64_t max_bytes;             /* 0 if its share is gone */
 };
 
-enum ring_pause {
+enum ssd_ring_pause {
     PAUSE_NONE,
     PAUSE_ASKED,
     PAUSE_GRANTED,
@@ -63,8 +63,8 @@ enum announcing {
 
 struct ssd_ring {
     struct event_queue events;
-    struct ring_setup setup;
-    struct ring_file file;
+    struct ssd_ring_setup setup;
+    struct ssd_ring_file file;
     struct io_engine *engine;
     pthread_t thread;
     bool running;
@@ -84,14 +84,14 @@ struct ssd_ring {
     enum announcing announcing;
     _Atomic bool announce_posted;
 
-    _Atomic enum ring_health health;
+    _Atomic enum ssd_ring_health health;
     _Atomic bool reads_stalled;
     _Atomic int down_because;                /* an errno value */
     _Atomic uint64_t head;                   /* where the next record goes */
     _Atomic uint64_t lap_bytes, data_offset; /* as its layout has them */
     _Atomic uint64_t free_bytes;             /* ahead of the head */
     _Atomic uint32_t known_era, swept_era;
-    _Atomic enum ring_pause pause;
+    _Atomic enum ssd_ring_pause pause;
     _Atomic uint32_t abandoned_transfers;
     _Atomic bool is_recovered, is_resizing, is_removed;
     _Atomic bool is_out_of_order; /* a resize broke off, so it must not write */
@@ -129,44 +129,44 @@ struct ssd_ring {
 /* ---- ring.c. The first six are for other threads. ---- */
 
 /* The file is open and the engine is made. */
-int ring_start(struct ssd_ring *ring, struct error *error);
+int ssd_ring_start(struct ssd_ring *ring, struct error *error);
 
 /* Every job is answered first. False if some I/O had not ended by the deadline. */
-bool ring_stop(struct ssd_ring *ring, int64_t deadline_ns);
+bool ssd_ring_stop(struct ssd_ring *ring, int64_t deadline_ns);
 
-void ring_post_job(struct ssd_job *job);
-void ring_post_erasure(struct ssd_ring *ring, const struct erasure *erasure);
-void ring_wake(struct ssd_ring *ring);
-void ring_post_announce(struct ssd_ring *ring);
+void ssd_ring_post_job(struct ssd_job *job);
+void ssd_ring_post_erasure(struct ssd_ring *ring, const struct erasure *erasure);
+void ssd_ring_wake(struct ssd_ring *ring);
+void ssd_ring_post_announce(struct ssd_ring *ring);
 
 /* What its thread does, with no clock and no waiting. A turn returns when the next is due. */
-void ring_init(struct ssd_ring *ring);
-int64_t ring_take_turn(struct ssd_ring *ring, int64_t now_ns);
-void ring_free(struct ssd_ring *ring);
+void ssd_ring_init(struct ssd_ring *ring);
+int64_t ssd_ring_take_turn(struct ssd_ring *ring, int64_t now_ns);
+void ssd_ring_free(struct ssd_ring *ring);
 
-static inline bool ring_has_stopped(const struct ssd_ring *ring)
+static inline bool ssd_ring_has_stopped(const struct ssd_ring *ring)
 {
     return ring->stopping && TAILQ_EMPTY(&ring->ios_by_age);
 }
 
-void ring_submit(struct ssd_ring *ring, struct io *io);
-void ring_answer(struct ssd_job *job, bool succeeded);
+void ssd_ring_submit(struct ssd_ring *ring, struct io *io);
+void ssd_ring_answer(struct ssd_job *job, bool succeeded);
 
 /* Takes the log up at `head`, with entries that are in the file's order. */
-void ring_resume_log(struct ssd_ring *ring, uint64_t head);
+void ssd_ring_resume_log(struct ssd_ring *ring, uint64_t head);
 
 /* Moves the head on, and retires what is about to be written over. */
-void ring_advance_head(struct ssd_ring *ring, uint64_t head);
+void ssd_ring_advance_head(struct ssd_ring *ring, uint64_t head);
 
 /* ---- sweep.c ---- */
 
 /* By the ring's own erasures. `tenant` is empty if it is not known. */
-bool ring_has_erased(const struct ssd_ring *ring, const struct namespace_id *id, const char *tenant,
-                     uint64_t tag, uint32_t era);
+bool ssd_ring_has_erased(const struct ssd_ring *ring, const struct namespace_id *id,
+                         const char *tenant, uint64_t tag, uint32_t era);
 
 /* Makes the entry visible unless it is erased or expired; see generations_commit(). */
-bool ring_commit(struct ssd_ring *ring, struct generation_entry *entry,
-                 const struct generation *expected);
+bool ssd_ring_commit(struct ssd_ring *ring, struct generation_entry *entry,
+                     const struct generation *expected);
 
 /* Returns when to be called again, if nothing happens before. */
 int64_t sweep_pump(struct ssd_ring *ring);
@@ -188,7 +188,7 @@ void writer_free(struct ssd_ring *ring);
 bool recovery_start(struct ssd_ring *ring);
 
 /* Records that begin before this have been retired. */
-static inline uint64_t ring_tail(const struct ssd_ring *ring)
+static inline uint64_t ssd_ring_tail(const struct ssd_ring *ring)
 {
     uint64_t head = ring->head;
     return head - MIN(head, (uint64_t){ring->lap_bytes});

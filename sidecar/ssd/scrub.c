@@ -101,7 +101,7 @@ static bool scrub_page(const struct ssd_ring *ring, struct summary *summary)
 
 int scrub_summaries(struct ssd_ring *ring, const _Atomic bool *stopping)
 {
-    struct ring_file *file = &ring->file;
+    struct ssd_ring_file *file = &ring->file;
     uint64_t offset = file->head.layout.summaries_offset;
     uint64_t end = offset + file->head.layout.extent_count * PAGE_BYTES;
     struct summary *chunk = malloc(CHUNK_BYTES), *open = writer_open_summary(ring);
@@ -118,13 +118,13 @@ int scrub_summaries(struct ssd_ring *ring, const _Atomic bool *stopping)
             code = file->transfer(file, IO_WRITE, offset, chunk, bytes);
     }
     free(chunk);
-    return code ? code : ring_file_sync(file);
+    return code ? code : ssd_ring_file_sync(file);
 }
 
 /* ---- Bytes ---- */
 
 /* Reading first spares the disk what is zero already, as most is after an earlier overwrite. */
-static int zero_unused(struct ring_file *file, const struct page_map *map,
+static int zero_unused(struct ssd_ring_file *file, const struct page_map *map,
                        const _Atomic bool *stopping)
 {
     uint64_t end = file->head.layout.erasures_offset;
@@ -140,31 +140,31 @@ static int zero_unused(struct ring_file *file, const struct page_map *map,
             code = file->transfer(file, IO_WRITE, at, memset(chunk, 0, bytes), bytes);
     }
     free(chunk);
-    return code ? code : ring_file_sync(file);
+    return code ? code : ssd_ring_file_sync(file);
 }
 
-static int settle_debt(struct ring_file *file)
+static int settle_debt(struct ssd_ring_file *file)
 {
     struct ring_head head = file->head;
     if (!(head.flags & RING_OWES_OVERWRITE))
         return 0;
     head.flags &= ~RING_OWES_OVERWRITE;
     pthread_mutex_lock(&file->head_lock);
-    int code = ring_file_store_head(file, head);
+    int code = ssd_ring_file_store_head(file, head);
     pthread_mutex_unlock(&file->head_lock);
     return code;
 }
 
-int ring_overwrite(struct ssd_ring *ring, const _Atomic bool *stopping)
+int ssd_ring_overwrite(struct ssd_ring *ring, const _Atomic bool *stopping)
 {
     struct page_map map = {0};
-    int code = ring_pause(ring, stopping);
+    int code = ssd_ring_pause(ring, stopping);
     if (code != 0)
         return code;
     if ((code = scrub_summaries(ring, stopping)) == 0 && (code = page_map_build(&map, ring)) == 0 &&
         (code = zero_unused(&ring->file, &map, stopping)) == 0)
         code = settle_debt(&ring->file);
     page_map_free(&map);
-    ring_unpause(ring);
+    ssd_ring_unpause(ring);
     return code;
 }

@@ -48,7 +48,7 @@ static bool start_read(struct ssd *ssd, struct read_batch *batch, uint32_t i,
     if (!find_readable(ssd, &name, &found) ||
         (failed && generation_equal(found.generation, *failed)))
         return false;
-    struct ssd_order order = {
+    struct ssd_job_spec spec = {
         .name = name,
         .segments = batch->shapes[block->group].segments,
         .extent_count = pages->extent_count,
@@ -58,13 +58,13 @@ static bool start_read(struct ssd *ssd, struct read_batch *batch, uint32_t i,
         .offset = found.offset,
         .stamp = found.stamp,
     };
-    struct ssd_job *job = ssd_job_create(ssd->rings[found.generation.ring], order,
+    struct ssd_job *job = ssd_job_create(ssd->rings[found.generation.ring], spec,
                                          batch->transfer.extents + pages->first_extent);
     if (!job)
         return false;
     job->batch = batch;
     job->block = i;
-    ring_post_job(job);
+    ssd_ring_post_job(job);
     return true;
 }
 
@@ -81,9 +81,9 @@ void ssd_end_read(struct ssd *ssd, const struct ssd_job *job)
 {
     struct read_batch *batch = job->batch;
     if (!job->succeeded && !batch->is_cancelled &&
-        start_read(ssd, batch, job->block, &job->order.generation))
+        start_read(ssd, batch, job->block, &job->spec.generation))
         return;
-    batch->blocks[job->block].stamp = job->order.stamp;
+    batch->blocks[job->block].stamp = job->spec.stamp;
     source_deliver(batch, job->block, job->succeeded);
 }
 

@@ -92,24 +92,25 @@ static bool any_needs_resize(const struct ssd *ssd)
 /* In a resize it takes its space as the others give theirs up. */
 static int create_file(struct ssd_ring *ring, bool resizes, struct error *error)
 {
-    struct ring_file *file = &ring->file;
+    struct ssd_ring_file *file = &ring->file;
     uint64_t seed;
     randombytes_buf(&seed, sizeof seed);
     if (file->length > 0)
         log_warning("the head of %s is damaged or was never finished, so it starts empty",
                     file->path);
-    ring_file_format(file, format_extents_within(MAX(ring->plan.max_bytes, MIN_RING_BYTES)), seed);
+    ssd_ring_file_format(file, format_extents_within(MAX(ring->plan.max_bytes, MIN_SSD_RING_BYTES)),
+                         seed);
     file->head.flags = resizes ? RING_IS_RESIZING : 0;
-    return ring_file_create(file, resizes, error);
+    return ssd_ring_file_create(file, resizes, error);
 }
 
 static int prepare_file(struct ssd_ring *ring, const struct ssd_config *config,
                         const struct erasure_list *erasures, bool resizes, struct error *error)
 {
-    struct ring_file *file = &ring->file;
+    struct ssd_ring_file *file = &ring->file;
     bool migrates = !file->is_new && file->head.version != SSD_VERSION;
     int code = file->is_new ? create_file(ring, resizes, error) : 0;
-    if (code != 0 || (code = ring_file_catch_up(file, erasures, clock_date_ms(), error)) != 0)
+    if (code != 0 || (code = ssd_ring_file_catch_up(file, erasures, clock_date_ms(), error)) != 0)
         return code;
     if (migrates)
         log_info("%s now has format version %d, which release 0.1 cannot read", file->path,
@@ -118,8 +119,8 @@ static int prepare_file(struct ssd_ring *ring, const struct ssd_config *config,
         log_warning("%s has a damaged erasure, so the blocks that it held before are gone",
                     file->path);
     if (config->direct)
-        ring_file_use_direct(file);
-    file->transfer = ring_transfer;
+        ssd_ring_file_use_direct(file);
+    file->transfer = ssd_ring_transfer;
     return 0;
 }
 
@@ -138,7 +139,7 @@ static void *keep_up(void *argument)
         struct ssd_ring *ring = ssd->rings[i];
         if (!is_usable(ring) || ring->is_removed || !(ring->file.head.flags & RING_OWES_OVERWRITE))
             continue;
-        int code = ring_overwrite(ring, &ssd->is_stopping);
+        int code = ssd_ring_overwrite(ring, &ssd->is_stopping);
         if (code == 0)
             log_info("%s was away for an erasure, and is now overwritten", ring->file.path);
         else if (!ssd->is_stopping)
@@ -182,7 +183,7 @@ static int open_ring(struct ssd *ssd, uint32_t number, const struct ssd_config *
     ring->is_resizing = resizes;
     log_info("%s: %s for records, by %s, %s", ring->file.path, units_format_size(data_bytes).text,
              ring->engine->name, ring->file.direct ? "O_DIRECT" : "through the page cache");
-    return ring_start(ring, error);
+    return ssd_ring_start(ring, error);
 }
 
 int ssd_open(struct ssd *ssd, const struct ssd_config *config, const struct pool *pool,
@@ -228,7 +229,7 @@ bool ssd_stop(struct ssd *ssd, int64_t deadline_ns)
     ssd->has_upkeep_thread = false;
     bool stopped = true;
     for (uint32_t i = 0; i < ssd->ring_count; i++)
-        stopped &= ring_stop(ssd->rings[i], deadline_ns);
+        stopped &= ssd_ring_stop(ssd->rings[i], deadline_ns);
     return stopped;
 }
 
@@ -238,7 +239,7 @@ void ssd_close(struct ssd *ssd)
         struct ssd_ring *ring = ssd->rings[i];
         if (ring->engine)
             ring->engine->destroy(ring->engine);
-        ring_file_close(&ring->file);
+        ssd_ring_file_close(&ring->file);
         event_queue_close(&ring->events);
         free(ring);
     }

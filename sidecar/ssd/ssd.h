@@ -13,7 +13,7 @@
 #include "sidecar/store/store.h"
 
 #define SSD_IO_NAMES "auto|uring|threads"
-#define MAX_RINGS 256
+#define MAX_SSD_RINGS 256
 #define MAX_SSD_SHARES (MAX_TENANTS + 1)
 #define FORMER_SSD_SHARE MAX_SSD_SHARES
 
@@ -49,7 +49,7 @@ struct ssd {
     struct generations generations;
     struct ssd_namespaces namespaces;
     /* Share by share, one for each disk. Then come those of former shares. */
-    struct ssd_ring *rings[MAX_RINGS];
+    struct ssd_ring *rings[MAX_SSD_RINGS];
     uint32_t ring_count, disk_count, share_count;
     uint32_t opening_era;
     int64_t (*date_ms)(void *ssd);

@@ -1,6 +1,6 @@
 #include "sidecar/ssd/summary.h"
 
-#define EXTENT_PAGES (RING_EXTENT_BYTES / PAGE_BYTES)
+#define EXTENT_PAGES (SSD_EXTENT_BYTES / PAGE_BYTES)
 
 static size_t space_offset(uint32_t number)
 {
@@ -37,7 +37,7 @@ static bool was_dropped(const struct v1_drops *drops, const struct v1_summary_en
     return entry->era < drops->first_era;
 }
 
-static bool read_v1(const struct summary *summary, uint32_t i, const struct ring_file *file,
+static bool read_v1(const struct summary *summary, uint32_t i, const struct ssd_ring_file *file,
                     struct listing *listing)
 {
     struct v1_summary_entry old;
@@ -54,7 +54,7 @@ static bool read_v1(const struct summary *summary, uint32_t i, const struct ring
     return old.pages > 0 && old.page < EXTENT_PAGES && old.group < MAX_GROUPS;
 }
 
-bool summary_read(const struct summary *summary, uint32_t i, const struct ring_file *file,
+bool summary_read(const struct summary *summary, uint32_t i, const struct ssd_ring_file *file,
                   struct listing *listing)
 {
     if (summary->version == 0)
@@ -102,7 +102,7 @@ struct summary_entry *summary_add(struct summary *summary, const struct listing 
     return entry;
 }
 
-static bool rebuild(struct summary *summary, uint64_t kept, const struct ring_file *file)
+static bool rebuild(struct summary *summary, uint64_t kept, const struct ssd_ring_file *file)
 {
     struct summary fresh;
     summary_init(&fresh, summary->extent);
@@ -118,7 +118,7 @@ static bool rebuild(struct summary *summary, uint64_t kept, const struct ring_fi
     return true;
 }
 
-void summary_keep(struct summary *summary, uint64_t kept, const struct ring_file *file)
+void summary_keep(struct summary *summary, uint64_t kept, const struct ssd_ring_file *file)
 {
     if (rebuild(summary, kept, file))
         return;

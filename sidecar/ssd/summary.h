@@ -13,7 +13,7 @@ struct listing {
 bool summary_is_sound(const struct summary *summary, uint64_t seed);
 
 /* Of a sound summary. False if that entry lists no record. */
-bool summary_read(const struct summary *summary, uint32_t i, const struct ring_file *file,
+bool summary_read(const struct summary *summary, uint32_t i, const struct ssd_ring_file *file,
                   struct listing *listing);
 
 void summary_init(struct summary *summary, uint64_t extent);
@@ -26,11 +26,11 @@ struct summary_entry *summary_add(struct summary *summary, const struct listing 
  * Leaves no trace of the entries whose bit is not set. One of version 1 becomes version 2 if it
  * can. The summary must be sealed again.
  */
-void summary_keep(struct summary *summary, uint64_t kept, const struct ring_file *file);
+void summary_keep(struct summary *summary, uint64_t kept, const struct ssd_ring_file *file);
 
 static inline uint64_t listing_begin(const struct summary *summary, const struct listing *listing)
 {
-    return summary->extent * RING_EXTENT_BYTES + listing->entry.page * PAGE_BYTES;
+    return summary->extent * SSD_EXTENT_BYTES + listing->entry.page * PAGE_BYTES;
 }
 
 static inline struct block_name listing_name(const struct listing *listing)

@@ -8,10 +8,10 @@
 #define REST_NS_PER_ENTRY (10 * MICROSECOND)
 #define LOOK_AGAIN_MS 250 /* the date can jump, and a tenant can become known */
 
-bool ring_has_erased(const struct ssd_ring *ring, const struct namespace_id *id, const char *tenant,
-                     uint64_t tag, uint32_t era)
+bool ssd_ring_has_erased(const struct ssd_ring *ring, const struct namespace_id *id,
+                         const char *tenant, uint64_t tag, uint32_t era)
 {
-    const struct ring_file *file = &ring->file;
+    const struct ssd_ring_file *file = &ring->file;
     return era < file->erasures.count &&
            (era < file->first_era ||
             erasure_list_match(&file->erasures, id, *tenant ? tenant : NULL, tag).era > era);
@@ -20,8 +20,8 @@ bool ring_has_erased(const struct ssd_ring *ring, const struct namespace_id *id,
 static bool is_erased(const struct ssd_ring *ring, const struct generation_entry *entry)
 {
     const struct ssd_tenant *tenant = entry->kind->space->tenant;
-    return ring_has_erased(ring, &entry->kind->id, tenant ? tenant->name : "", entry->stamp.tag,
-                           entry->era);
+    return ssd_ring_has_erased(ring, &entry->kind->id, tenant ? tenant->name : "", entry->stamp.tag,
+                               entry->era);
 }
 
 /* If not, it notes when the entry must be looked at again. */
@@ -36,8 +36,8 @@ static bool has_expired(struct ssd_ring *ring, const struct generation_entry *en
     return false;
 }
 
-bool ring_commit(struct ssd_ring *ring, struct generation_entry *entry,
-                 const struct generation *expected)
+bool ssd_ring_commit(struct ssd_ring *ring, struct generation_entry *entry,
+                     const struct generation *expected)
 {
     return !is_erased(ring, entry) && !has_expired(ring, entry) &&
            generations_commit(ring->setup.generations, entry, expected);

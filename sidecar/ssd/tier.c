@@ -34,7 +34,7 @@ static uint32_t age_ticks(const struct ssd *ssd, const struct ssd_ring *ring, ui
     for (uint32_t disk = 0; disk < ssd->disk_count; disk++) {
         const struct ssd_ring *other = ring_at(ssd, ring->plan.share, disk);
         uint64_t free_bytes = other != ring && other->health == HEALTH_UP ? other->free_bytes : 0;
-        ahead += free_bytes > RING_EXTENT_BYTES ? free_bytes - RING_EXTENT_BYTES : 0;
+        ahead += free_bytes > SSD_EXTENT_BYTES ? free_bytes - SSD_EXTENT_BYTES : 0;
     }
     return (uint32_t)((lap - MIN(ahead, lap)) * SSD_CLOCK_TICKS / lap);
 }
@@ -95,7 +95,7 @@ static bool has_free_space(const struct ssd_ring *ring, uint64_t bytes)
 /* More than a full ring ever has between its head and its oldest record. */
 static bool is_spacious(const struct ssd_ring *ring)
 {
-    return has_free_space(ring, MAX(RING_EXTENT_BYTES, ring->lap_bytes / SPACIOUS_DIVISOR));
+    return has_free_space(ring, MAX(SSD_EXTENT_BYTES, ring->lap_bytes / SPACIOUS_DIVISOR));
 }
 
 /* Then a write waits for that ring, and does not go over the records of a full one. */
@@ -143,7 +143,7 @@ static struct ssd_ring *ring_for(const struct ssd *ssd, uint32_t share,
         ring = ring_at(ssd, share, ssd->stripes[share].disk);
     for (uint32_t disk = 0; disk < ssd->disk_count && !has_free_space(ring, bytes); disk++) {
         struct ssd_ring *other = ring_at(ssd, share, disk);
-        if (room_in(ssd, other) == TIER_READY && has_free_space(other, bytes + RING_EXTENT_BYTES))
+        if (room_in(ssd, other) == TIER_READY && has_free_space(other, bytes + SSD_EXTENT_BYTES))
             return other;
     }
     return ring;
@@ -155,9 +155,9 @@ static void deliver_answer(struct event *event)
 {
     struct ssd_job *job = CONTAINER_OF(event, struct ssd_job, event);
     struct ssd *ssd = job->ring->setup.context;
-    if (job->order.is_write) {
+    if (job->spec.is_write) {
         job->ring->writes--;
-        job->ring->pinned_bytes -= job->order.pages * PAGE_BYTES;
+        job->ring->pinned_bytes -= job->spec.pages * PAGE_BYTES;
         store_write_done(ssd->store, job->block, job->succeeded);
     } else {
         ssd_end_read(ssd, job);
@@ -172,10 +172,10 @@ static void answer(struct ssd_job *job)
     event_queue_post(ssd->store_events, &job->event, deliver_answer);
 }
 
-struct ring_setup ssd_ring_setup(struct ssd *ssd, uint32_t number, int64_t io_timeout_ns)
+struct ssd_ring_setup ssd_ring_setup(struct ssd *ssd, uint32_t number, int64_t io_timeout_ns)
 {
-    return (struct ring_setup){number, &ssd->generations, io_timeout_ns, answer,
-                               ssd,    &ssd->namespaces,  ssd->date_ms,  &ssd->erased_records};
+    return (struct ssd_ring_setup){number, &ssd->generations, io_timeout_ns, answer,
+                                   ssd,    &ssd->namespaces,  ssd->date_ms,  &ssd->erased_records};
 }
 
 uint64_t ssd_stuck_writes(const struct ssd *ssd)
@@ -186,23 +186,23 @@ uint64_t ssd_stuck_writes(const struct ssd *ssd)
     return count;
 }
 
-struct ssd_job *ssd_job_create(struct ssd_ring *ring, struct ssd_order order,
+struct ssd_job *ssd_job_create(struct ssd_ring *ring, struct ssd_job_spec spec,
                                const struct extent *extents)
 {
-    size_t label_bytes = order.label ? strnlen(order.label, LABEL_BYTES - 1) + 1 : 0;
+    size_t label_bytes = spec.label ? strnlen(spec.label, LABEL_BYTES - 1) + 1 : 0;
     struct ssd_job *job =
-        malloc(sizeof *job + order.extent_count * sizeof *job->pieces + label_bytes);
+        malloc(sizeof *job + spec.extent_count * sizeof *job->pieces + label_bytes);
     if (!job)
         return NULL;
-    *job = (struct ssd_job){.ring = ring, .order = order, .space.id = *order.name.id};
-    job->order.name.id = &job->space.id;
-    for (uint32_t i = 0; i < order.extent_count; i++)
+    *job = (struct ssd_job){.ring = ring, .spec = spec, .space.id = *spec.name.id};
+    job->spec.name.id = &job->space.id;
+    for (uint32_t i = 0; i < spec.extent_count; i++)
         job->pieces[i] = (struct iovec){ring->engine->setup.pool + extents[i].page * PAGE_BYTES,
                                         extents[i].count * PAGE_BYTES};
-    if (order.label) {
-        char *label = memcpy(job->pieces + order.extent_count, order.label, label_bytes - 1);
+    if (spec.label) {
+        char *label = memcpy(job->pieces + spec.extent_count, spec.label, label_bytes - 1);
         label[label_bytes - 1] = '\0';
-        job->order.label = label;
+        job->spec.label = label;
     }
     return job;
 }
@@ -213,7 +213,7 @@ static bool write_block(struct tier *tier, const struct tier_write *write)
     uint32_t share = share_of(ssd, write->tenant);
     uint64_t bytes = record_bytes(write->shape.pages);
     struct ssd_ring *ring = ring_for(ssd, share, write->replaces, bytes);
-    struct ssd_order order = {
+    struct ssd_job_spec spec = {
         .is_write = true,
         .name = write->name,
         .segments = write->shape.segments,
@@ -225,16 +225,16 @@ static bool write_block(struct tier *tier, const struct tier_write *write)
         .label = write->label,
     };
     struct ssd_job *job =
-        bytes <= ring->lap_bytes ? ssd_job_create(ring, order, write->extents) : NULL;
+        bytes <= ring->lap_bytes ? ssd_job_create(ring, spec, write->extents) : NULL;
     if (!job)
         return false;
     memcpy(job->space.tenant, write->tenant, strnlen(write->tenant, sizeof job->space.tenant - 1));
     job->block = write->block;
     ring->writes++;
-    ring->pinned_bytes += order.pages * PAGE_BYTES;
+    ring->pinned_bytes += spec.pages * PAGE_BYTES;
     ssd->stripes[share].bytes += bytes;
     ssd->submitted_bytes += bytes;
-    ring_post_job(job);
+    ssd_ring_post_job(job);
     return true;
 }
 
@@ -261,7 +261,7 @@ static bool announce(struct tier *tier, bool from_start)
         ssd->announcing_has_begun =
             ring->health != HEALTH_UNUSABLE && ring->announcing != ANNOUNCE_DONE;
         if (ssd->announcing_has_begun) {
-            ring_post_announce(ring);
+            ssd_ring_post_announce(ring);
             return true;
         }
     }

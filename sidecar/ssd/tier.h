@@ -5,7 +5,7 @@
 
 void ssd_tier_init(struct ssd *ssd, uint64_t pool_bytes);
 
-struct ring_setup ssd_ring_setup(struct ssd *ssd, uint32_t number, int64_t io_timeout_ns);
+struct ssd_ring_setup ssd_ring_setup(struct ssd *ssd, uint32_t number, int64_t io_timeout_ns);
 
 /* ---- erasing.c ---- */
 
@@ -28,5 +28,5 @@ void ssd_end_read(struct ssd *ssd, const struct ssd_job *job);
 struct holder *ssd_holder_of(struct ssd *ssd, uint32_t ring);
 
 /* NULL if memory ran out. */
-struct ssd_job *ssd_job_create(struct ssd_ring *ring, struct ssd_order order,
+struct ssd_job *ssd_job_create(struct ssd_ring *ring, struct ssd_job_spec spec,
                                const struct extent *extents);

@@ -30,7 +30,7 @@ struct open_summary {
 static void finish(struct ssd_job *job, bool succeeded)
 {
     TAILQ_REMOVE(&job->ring->writes_placed, job, by_position);
-    ring_answer(job, succeeded);
+    ssd_ring_answer(job, succeeded);
 }
 
 /* ---- Summaries ---- */
@@ -38,8 +38,8 @@ static void finish(struct ssd_job *job, bool succeeded)
 static void commit(struct ssd_job *job)
 {
     struct ssd_ring *ring = job->ring;
-    const struct ssd_order *order = &job->order;
-    if (!ring_commit(ring, job->entry, order->has_generation ? &order->generation : NULL))
+    const struct ssd_job_spec *spec = &job->spec;
+    if (!ssd_ring_commit(ring, job->entry, spec->has_generation ? &spec->generation : NULL))
         ring->counters.late_completions_discarded++;
     finish(job, true);
 }
@@ -49,7 +49,7 @@ static void summary_done(struct io *io)
     struct open_summary *summary = CONTAINER_OF(io, struct open_summary, io);
     io->ring->counters.write_errors += io->error != 0;
     if (io->error && ++summary->tries < SUMMARY_TRIES) {
-        ring_submit(io->ring, io);
+        ssd_ring_submit(io->ring, io);
         return;
     }
     summary->in_flight = false;
@@ -79,7 +79,7 @@ static void send_summary(struct ssd_ring *ring, struct open_summary *summary)
     };
     summary->in_flight = true;
     summary->tries = 0;
-    ring_submit(ring, &summary->io);
+    ssd_ring_submit(ring, &summary->io);
 }
 
 static int64_t tend_summaries(struct ssd_ring *ring)
@@ -107,13 +107,13 @@ static int64_t tend_summaries(struct ssd_ring *ring)
 static struct open_summary *summary_for(struct ssd_ring *ring, uint64_t position)
 {
     struct open_summary *summary = TAILQ_LAST(&ring->summaries, summary_list);
-    if (summary && summary->page.extent == position / RING_EXTENT_BYTES)
+    if (summary && summary->page.extent == position / SSD_EXTENT_BYTES)
         return summary;
     summary = aligned_alloc(PAGE_BYTES, sizeof *summary);
     if (!summary)
         return NULL;
     memset(summary, 0, sizeof *summary);
-    summary_init(&summary->page, position / RING_EXTENT_BYTES);
+    summary_init(&summary->page, position / SSD_EXTENT_BYTES);
     TAILQ_INIT(&summary->to_list);
     TAILQ_INIT(&summary->being_listed);
     TAILQ_INSERT_TAIL(&ring->summaries, summary, link);
@@ -123,8 +123,7 @@ static struct open_summary *summary_for(struct ssd_ring *ring, uint64_t position
 struct summary *writer_open_summary(struct ssd_ring *ring)
 {
     struct open_summary *summary = TAILQ_LAST(&ring->summaries, summary_list);
-    return summary && summary->page.extent == ring->head / RING_EXTENT_BYTES ? &summary->page
-                                                                             : NULL;
+    return summary && summary->page.extent == ring->head / SSD_EXTENT_BYTES ? &summary->page : NULL;
 }
 
 /* ---- Records ---- */
@@ -138,8 +137,8 @@ static void record_ended(struct ssd_job *job, bool written)
         finish(job, false);
         return;
     }
-    ring->counters.written_bytes += job->order.pages * PAGE_BYTES;
-    summary->page.entries[job->summary_slot].pages = job->order.pages;
+    ring->counters.written_bytes += job->spec.pages * PAGE_BYTES;
+    summary->page.entries[job->summary_slot].pages = job->spec.pages;
     if (TAILQ_EMPTY(&summary->to_list))
         summary->due_ns = ring->now_ns + SUMMARY_DELAY_NS;
     TAILQ_INSERT_TAIL(&summary->to_list, job, link);
@@ -147,20 +146,20 @@ static void record_ended(struct ssd_job *job, bool written)
 
 static void fill_header(struct record_header *header, const struct ssd_job *job)
 {
-    const struct ssd_order *order = &job->order;
+    const struct ssd_job_spec *spec = &job->spec;
     uint64_t seed = job->ring->seed;
     *header = (struct record_header){
-        .payload_checksum = format_payload_checksum(job->pieces, order->extent_count, seed),
+        .payload_checksum = format_payload_checksum(job->pieces, spec->extent_count, seed),
         .begin = job->entry->begin,
         .id = job->space.id,
-        .key = order->name.key,
-        .group = order->name.group,
-        .pages = order->pages,
+        .key = spec->name.key,
+        .group = spec->name.group,
+        .pages = spec->pages,
         .version = SSD_VERSION,
     };
-    if (order->segments)
-        memcpy(header->segments, order->segments, sizeof header->segments);
-    memcpy(header->label, order->label, strlen(order->label));
+    if (spec->segments)
+        memcpy(header->segments, spec->segments, sizeof header->segments);
+    memcpy(header->label, spec->label, strlen(spec->label));
     format_seal(header, sizeof *header, seed);
 }
 
@@ -179,7 +178,7 @@ static void start_batch(struct ssd_ring *ring, struct ssd_job *const *jobs, uint
         return;
     ring->writing_bytes += batch->bytes;
     ring->counters.write_batches++;
-    ring_submit(ring, &batch->io);
+    ssd_ring_submit(ring, &batch->io);
     ring->engine->turn(ring->engine); /* the disk need not wait for the next batch's checksums */
     sched_yield();
 }
@@ -206,8 +205,8 @@ static uint64_t next_position(struct ssd_ring *ring, const struct ssd_job *job)
     const struct summary *open = writer_open_summary(ring);
     uint64_t position = ring->head, lap_bytes = ring->lap_bytes;
     if (open && !summary_has_room(open, &job->space))
-        position = round_up(position + 1, RING_EXTENT_BYTES);
-    return position % lap_bytes + record_bytes(job->order.pages) > lap_bytes
+        position = round_up(position + 1, SSD_EXTENT_BYTES);
+    return position % lap_bytes + record_bytes(job->spec.pages) > lap_bytes
                ? round_up(position, lap_bytes)
                : position;
 }
@@ -219,32 +218,32 @@ static uint64_t next_position(struct ssd_ring *ring, const struct ssd_job *job)
 static bool is_clear_to_write(const struct ssd_ring *ring, uint64_t end)
 {
     const struct ssd_job *oldest = TAILQ_FIRST(&ring->writes_placed);
-    return !oldest || end <= round_down(oldest->entry->begin, RING_EXTENT_BYTES) + ring->lap_bytes;
+    return !oldest || end <= round_down(oldest->entry->begin, SSD_EXTENT_BYTES) + ring->lap_bytes;
 }
 
 static bool place(struct ssd_job *job, uint64_t position)
 {
     struct ssd_ring *ring = job->ring;
-    const struct ssd_order *order = &job->order;
-    int64_t waited_ms = ring->setup.date_ms(ring->setup.context) - order->stamp.saved_ms;
+    const struct ssd_job_spec *spec = &job->spec;
+    int64_t waited_ms = ring->setup.date_ms(ring->setup.context) - spec->stamp.saved_ms;
     struct listing listing = {
         job->space,
-        {.key = order->name.key,
-         .stamp = order->stamp,
+        {.key = spec->name.key,
+         .stamp = spec->stamp,
          .written_after_ms = (uint32_t)MIN(MAX(waited_ms, 0), UINT32_MAX),
          .era = job->era,
-         .pages = order->pages,
-         .page = (uint8_t)(position % RING_EXTENT_BYTES / PAGE_BYTES),
-         .group = (uint16_t)order->name.group},
+         .pages = spec->pages,
+         .page = (uint8_t)(position % SSD_EXTENT_BYTES / PAGE_BYTES),
+         .group = (uint16_t)spec->name.group},
     };
-    if (record_bytes(order->pages) > ring->lap_bytes ||
+    if (record_bytes(spec->pages) > ring->lap_bytes ||
         !(job->summary = summary_for(ring, position)) ||
         !(job->entry = log_entries_make(&ring->log_entries, &listing, position,
                                         layout_offset(&ring->file.head.layout, position))))
         return false;
-    namespace_set_label(ring->setup.namespaces, job->entry->kind->space, order->label);
+    namespace_set_label(ring->setup.namespaces, job->entry->kind->space, spec->label);
     entry_list_append(&ring->log_entries.entries, job->entry);
-    ring_advance_head(ring, position + record_bytes(order->pages));
+    ssd_ring_advance_head(ring, position + record_bytes(spec->pages));
     TAILQ_INSERT_TAIL(&ring->writes_placed, job, by_position);
 
     /* An era that the disk does not know could be given to other erasures after a kill. */
@@ -263,21 +262,21 @@ static uint32_t gather(struct ssd_ring *ring, struct ssd_job **jobs)
     uint64_t batch_bytes = 0;
     for (struct ssd_job *job;
          count < BATCH_RECORDS && (job = TAILQ_FIRST(&ring->writes_waiting));) {
-        uint64_t bytes = record_bytes(job->order.pages);
+        uint64_t bytes = record_bytes(job->spec.pages);
         uint64_t position = next_position(ring, job);
         bool adjoins = position == ring->head && position % ring->lap_bytes != 0;
         if ((count > 0 && (!adjoins || batch_bytes + bytes > BATCH_BYTES)) ||
             !is_clear_to_write(ring, position + bytes))
             break;
         TAILQ_REMOVE(&ring->writes_waiting, job, link);
-        if (ring_has_erased(ring, &job->space.id, job->space.tenant, job->order.stamp.tag,
-                            job->era)) {
-            ring_answer(job, true); /* nobody wants it written any more */
+        if (ssd_ring_has_erased(ring, &job->space.id, job->space.tenant, job->spec.stamp.tag,
+                                job->era)) {
+            ssd_ring_answer(job, true); /* nobody wants it written any more */
         } else if (place(job, position)) {
             jobs[count++] = job;
             batch_bytes += bytes;
         } else {
-            ring_answer(job, false);
+            ssd_ring_answer(job, false);
         }
     }
     return count;
@@ -305,7 +304,7 @@ static int64_t tend_sync(struct ssd_ring *ring)
     ring->sync_due_ns = ring->now_ns + SYNC_EVERY_NS;
     ring->syncing = true;
     ring->sync = (struct io){.kind = IO_SYNC, .done = sync_done};
-    ring_submit(ring, &ring->sync);
+    ssd_ring_submit(ring, &ring->sync);
     return NEVER;
 }
 

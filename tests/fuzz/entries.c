@@ -37,14 +37,14 @@ static bool serve(struct store *store, struct member *member, const struct submi
 
 bool fuzz_try(struct reader input)
 {
-    read_bytes(&input, channel.submissions.cells, CELLS * sizeof(struct ring_cell));
+    read_bytes(&input, channel.submissions.cells, CELLS * sizeof(struct ipc_ring_cell));
     size_t arena_bytes = input.left;
     read_bytes(&input, channel.arena, arena_bytes);
     struct store *store = fuzz_store_open(NULL);
     struct member *member = fuzz_join(store, fuzz_worker());
-    struct ring_end end = {&channel.submissions};
+    struct ipc_ring_end end = {&channel.submissions};
     unsigned served = 0;
-    for (struct submission entry; ring_pop(&end, &entry, sizeof entry) == RING_ENTRY;)
+    for (struct submission entry; ipc_ring_pop(&end, &entry, sizeof entry) == IPC_RING_ENTRY;)
         served += serve(store, member, &entry);
     store_leave(store, member);
     fuzz_store_close(store);
@@ -54,7 +54,7 @@ bool fuzz_try(struct reader input)
 
 bool fuzz_example(unsigned number, struct writer *out)
 {
-    const struct ring_cell cells[CELLS] = {
+    const struct ipc_ring_cell cells[CELLS] = {
         {1, {{1, OP_SAVE, .key_bytes = 8, .count = 2, .args_bytes = 28}}},
         {2, {{2, OP_LOOKUP, .key_bytes = 8, .count = 2, .args_offset = 12, .args_bytes = 16}}},
         {3, {{3, OP_LOAD, .count = 2, .args_bytes = 12, .lease = 1}}},

@@ -179,9 +179,10 @@ static void plan_copy(const struct attach_spec *spec, const struct transfer *tra
     struct layout layout = {spec, regions, attach_layer_count(spec)};
     struct copy_plan plan;
     struct error error;
-    MUST(plan_make(&plan, &layout, transfer, FUZZ_POOL_PAGES * PAGE_BYTES, &error) == 0);
-    plan_pieces(&plan, (struct plan_part){0, transfer->block_count, 0, layout.layer_count},
-                check_pieces, (void *)spec);
+    MUST(copy_plan_make(&plan, &layout, transfer, FUZZ_POOL_PAGES * PAGE_BYTES, &error) == 0);
+    copy_plan_pieces(&plan,
+                     (struct copy_plan_part){0, transfer->block_count, 0, layout.layer_count},
+                     check_pieces, (void *)spec);
 }
 
 void fuzz_run(struct store *store, const struct attach_spec *spec, unsigned opcode,

@@ -11,7 +11,7 @@
 #define EXTENTS 2
 #define SEED 7
 #define LISTED 3
-#define FILE_BYTES (HEAD_BYTES + EXTENTS * (RING_EXTENT_BYTES + PAGE_BYTES) + PAGE_BYTES)
+#define FILE_BYTES (HEAD_BYTES + EXTENTS * (SSD_EXTENT_BYTES + PAGE_BYTES) + PAGE_BYTES)
 #define GIVEN_HEAD_BYTES offsetof(struct ring_head, sections)
 #define SUMMARY_BYTES offsetof(struct summary, entries[LISTED])
 #define HEADER_BYTES offsetof(struct record_header, segments[32])
@@ -35,7 +35,7 @@ static void submit(struct io_engine *engine, struct io *io)
     event_queue_post(&io->ring->events, &io->event, io_deliver);
 }
 
-static int transfer(struct ring_file *of, enum io_kind kind, uint64_t offset, void *data,
+static int transfer(struct ssd_ring_file *of, enum io_kind kind, uint64_t offset, void *data,
                     size_t bytes)
 {
     (void)of;
@@ -78,7 +78,7 @@ static void ignore_repeat(void *context, const struct block_name *name)
 static void settle(void)
 {
     do
-        ring_take_turn(&ring, 0);
+        ssd_ring_take_turn(&ring, 0);
     while (!event_queue_is_empty(&ring.events));
     MUST(jobs_out == 0);
 }
@@ -92,12 +92,12 @@ static void run_job(const struct listing *listed, bool is_write)
     struct ssd_job *job = malloc(sizeof *job + sizeof *job->pieces);
     MUST(job);
     *job = (struct ssd_job){.ring = &ring,
-                            .order = {is_write, name, &segments, 1, 1, !is_write, found.generation,
-                                      found.offset, .label = "model=test"},
+                            .spec = {is_write, name, &segments, 1, 1, !is_write, found.generation,
+                                     found.offset, .label = "model=test"},
                             .space = listed->space};
     job->pieces[0] = (struct iovec){page, sizeof page};
     jobs_out++;
-    ring_post_job(job);
+    ssd_ring_post_job(job);
     settle();
 }
 
@@ -113,7 +113,7 @@ static void lay_out(struct reader *input)
     format_seal(file + layout.erasures_offset, sizeof(struct stored_erasure), SEED);
     for (uint64_t extent = 0; extent < EXTENTS; extent++) {
         char *summary = file + layout.summaries_offset + extent * PAGE_BYTES;
-        char *header = file + layout.data_offset + extent * RING_EXTENT_BYTES;
+        char *header = file + layout.data_offset + extent * SSD_EXTENT_BYTES;
         read_bytes(input, summary, SUMMARY_BYTES);
         read_bytes(input, summary + PAGE_BYTES - sizeof(struct summary_space),
                    sizeof(struct summary_space));
@@ -139,9 +139,9 @@ static bool run_ring(void)
 {
     static const _Atomic bool stopping;
     struct page_map map = {0};
-    struct ring_layout smaller = layout_within(&ring.file.head.layout, MIN_RING_BYTES, 0);
+    struct ring_layout smaller = layout_within(&ring.file.head.layout, MIN_SSD_RING_BYTES, 0);
     MUST(layout_is_sound(&smaller));
-    ring_init(&ring);
+    ssd_ring_init(&ring);
     successes = 0;
     settle();
     run_jobs(false);
@@ -150,7 +150,7 @@ static bool run_ring(void)
     page_map_free(&map);
     memset(page, 0, sizeof page);
     run_jobs(true);
-    ring_free(&ring);
+    ssd_ring_free(&ring);
     return all_were_read;
 }
 
@@ -170,16 +170,16 @@ bool fuzz_try(struct reader input)
     lay_out(&input);
     namespaces_init(&namespaces, NULL, 0, 0);
     memset(&ring, 0, sizeof ring);
-    ring.setup =
-        (struct ring_setup){0, &generations, SECOND, answer, NULL, &namespaces, read_date, &erased};
+    ring.setup = (struct ssd_ring_setup){0,    &generations, SECOND,    answer,
+                                         NULL, &namespaces,  read_date, &erased};
     ring.engine = &engine;
-    ring_file_init(&ring.file, "fuzz", NULL);
+    ssd_ring_file_init(&ring.file, "fuzz", NULL);
     ring.file.transfer = transfer;
     ring.file.length = FILE_BYTES;
     bool all_were_read =
-        ring_file_load(&ring.file, &error) == 0 && !ring.file.is_new &&
-        ring_file_catch_up(&ring.file, &(struct erasure_list){0}, 1, &error) == 0 && run_ring();
-    ring_file_close(&ring.file);
+        ssd_ring_file_load(&ring.file, &error) == 0 && !ring.file.is_new &&
+        ssd_ring_file_catch_up(&ring.file, &(struct erasure_list){0}, 1, &error) == 0 && run_ring();
+    ssd_ring_file_close(&ring.file);
     namespaces_free(&namespaces);
     return all_were_read;
 }
@@ -199,7 +199,7 @@ bool fuzz_example(unsigned number, struct writer *out)
     for (uint64_t extent = 0; extent < EXTENTS; extent++) {
         struct key key = {extent + 1};
         struct summary summary = {0, extent, 1, SSD_VERSION, 1, .entries = {{key, .pages = 1}}};
-        struct record_header header = {0, checksum, extent * RING_EXTENT_BYTES, .key = key,
+        struct record_header header = {0, checksum, extent * SSD_EXTENT_BYTES, .key = key,
                                        .pages = 1};
         if (number) {
             summary = (struct summary){0, extent, 1};

@@ -81,7 +81,7 @@ inline doorbell_wake_client(stores)
 active proctype control()
 {
     byte word, next;
-    if /* ring_push(), of either operation first */
+    if /* ipc_ring_push(), of either operation first */
     :: control_stores ! 1
     :: control_stores ! 2
     fi;

@@ -56,7 +56,7 @@ active [THREADS] proctype client()
         atomic { !lock -> lock = 1 }
         client_position++;
         mine = client_position;
-        client_stores ! client_position; /* ring_push() */
+        client_stores ! client_position; /* ipc_ring_push() */
         doorbell_wake_sidecar();
         lock = 0;
         if
@@ -98,7 +98,7 @@ end:
     do
     :: is_polled ->
         if
-        :: has_entry -> sidecar_position++ /* ring_pop() */
+        :: has_entry -> sidecar_position++ /* ipc_ring_pop() */
         :: else -> try_to_idle()
         fi
     :: atomic { edge -> edge = 0 } /* answer_doorbells(), which other clients cause too */

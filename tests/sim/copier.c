@@ -96,8 +96,9 @@ static void copy_block(struct sim_event *event)
         return;
     }
     visit_block(copy, false);
-    struct plan_part part = {copy->next_block, copy->next_block + 1, 0, copy->layout.layer_count};
-    plan_pieces(&copy->plan, part, move_pieces, copy);
+    struct copy_plan_part part = {copy->next_block, copy->next_block + 1, 0,
+                                  copy->layout.layer_count};
+    copy_plan_pieces(&copy->plan, part, move_pieces, copy);
     if (copy->is_load)
         visit_block(copy, true);
     counts.checked_loads += copy->is_load;
@@ -122,8 +123,8 @@ void copier_submit(struct host *host, const struct model *model, uint32_t shard,
         .region = {(uint64_t)malloc(memory.bytes), memory.bytes},
         .layout = {memory.spec, &copy->region, attach_layer_count(memory.spec)},
     };
-    int code = plan_make(&copy->plan, &copy->layout, &request->transfer,
-                         world.page_count * PAGE_BYTES, &error);
+    int code = copy_plan_make(&copy->plan, &copy->layout, &request->transfer,
+                              world.page_count * PAGE_BYTES, &error);
     PROMISE(2, code == 0, "the store's own transfer was refused: %s", error.text);
     promises_hold_pages(host, request->transfer.extents, request->transfer.extent_count, 1);
     event_add(&copy->event, (struct sim_event){copy_block, host, true}, soon_unless_stalled());

@@ -7,7 +7,7 @@
 #include "tests/sim/sim.h"
 
 #define EXTENTS 2
-#define LOG_END (HEAD_BYTES + EXTENTS * (RING_EXTENT_BYTES + PAGE_BYTES))
+#define LOG_END (HEAD_BYTES + EXTENTS * (SSD_EXTENT_BYTES + PAGE_BYTES))
 #define FILE_PAGES ((LOG_END + erasures_bytes(MAX_ERASURES)) / PAGE_BYTES)
 
 struct disk_io {
@@ -132,7 +132,7 @@ static bool nothing_has_ended(struct io_engine *engine)
 }
 
 /* The head and the erasures, which are synced as they are written. */
-static int transfer(struct ring_file *file, enum io_kind kind, uint64_t offset, void *data,
+static int transfer(struct ssd_ring_file *file, enum io_kind kind, uint64_t offset, void *data,
                     size_t bytes)
 {
     struct disk *disk =
@@ -150,9 +150,9 @@ static void take_turn(struct sim_event *event)
     struct ssd_ring *ring = disk->ring;
     bool was_down = ring->health == HEALTH_DOWN;
     uint64_t errors = logged_errors;
-    event_schedule(event, ring_take_turn(ring, world.now_ns));
+    event_schedule(event, ssd_ring_take_turn(ring, world.now_ns));
     if (ring->file.stored_era < ring->known_era && !disk->host->is_dying && below(16) == 0)
-        ring_file_store_erasures(&ring->file, ring->known_era);
+        ssd_ring_file_store_erasures(&ring->file, ring->known_era);
     if (!was_down && ring->health == HEALTH_DOWN) {
         PROMISE(9, logged_errors > errors && ring->down_because, "a ring went down without a word");
         counts.disk_outages++;
@@ -176,7 +176,7 @@ static void note_generation(void *context, const struct block_name *name,
     bool is_replaced = generations_find(&host->ssd.generations, name, &successor) &&
                        (successor.generation.ring != generation.ring ||
                         successor.generation.begin > generation.begin);
-    PROMISE(1, is_replaced || generation.begin < ring_tail(ring) || discarded > disk->discarded,
+    PROMISE(1, is_replaced || generation.begin < ssd_ring_tail(ring) || discarded > disk->discarded,
             "a sound generation went for the sake of another");
     disk->discarded = discarded;
 }
@@ -202,18 +202,18 @@ static void open_ring(struct host *host, struct disk *disk)
     ring->plan.disk = ssd->ring_count;
     ring->setup = ssd_ring_setup(ssd, ssd->ring_count++, SECOND);
     ring->engine = &disk->engine;
-    ring_file_init(&ring->file, "disk", NULL);
+    ssd_ring_file_init(&ring->file, "disk", NULL);
     ring->file.transfer = transfer;
     ring->file.length = disk->is_new ? 0 : FILE_PAGES * PAGE_BYTES;
-    PROMISE(10, ring_file_load(&ring->file, &error) == 0 && ring->file.is_new == disk->is_new,
+    PROMISE(10, ssd_ring_file_load(&ring->file, &error) == 0 && ring->file.is_new == disk->is_new,
             "a restart misread a ring's head");
     if (disk->is_new) {
-        ring_file_format(&ring->file, EXTENTS, disk->seed);
-        ring_file_store_head(&ring->file, ring->file.head);
+        ssd_ring_file_format(&ring->file, EXTENTS, disk->seed);
+        ssd_ring_file_store_head(&ring->file, ring->file.head);
     }
-    if (ring_file_catch_up(&ring->file, &host->erasures, host_date_ms(host), &error) != 0)
+    if (ssd_ring_file_catch_up(&ring->file, &host->erasures, host_date_ms(host), &error) != 0)
         abort();
-    ring_init(ring);
+    ssd_ring_init(ring);
     ssd->data_bytes += ring->lap_bytes;
     disk->is_pristine &= disk->is_new; /* recovery takes up records that were half overwritten */
     disk->is_new = false;
@@ -260,14 +260,15 @@ void disks_open(struct host *host, const struct tenant_config *tenants, uint32_t
 void disks_close(struct host *host)
 {
     for (struct disk *disk = host->disks; disk < host->disks + world.ring_count; disk++) {
-        PROMISE(4, ring_has_stopped(disk->ring), "a ring still waits for an I/O that has ended");
+        PROMISE(4, ssd_ring_has_stopped(disk->ring),
+                "a ring still waits for an I/O that has ended");
         counts.stale_reads += disk->ring->counters.stale_reads;
         counts.damaged_records += disk->ring->counters.checksum_failures;
-        ring_free(disk->ring);
+        ssd_ring_free(disk->ring);
     }
     for (struct disk *disk = host->disks; disk < host->disks + world.ring_count; disk++) {
         event_remove(&disk->turn);
-        ring_file_close(&disk->ring->file);
+        ssd_ring_file_close(&disk->ring->file);
         free(disk->ring);
     }
     generations_free(&host->ssd.generations);

@@ -21,7 +21,7 @@ PLANTED = {
     ),
     "no generation check after a read": (
         "sidecar/ssd/reader.c",
-        "if (!still_holds(ring, order, &copy)) {",
+        "if (!generations_holds(ring->setup.generations, &spec->name, spec->generation)) {",
         "if (0) {",
         "promise 3 is broken",
     ),

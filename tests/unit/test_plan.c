@@ -42,7 +42,7 @@ static void add_extent(uint32_t page, uint32_t count)
 
 static void assert_refused(const char *reason)
 {
-    ck_assert_int_lt(plan_make(&plan, &layout, &transfer, POOL_BYTES, &error), 0);
+    ck_assert_int_lt(copy_plan_make(&plan, &layout, &transfer, POOL_BYTES, &error), 0);
     ck_assert_contains(error.text, reason);
     ck_assert_ptr_null(plan.transfer);
 }
@@ -112,8 +112,8 @@ START_TEST(what_is_adjacent_on_both_sides_is_one_piece_up_to_a_slabs_end)
         add_block(block);
         add_extent(SLAB_PAGES - 3 + block, 1);
     }
-    ck_assert_int_eq(plan_make(&plan, &layout, &transfer, POOL_BYTES, &error), 0);
-    plan_pieces(&plan, (struct plan_part){0, 4, 0, 4}, record, NULL);
+    ck_assert_int_eq(copy_plan_make(&plan, &layout, &transfer, POOL_BYTES, &error), 0);
+    copy_plan_pieces(&plan, (struct copy_plan_part){0, 4, 0, 4}, record, NULL);
     ck_assert_uint_eq(piece_count, 2);
     ck_assert_uint_eq(plan.bytes, 16 * KIB);
 }
@@ -162,13 +162,13 @@ START_TEST(any_layout_in_any_pages_pairs_every_byte_once)
         }
         pair_byte_by_byte(&blocks[block]);
     }
-    ck_assert_int_eq(plan_make(&plan, &layout, &transfer, POOL_BYTES, &error), 0);
+    ck_assert_int_eq(copy_plan_make(&plan, &layout, &transfer, POOL_BYTES, &error), 0);
     uint32_t layers_per_part = 1 + random_below(&seed, 3);
     for (uint32_t layer = 0; layer < 3; layer += layers_per_part) {
-        struct plan_part part = {0, 0, layer, layer + layers_per_part};
+        struct copy_plan_part part = {0, 0, layer, layer + layers_per_part};
         for (; part.end_block < 4; part.first_block = part.end_block) {
-            plan_limit_part(&plan, &part, 1 + random_below(&seed, 30000));
-            plan_pieces(&plan, part, record, NULL);
+            copy_plan_limit_part(&plan, &part, 1 + random_below(&seed, 30000));
+            copy_plan_pieces(&plan, part, record, NULL);
         }
     }
     ck_assert(memcmp(planned, expected, sizeof planned) == 0);

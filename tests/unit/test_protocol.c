@@ -23,17 +23,17 @@ static int event_fd;
 /* Never polls and has no timeout, so one lost wake-up hangs the test. */
 static void *answer_from_sleep(void *unused)
 {
-    struct ring_end in = {&channel->submissions}, out = {&channel->completions};
+    struct ipc_ring_end in = {&channel->submissions}, out = {&channel->completions};
     struct submission entry;
     eventfd_t rings;
     while (in.position < TRIPS) {
         doorbell_sidecar_sleeps(&channel->sidecar_sleeps, true);
-        if (ring_peek(&in) == RING_EMPTY)
+        if (ipc_ring_peek(&in) == IPC_RING_EMPTY)
             eventfd_read(event_fd, &rings);
         doorbell_sidecar_sleeps(&channel->sidecar_sleeps, false);
-        while (ring_pop(&in, &entry, sizeof entry) == RING_ENTRY) {
+        while (ipc_ring_pop(&in, &entry, sizeof entry) == IPC_RING_ENTRY) {
             struct completion completion = {.id = entry.id, .lease = entry.lease};
-            ring_push(&out, &completion, sizeof completion);
+            ipc_ring_push(&out, &completion, sizeof completion);
             doorbell_wake_client(channel, -1);
         }
     }
@@ -46,27 +46,27 @@ START_TEST(entries_arrive_whole_and_in_order_between_sleeping_threads)
     event_fd = eventfd(0, 0);
     pthread_t thread;
     pthread_create(&thread, NULL, answer_from_sleep, NULL);
-    struct ring_end out = {&channel->submissions}, in = {&channel->completions};
+    struct ipc_ring_end out = {&channel->submissions}, in = {&channel->completions};
     uint64_t seed = 1;
     while (in.position < TRIPS) {
         for (uint32_t n = 1 + random_below(&seed, 3); n > 0 && out.position < TRIPS; n--) {
             struct submission entry = {.id = out.position, .lease = mix64(out.position)};
-            ring_push(&out, &entry, sizeof entry);
+            ipc_ring_push(&out, &entry, sizeof entry);
             doorbell_wake_sidecar(&channel->sidecar_sleeps, event_fd);
         }
         while (in.position < out.position) {
             struct completion completion;
             uint32_t ticket = doorbell_client_sleeps(channel, DOORBELL_FUTEX);
-            if (ring_pop(&in, &completion, sizeof completion) != RING_ENTRY)
+            if (ipc_ring_pop(&in, &completion, sizeof completion) != IPC_RING_ENTRY)
                 doorbell_wait(channel, ticket, NEVER);
             else if (completion.id != in.position - 1 || completion.lease != mix64(completion.id))
                 ck_abort_msg("entry %lu is wrong", in.position);
         }
     }
     pthread_join(thread, NULL);
-    ck_assert_int_eq(ring_peek(&in), RING_EMPTY);
-    ring_next_cell(&in)->index = in.position + 2;
-    ck_assert_int_eq(ring_peek(&in), RING_BROKEN);
+    ck_assert_int_eq(ipc_ring_peek(&in), IPC_RING_EMPTY);
+    ipc_ring_next_cell(&in)->index = in.position + 2;
+    ck_assert_int_eq(ipc_ring_peek(&in), IPC_RING_BROKEN);
 }
 
 START_TEST(a_claim_goes_to_one_side_and_to_one_operation)
@@ -75,10 +75,10 @@ START_TEST(a_claim_goes_to_one_side_and_to_one_operation)
     claim_open(channel, 7);
     ck_assert(claim_take(channel, 7, CLAIM_CANCELLED));
     ck_assert(!claim_take(channel, 7, CLAIM_STARTED));
-    claim_open(channel, 7 + RING_SLOTS);
+    claim_open(channel, 7 + IPC_RING_SLOTS);
     ck_assert(!claim_take(channel, 7, CLAIM_STARTED));
-    ck_assert(claim_take(channel, 7 + RING_SLOTS, CLAIM_STARTED));
-    ck_assert(!claim_take(channel, 7 + RING_SLOTS, CLAIM_CANCELLED));
+    ck_assert(claim_take(channel, 7 + IPC_RING_SLOTS, CLAIM_STARTED));
+    ck_assert(!claim_take(channel, 7 + IPC_RING_SLOTS, CLAIM_CANCELLED));
 }
 
 START_TEST(a_message_carries_more_descriptors_than_one_send_can)

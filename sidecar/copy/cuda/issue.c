@@ -24,8 +24,8 @@ static void add_pieces(void *context, const struct piece *pieces, uint32_t count
 
 // NOLINTNEXTLINE(readability-non-const-parameter): the driver writes through `pool`
 CUresult issue_part(struct cuda_copier *copier, char *pool, const struct copy_plan *plan,
-                    struct plan_part part, struct cuda_copy_counts *counts)
+                    struct copy_plan_part part, struct cuda_copy_counts *counts)
 {
-    plan_pieces(plan, part, add_pieces, &(struct issuing){copier, pool});
+    copy_plan_pieces(plan, part, add_pieces, &(struct issuing){copier, pool});
     return cuda_copier_flush(copier, counts);
 }

@@ -8,4 +8,4 @@
 
 /* As cuda_copier_flush(). `pool` is the start of the pool's pages. */
 CUresult issue_part(struct cuda_copier *copier, char *pool, const struct copy_plan *plan,
-                    struct plan_part part, struct cuda_copy_counts *counts);
+                    struct copy_plan_part part, struct cuda_copy_counts *counts);
