@@ -28,6 +28,8 @@ static void locate(struct source *source, struct source_query *query)
         for (uint32_t at = query->first_key / group->span; at < end; at++) {
             struct block_name name = {&query->id, g, query->keys[(at + 1) * group->span - 1]};
             struct holder *holder = group->held[at] ? NULL : find_for(ssd, &name, query->tenant);
+            if (!holder && !group->held[at] && !group->has_window && query->is_last_asked)
+                break;
             if (!holder)
                 continue;
             group->holders[at] = source_query_number(query, holder);

@@ -200,6 +200,15 @@ static bool can_ask(struct source *source, bool is_remote)
            (!source->is_reachable || source->is_reachable(source));
 }
 
+static bool is_last_to_ask(const struct search *search, bool is_remote)
+{
+    for (uint32_t i = search->finding.source + 1; i < MAX_SOURCES; i++) {
+        if (can_ask(search->store->config.sources[i], is_remote))
+            return false;
+    }
+    return is_remote || !search->finding.asks_remote;
+}
+
 /* Puts the chunk to each source of one sort in turn. False while it waits for an answer. */
 static bool ask_sources(struct search *search, bool is_remote, int *budget)
 {
@@ -218,6 +227,7 @@ static bool ask_sources(struct search *search, bool is_remote, int *budget)
                                                  request->key_count)))
                 continue;
             describe(search, *query, budget);
+            (*query)->is_last_asked = is_last_to_ask(search, is_remote);
             query_send(*query, request->keys, finding->first_key, finding->end_key, deadline_ns);
             finding->is_asked = true;
         }

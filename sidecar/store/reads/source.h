@@ -59,6 +59,7 @@ struct source_query {
     int64_t deadline_ns; /* after which nobody waits for it */
     struct key *keys;
     uint32_t first_key, end_key; /* multiples of every span; a remote source is asked from 0 */
+    bool is_last_asked;          /* so it may stop at the first gap in a group without a window */
     /* Holder number n is holders[n - 1]. They are kept each time that the query is put again. */
     struct holder *holders[MAX_QUERY_HOLDERS];
     uint32_t holder_count;
