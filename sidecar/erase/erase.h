@@ -16,7 +16,7 @@ struct erase_target {
     /* On the control thread, in the same step as the store's. It must not block. */
     void (*hide)(struct erase_target *target, const struct erasure *erasure);
 
-    /* On the eraser's thread, as soon as so many erasures are in effect. It touches no disk. */
+    /* On the thread that adds an erasure, under the eraser's lock. It touches no disk. */
     void (*begin_era)(struct erase_target *target, uint32_t era);
 
     /* On the eraser's thread. Returns once the first `era` erasures would outlast a power cut. */
@@ -24,7 +24,7 @@ struct erase_target {
                    struct error *error);
 
     /*
-     * On the eraser's thread, after `persist`. Destroys every byte that belongs to no live block.
+     * On a thread of its own, after `persist`. Destroys every byte that belongs to no live block.
      * It gives up when `*stopping` is set, or when it has made no progress for long.
      */
     int (*overwrite)(struct erase_target *target, const _Atomic bool *stopping,

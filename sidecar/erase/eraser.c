@@ -14,6 +14,7 @@
 #include "sidecar/erase/erase.h"
 
 #define STEP_TIMEOUT_NS (30 * SECOND)
+#define LOG_PAUSE_NS (10 * MILLISECOND)
 #define RETRY_NS (5 * SECOND)
 
 struct pending_erasure {
@@ -97,6 +98,10 @@ int eraser_add(struct eraser *eraser, const struct erasure *erasure, uint32_t *e
         STAILQ_INSERT_TAIL(&eraser->pending, pending, link);
         eraser->progress.known++;
         event_queue_post(eraser->store_events, &pending->event, apply);
+        for (unsigned i = 0; i < MAX_ERASE_TARGETS; i++) {
+            if (eraser->targets[i] && eraser->targets[i]->begin_era)
+                eraser->targets[i]->begin_era(eraser->targets[i], eraser->progress.known);
+        }
         pthread_cond_broadcast(&eraser->changed);
     }
     *era = eraser->progress.known;
@@ -155,6 +160,44 @@ static void keep_first(int *code, struct error *error, int next, const struct er
         *error = *reason;
 }
 
+struct overwriting {
+    struct eraser *eraser;
+    int code;
+    struct error error;
+};
+
+static void *overwrite_targets(void *argument)
+{
+    struct overwriting *work = argument;
+    struct error reason;
+    for (unsigned i = 0; i < MAX_ERASE_TARGETS; i++) {
+        struct erase_target *target = work->eraser->targets[i];
+        if (target && target->overwrite)
+            keep_first(&work->code, &work->error,
+                       target->overwrite(target, &work->eraser->stopping, &reason), &reason);
+    }
+    return NULL;
+}
+
+/* It can take many minutes, so later erasures are logged meanwhile, and outlast a kill. */
+static int overwrite(struct eraser *eraser, struct copy *copy, struct error *error)
+{
+    struct overwriting work = {eraser};
+    pthread_t thread;
+    int code = thread_start(&thread, "overwrite", overwrite_targets, &work, error);
+    if (code != 0)
+        return code;
+    while (!thread_join_within(thread, LOG_PAUSE_NS)) {
+        struct error left_for_later;
+        uint32_t era = eraser_progress(eraser).known;
+        if (era > copy->count && copy_up_to(eraser, copy, era, &left_for_later) == 0)
+            erasure_log_write(&eraser->log, copy->all, era, eraser->log.overwritten,
+                              &left_for_later);
+    }
+    *error = work.error;
+    return work.code;
+}
+
 /* Every step is tried, so that one bad disk keeps the erasure from no other place. */
 static int confirm(struct eraser *eraser, struct copy *copy, uint32_t era, struct error *error)
 {
@@ -163,10 +206,6 @@ static int confirm(struct eraser *eraser, struct copy *copy, uint32_t era, struc
     int code = copy_up_to(eraser, copy, era, error);
     if (code != 0)
         return code;
-    for (unsigned i = 0; i < MAX_ERASE_TARGETS; i++) {
-        if (eraser->targets[i] && eraser->targets[i]->begin_era)
-            eraser->targets[i]->begin_era(eraser->targets[i], era);
-    }
     code = erasure_log_write(log, copy->all, era, log->overwritten, error);
     keep_first(&code, error, await_sweep(eraser, era, &reason), &reason);
     bool overwrites = wants_overwriting(eraser, copy);
@@ -177,13 +216,10 @@ static int confirm(struct eraser *eraser, struct copy *copy, uint32_t era, struc
                        target->persist(target, era, clock_now_ns() + STEP_TIMEOUT_NS, &reason),
                        &reason);
     }
-    for (unsigned i = 0; overwrites && i < MAX_ERASE_TARGETS; i++) {
-        struct erase_target *target = eraser->targets[i];
-        if (target && target->overwrite)
-            keep_first(&code, error, target->overwrite(target, &eraser->stopping, &reason),
-                       &reason);
-    }
-    return code == 0 && overwrites ? erasure_log_write(log, copy->all, era, era, error) : code;
+    if (!overwrites)
+        return code;
+    keep_first(&code, error, overwrite(eraser, copy, &reason), &reason);
+    return code ? code : erasure_log_write(log, copy->all, copy->count, era, error);
 }
 
 static void *run(void *argument)

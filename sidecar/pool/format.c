@@ -16,6 +16,8 @@ struct pool_layout layout_next(struct pool_layout present, struct pool_layout wa
     return wanted;
 }
 
+#define MIGRATING_SEQUENCE 1U
+
 static uint64_t checksum_of(const struct pool_header *header)
 {
     return XXH3_64bits(&header->magic, sizeof *header - sizeof header->checksum);
@@ -109,11 +111,21 @@ static bool looks_present(const struct pool_header *header)
     return header->magic == POOL_MAGIC && header->version == POOL_VERSION;
 }
 
+/*
+ * Until a migration has switched the version, 0.1 may have run since its headers were made. A later
+ * header shows that the version is damaged.
+ */
+static bool is_of_0_1(const struct pool_front *front)
+{
+    const struct pool_header *newest = newest_header(front);
+    return front->magic == POOL_MAGIC && front->version == VERSION_OF_0_1 &&
+           (!newest || newest->sequence == MIGRATING_SEQUENCE);
+}
+
 int front_read(const struct pool_front *front, uint64_t file_bytes, uint64_t unit, const char *path,
                struct pool_contents *contents, struct error *error)
 {
-    /* Until a migration has switched the version, 0.1 may have run since the headers were made. */
-    bool is_old = front->magic == POOL_MAGIC && front->version == VERSION_OF_0_1;
+    bool is_old = is_of_0_1(front);
     const struct pool_header *header = is_old ? NULL : newest_header(front);
     *contents = (struct pool_contents){
         POOL_UNREADABLE,
@@ -145,12 +157,13 @@ int front_read(const struct pool_front *front, uint64_t file_bytes, uint64_t uni
 
 void front_write(struct pool_front *front, struct pool_layout layout)
 {
+    bool is_migrating = is_of_0_1(front);
     const struct pool_header *newest = newest_header(front);
     struct pool_header header = {
         .magic = POOL_MAGIC,
         .version = POOL_VERSION,
         .page_count = layout.page_count,
-        .sequence = newest ? newest->sequence + 1 : 1,
+        .sequence = newest && !is_migrating ? newest->sequence + 1 : MIGRATING_SEQUENCE + !is_migrating,
         .section_count = SECTION_EXTRAS,
     };
     list_sections(header.sections, layout);

@@ -39,6 +39,7 @@ int pool_migrate(struct pool *pool, struct pool_file *file, struct error *error)
                         date_of_old_blocks(pool->config.store)))
         return lack_room(file, error);
     front_write(pool_front(pool), layout);
+    front_write(pool_front(pool), layout); /* with the version switched, to say that it has been */
     log_info("%s was migrated to format version %d, which release 0.1 cannot read", file->path,
              POOL_VERSION);
     return 0;

@@ -50,6 +50,8 @@ static bool start_read(struct ssd *ssd, struct read_batch *batch, uint32_t i,
     if (!find_readable(ssd, &name, &found) ||
         (failed && generation_equal(found.generation, *failed)))
         return false;
+    if (found.tenant->ttl_ms)
+        found.stamp.expires_ms = stamp_expiry_ms(&found.stamp, found.tenant->ttl_ms);
     struct ssd_job_spec spec = {
         .name = name,
         .segments = batch->shapes[block->group].segments,

@@ -2,6 +2,7 @@
 
 import errno
 import time
+from pathlib import Path
 
 import pytest
 
@@ -185,3 +186,36 @@ def test_a_mistaken_erasure_is_refused_and_not_recorded(two_tenants, words, mess
 def test_a_bad_tag_or_time_to_live_is_a_usage_error(sidecar, engines, options, message):
     with pytest.raises(kvring.UsageError, match=message):
         engines(sidecar).save(ALICE, **options)
+
+
+@pytest.mark.parametrize("ending", ["erased", "expired"])
+def test_a_lookup_that_waits_for_the_ssd_does_not_hit_what_ends_meanwhile(
+    sidecars, engines, folder, ending
+):
+    sidecar = sidecars("--ssd-dir", folder / "ssd", "--ssd-size", "3MiB").await_recovery()
+    engine = engines(sidecar)
+    engine.save(BOB)
+    sidecar.ctl("evict")
+    engine.save(ALICE, erase_tag="alice", ttl=1 if ending == "expired" else None)
+    with sidecar.stuck("ssd"):
+        lookup = engine.cache.lookup(ALICE + BOB, timeout=LONG)
+        eventually(lambda: sidecar["ssd_pending_reads"] or lookup.done())
+        if ending == "erased":
+            assert "not confirmed" in refusal(sidecar, "erase", "tag", "alice", "--wait", "200ms")
+        else:
+            time.sleep(1.01)
+    assert lookup.wait().count == 0
+
+
+def test_a_long_overwrite_holds_up_neither_later_saves_nor_the_log(sidecar, engines):
+    engine = engines(sidecar)
+    engine.save(ALICE, erase_tag="alice")
+    with engine.cache.lookup(ALICE).wait():  # its pages cannot be overwritten meanwhile
+        for flags in (("alice", "--overwrite"), ("bob",)):
+            assert "not confirmed" in refusal(sidecar, "erase", "tag", *flags, "--wait", "200ms")
+        assert engine.save(BOB, erase_tag="bob") == engine.fetch(BOB) == 6
+        log = Path(sidecar.admin_socket + ".erasures")
+        last = bytes.fromhex(sidecar.ctl("erasures")[1]["erasure"])
+        eventually(lambda: log.exists() and last in log.read_bytes())
+    eventually(lambda: all(row["confirmed"] for row in sidecar.ask("erasures")))
+    assert len(sidecar.restart().ctl("erasures")) == 2

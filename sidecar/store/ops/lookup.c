@@ -67,6 +67,16 @@ __attribute__((always_inline)) static inline void prefetch_links(const struct bl
     __builtin_prefetch(block_at(blocks, block->hotter), 1);
 }
 
+/* While the lookup waited for its reads. */
+static bool has_gone_stale(const struct search *search, const uint32_t *ids, uint32_t count)
+{
+    for (uint32_t i = 0; i < count && space_may_be_stale(search->store, search->space); i++) {
+        if (block_check_stale(search->store, search->space, ids[i]))
+            return true;
+    }
+    return false;
+}
+
 static enum step use_hit(struct search *search, int *budget)
 {
     const struct geometry *geometry = search->space->geometry;
@@ -89,6 +99,11 @@ static enum step use_hit(struct search *search, int *budget)
                 prefetch_links(&search->store->blocks, ids[LINK_LOOKAHEAD]);
             uint32_t most = is_one_chain ? MIN(count - at, (uint32_t)*budget) : 1;
             uint32_t more = use_blocks(search, ids, most, !group->window) - 1;
+            if (has_gone_stale(search, ids, more + 1)) {
+                search->request->count = 0;
+                search->setback = MISS_DROPPED;
+                return STEP_DONE;
+            }
             *position += more;
             *budget -= (int)more;
         }

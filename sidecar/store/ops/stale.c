@@ -1,6 +1,8 @@
 /* Erasing and expiry: what they do at once, and how a stale block is told. */
 #include "sidecar/store/ops/stale.h"
 
+#define SPREADING_MS 60000
+
 void store_set_date(struct store *store, int64_t date_ms)
 {
     store->date_ms = MAX(date_ms, ERASED_MS);
@@ -160,6 +162,14 @@ bool stamp_is_stale_on_file(const struct store *store, const struct space *space
            store->date_ms >= stamp_expiry_ms(stamp, space->ttl_ms);
 }
 
+/* Until every other host has heard of an erasure, the clock of the host that made it is not
+ * trusted. */
+static int64_t erased_up_to_ms(const struct store *store, struct erasure_match match)
+{
+    bool is_spreading = store->date_ms - match.applied_ms < SPREADING_MS;
+    return is_spreading ? MAX(match.made_ms, match.applied_ms) : match.made_ms;
+}
+
 /*
  * A local source has seen to the erasures from before the read. Another host may not know of them,
  * or may be meant to keep its copy, so there the dates decide.
@@ -171,7 +181,8 @@ bool stamp_accept(struct store *store, const struct space *space, const struct r
     if (is_remote || batch->era < store->erasures.count) {
         struct erasure_match match = erasure_list_match(
             &store->erasures, &batch->id, space ? space->record->tenant : NULL, stamp->tag);
-        if (match.era > batch->era || (is_remote && match.era && stamp->saved_ms <= match.made_ms))
+        if (match.era > batch->era ||
+            (is_remote && match.era && stamp->saved_ms <= erased_up_to_ms(store, match)))
             return false;
     }
     if (stamp->saved_ms == 0)
