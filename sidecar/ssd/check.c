@@ -174,12 +174,22 @@ static uint64_t planned_bytes(const struct ssd_ring *ring)
                : layout_within(&file->head.layout, max_bytes, file->erasures.count).erasures_offset;
 }
 
+/* A ring whose summaries lie before its records copies them past its end before it can shrink. */
+static uint64_t scratch_bytes(const struct ssd_ring *ring)
+{
+    const struct ring_layout *layout = &ring->file.head.layout;
+    bool copies = !ring->file.is_new && ring->plan.max_bytes &&
+                  planned_bytes(ring) < layout->erasures_offset &&
+                  layout->data_offset >= HEAD_BYTES + SSD_EXTENT_BYTES;
+    return copies ? 2 * layout->extent_count * PAGE_BYTES : 0;
+}
+
 static int check_room(const struct ssd *ssd, const struct ssd_config *config,
                       const struct folder *folders, const struct folder *folder,
                       struct error *error)
 {
     struct statvfs disk;
-    uint64_t wanted = 0, held = 0;
+    uint64_t wanted = 0, held = 0, scratch = 0;
     /* A file system that gives no size is taken at its word when it is written to. */
     if (folder->is_dead || statvfs(folder->nearest, &disk) != 0 || disk.f_blocks == 0)
         return 0;
@@ -188,9 +198,12 @@ static int check_room(const struct ssd *ssd, const struct ssd_config *config,
         if (share_a_disk(folder, &folders[ring->plan.disk]) && !*ring->unusable_because.text) {
             wanted += planned_bytes(ring);
             held += ring->file.on_disk;
+            scratch += scratch_bytes(ring);
         }
     }
     uint64_t room = held + (uint64_t)disk.f_bavail * disk.f_frsize;
+    if (scratch)
+        wanted = MAX(wanted, held + scratch);
     if (wanted <= room)
         return 0;
     return FAIL(error, ENOSPC,

@@ -279,7 +279,7 @@ static int place_all(struct resize *resize)
     bool was_compacted[MAX_SSD_SHARES] = {0};
     for (;;) {
         uint64_t placed = 0, stuck_bytes = 0;
-        uint32_t stuck_share = 0;
+        uint32_t stuck_share = 0, named = resize->ssd->namespaces.named;
         int code = 0;
         for (uint32_t share = resize->ssd->share_count; code == 0 && share-- > 0;) {
             uint64_t left;
@@ -289,6 +289,8 @@ static int place_all(struct resize *resize)
                 stuck_share = share;
             }
         }
+        if (code == 0 && named != resize->ssd->namespaces.named)
+            continue; /* a namespace got its tenant, and so perhaps another share */
         /* Only a whole pass in which nothing was found to move proves that nothing is left. */
         if (code != 0 || (placed == 0 && stuck_bytes == 0))
             return code;

@@ -169,6 +169,8 @@ static uint64_t best_place(const struct ssd_ring *ring)
 
 static int resume(struct ssd_ring *ring, bool is_done)
 {
+    if (!(ring->file.head.flags & RING_IS_RESIZING))
+        return 0; /* the resize failed before it changed this ring */
     keep_visible_entries(&ring->log_entries);
     uint64_t head = ring->head;
     ring->start = round_up(head, layout_lap_bytes(&ring->file.head.layout)) +
@@ -196,6 +198,9 @@ static int repack(struct resize *resize)
         struct ssd_ring *ring = moving->ring;
         if (code == 0 && (code = scrub_summaries(ring, &resize->ssd->is_stopping)) == 0)
             code = store_state(&ring->file, true, ring->start);
+        /* A record may move to where its own dead copy was, and must not be taken for that. */
+        if (code == 0)
+            keep_visible_entries(&ring->log_entries);
     }
     FOR_EACH_RING(moving, resize)
     code = code ? code : resize_widen(moving, 0);
@@ -231,7 +236,10 @@ static void run(struct resize *resize)
         if (ssd->rings[i]->is_resizing)
             enlist(resize, ssd->rings[i]);
     }
-    int code = ssd->is_stopping ? -ECANCELED : repack(resize);
+    /* Without one of the rings, blocks that fit would be given up. */
+    int code = ssd->is_stopping                       ? -ECANCELED
+               : resize->ring_count < ssd->ring_count ? -EIO
+                                                      : repack(resize);
     FOR_EACH_RING(moving, resize)
     {
         struct ssd_ring *ring = moving->ring;

@@ -126,8 +126,12 @@ void ssd_ring_advance_head(struct ssd_ring *ring, uint64_t head)
     ring->head = head;
     while (entries->first && position_of(ring, entries->first) < tail)
         log_entries_retire_first(&ring->log_entries, entries);
-    ring->free_bytes =
-        entries->first ? (uint64_t)(position_of(ring, entries->first) - tail) : ring->lap_bytes;
+    /* The first write into an extent replaces its summary, so only whole extents are free. */
+    uint64_t free_end =
+        entries->first ? round_down((uint64_t)(position_of(ring, entries->first) - tail) + head,
+                                    SSD_EXTENT_BYTES)
+                       : head + ring->lap_bytes;
+    ring->free_bytes = free_end - MIN(free_end, head);
 }
 
 static void publish_layout(struct ssd_ring *ring)

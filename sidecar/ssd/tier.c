@@ -143,7 +143,7 @@ static struct ssd_ring *ring_for(const struct ssd *ssd, uint32_t share,
         ring = ring_at(ssd, share, ssd->stripes[share].disk);
     for (uint32_t disk = 0; disk < ssd->disk_count && !has_free_space(ring, bytes); disk++) {
         struct ssd_ring *other = ring_at(ssd, share, disk);
-        if (room_in(ssd, other) == TIER_READY && has_free_space(other, bytes + SSD_EXTENT_BYTES))
+        if (room_in(ssd, other) == TIER_READY && has_free_space(other, bytes))
             return other;
     }
     return ring;

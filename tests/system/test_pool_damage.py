@@ -215,3 +215,13 @@ def test_a_tmpfs_with_no_room_for_a_page_stops_the_sidecar_with_the_cause(sideca
         (home / "other").write_bytes(bytes(12 << 20))
     assert (engine.save(KEYS), sidecar.process.wait(20)) == (0, 1)
     assert "is full, so kvringd stops; enlarge it" in sidecar.log
+
+
+def test_a_version_that_is_damaged_into_that_of_0_1_costs_no_checksum(rigs, shm):
+    rig = rigs()
+    page = rig.file.page_of(8)
+    with (shm / "pool").open("r+b") as file:
+        os.pwrite(file.fileno(), b"\1", 8)
+        os.pwrite(file.fileno(), b"damage", page)
+    assert "migrated" not in rig.start().log
+    assert rig.engine.fetch(KEYS, timeout=LONG) == 7
