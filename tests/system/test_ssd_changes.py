@@ -276,6 +276,15 @@ def test_disks_are_added_reordered_removed_and_put_back(host):
     assert host.restart(16, "abc").holds(range(28))
 
 
+def test_an_added_disk_that_cannot_be_used_costs_the_other_no_block(host, mount):
+    host.restart(16).save(range(28))
+    read_only = mount("tmpfs", "ro")
+    host.start(16, ["a", read_only])
+    eventually(lambda: "resize stopped" in host.sidecar.log)
+    host.save([28])
+    assert host.restart(16).finds(range(29))
+
+
 def test_writes_wait_for_an_added_disk_and_spare_the_full_one(host, monkeypatch):
     host.restart(8).save(range(12))
     host.restart(8, "ab", ["--pool-size", "2MiB"])
