@@ -42,8 +42,7 @@ static int check_ssd(const struct ssd_config *ssd, struct error *error)
 void config_read(struct config *config, int argc, char **argv)
 {
     const char *socket_mode = "";
-    static struct option_list tenants; /* its items live until exit */
-    struct option_list tenant_ttls = {0}, tenant_ssds = {0};
+    static struct option_list tenants, tenant_ttls, tenant_ssds; /* their items live until exit */
     uint64_t ttl_ns = 0;
     struct units_text pool_size = units_format_size(DEFAULT_POOL_BYTES);
     struct cluster_config *cluster = &config->cluster;

@@ -13,7 +13,7 @@ from harness.cluster import Cluster
 from harness.engine import Engine
 from harness.faulty_disk import FaultyDisk
 from harness.relay import Relay
-from harness.sidecar import Sidecar
+from harness.sidecar import BUILD, Sidecar
 
 # The user's own settings must not aim a test at a sidecar or a file in real use.
 for name in [name for name in os.environ if name.startswith("KVRING_")]:
@@ -73,7 +73,7 @@ def mount(folder, mounts):
 
 @pytest.fixture
 def sidecars(folder, mounts):
-    """Starts sidecars. Each that still runs at the end must be clean and must stop in order."""
+    """Starts sidecars. Each of this build that still runs must end clean and in order."""
     started = []
 
     def start(*flags, **options):
@@ -86,7 +86,7 @@ def sidecars(folder, mounts):
     try:
         for sidecar in started:
             assert "Sanitizer" not in sidecar.log, sidecar.log
-            if sidecar.process.returncode is None:
+            if sidecar.process.returncode is None and sidecar.build == BUILD:
                 sidecar.assert_clean()
                 sidecar.stop()
     finally:

@@ -60,11 +60,14 @@ class Sidecar(ServerProcess):
         return self.launch().await_start()
 
     def launch(self):
+        env = {**os.environ, "KVRING_POOL_SIZE": "64MiB", "ASAN_OPTIONS": "", **self.env}
+        if self.build != BUILD:  # another release is not built with a sanitizer
+            env.pop("LD_PRELOAD", None)
         with self.log_path.open("a") as log:
             self.process = subprocess.Popen(
                 [*self.launcher, self.build / "bin/kvringd", "--socket", self.socket, *self.flags],
                 stderr=log,
-                env={**os.environ, "KVRING_POOL_SIZE": "64MiB", "ASAN_OPTIONS": "", **self.env},
+                env=env,
             )
         return self
 
