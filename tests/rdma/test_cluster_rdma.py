@@ -24,7 +24,7 @@ def card(number):
 
 def test_a_peers_ssd_is_read_by_rdma_until_its_ring_wraps(cluster):
     a = cluster.host(*card(0), "--nic-region-size", "256KiB", ssd="8MiB", **LARGE)
-    b = cluster.host(*card(1), **LARGE)
+    b = cluster.host(*card(1), "--pool-size", "10MiB", **LARGE)  # so that the hit is whole
     a.save(KEYS)
     assert b.fetch(KEYS) == Sources(peer_ram=12)
     a.evict(), b.evict()
@@ -74,11 +74,11 @@ def test_a_read_that_lands_after_its_deadline_harms_nothing(cluster, relay):
     assert b.fetch(KEYS[:4]) == Sources(peer_ram=4)
     relay.hold(frames.PLACES)
     assert b.fetch(KEYS, timeout=3) == Sources(ram=4)
-    assert b["peer_pending_blocks"] == 8
-    assert b.engine.save(chain("others", 12)) == 8
+    assert b["peer_pending_blocks"] == 4  # a quarter of the pool
+    assert b.engine.save(chain("others", 12)) == 12
     relay.release()
     eventually(lambda: b["peer_pending_blocks"] == 0, timeout=60)
-    assert b.fetch(chain("others", 12)) == Sources(ram=8)
+    assert b.fetch(chain("others", 12)) == Sources(ram=12)
 
 
 def test_the_doctor_has_each_card_read_from_itself(folder):
