@@ -72,6 +72,14 @@ static uint32_t read_clock(struct tier *tier)
     return (uint32_t)(1 + bare->written * SSD_CLOCK_TICKS / bare->records);
 }
 
+static struct tier_share measure(struct tier *tier, const char *tenant)
+{
+    const struct bare *bare = CONTAINER_OF(tier, struct bare, tier);
+    uint64_t bytes = record_bytes(bare->block_pages), used = MIN(bare->written, bare->records);
+    (void)tenant;
+    return (struct tier_share){bare->records * bytes, (bare->records - used) * bytes};
+}
+
 static bool always_backed(void *context, uint64_t offset, uint64_t bytes)
 {
     (void)context, (void)offset, (void)bytes;
@@ -100,7 +108,7 @@ struct bare *bare_open(struct bare_plan plan)
     if (plan.ssd_bytes >= MIN_SSD_RING_BYTES)
         bare->records = format_extents_within(plan.ssd_bytes) * SSD_EXTENT_BYTES /
                         record_bytes(bare->block_pages);
-    bare->tier = (struct tier){find, room_to_write, write_block, read_clock};
+    bare->tier = (struct tier){find, room_to_write, write_block, read_clock, .share = measure};
     bare->source =
         (struct source){false, locate, read_batch, source_mark_cancelled, source_measured_speed};
     bare->disk.source = &bare->source;
@@ -114,6 +122,7 @@ struct bare *bare_open(struct bare_plan plan)
         .page_count = page_count,
         .zone_count = 1,
         .eviction = plan.eviction,
+        .writes = {plan.write_mode == WRITE_AUTO ? WRITE_ON_EVICT : plan.write_mode},
         .lease_timeout_ns = NEVER,
         .sources = {bare->records ? &bare->source : NULL},
         .tier = bare->records ? &bare->tier : NULL,

@@ -10,7 +10,7 @@
 struct bare_plan {
     uint64_t block_bytes, pool_bytes, ssd_bytes;
     uint64_t id_count; /* with an SSD, every id is below it */
-    unsigned eviction;
+    unsigned eviction, write_mode;
 };
 
 struct bare;

@@ -18,7 +18,7 @@ struct bench_options {
     const char *trace;
     const char *plot;
     struct option_list pool_sizes, ssd_sizes;
-    unsigned eviction;
+    unsigned eviction, write_mode;
     const char *ssd_dir;
     uint64_t ssd_blocks;
     uint64_t rounds;

@@ -105,7 +105,8 @@ void bench_size(const struct bench_options *options, json_t *report)
 {
     struct sizing sizing = {.plan = {options->block_bytes ? options->block_bytes
                                                           : options->tokens_per_block * TOKEN_BYTES,
-                                     .eviction = options->eviction}};
+                                     .eviction = options->eviction,
+                                     .write_mode = options->write_mode}};
     struct sizes pools =
         read_sizes("--pool-sizes", &options->pool_sizes, PAGE_BYTES, MAX_POOL_BYTES);
     struct sizes ssds = read_sizes("--ssd-sizes", &options->ssd_sizes, 0, INT64_MAX);

@@ -78,6 +78,12 @@ void config_read(struct config *config, int argc, char **argv)
          "Keep a ring of blocks in this folder. Repeat it, or use commas, for several disks."},
         {"ssd-size", OPTION_SIZE, &config->ssd.bytes, "SIZE", NULL,
          "The most disk space to use, shared equally among the folders.", MIN_SSD_RING_BYTES},
+        {"ssd-write", OPTION_CHOICE, &config->writes.mode, WRITE_MODE_NAMES, "auto",
+         "When a block goes to the SSD. auto is on-evict with a --pool-file, and at-once without."},
+        {"ssd-daily-writes", OPTION_SIZE, &config->writes.daily_bytes, "SIZE", NULL,
+         "The most to write to all disks in a day, spent on the most valuable blocks. Default: no "
+         "limit.",
+         MIB},
         {"ssd-io", OPTION_CHOICE, &config->ssd.io, SSD_IO_NAMES, "auto",
          "auto takes io_uring where it is allowed, and threads elsewhere."},
         {"ssd-direct", OPTION_SWITCH, &config->ssd.direct, NULL, "on",
@@ -172,6 +178,8 @@ void config_read(struct config *config, int argc, char **argv)
         options_refuse(&program, "--listen needs --meta, through which peers find this host");
     if (cluster->advertise && !cluster->listen)
         options_refuse(&program, "--advertise needs --listen");
+    if (config->writes.mode == WRITE_AUTO)
+        config->writes.mode = config->pool.file ? WRITE_ON_EVICT : WRITE_AT_ONCE;
     config->admin.eviction = config->eviction;
     config->socket_mode = read_mode(&program, socket_mode);
     if (config->copy_threads == 0)

@@ -23,6 +23,7 @@ struct config {
     struct cluster_config cluster;
     struct admin_config admin;
     unsigned eviction;
+    struct write_config writes;
     uint64_t copy_threads;
     uint64_t poll_ns;
     uint64_t lease_timeout_ns;

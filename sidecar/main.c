@@ -206,6 +206,7 @@ static struct store_config store_rules(struct sidecar *sidecar)
         .tenants = sidecar->config.tenants.all,
         .tenant_count = sidecar->config.tenants.count,
         .eviction = sidecar->config.eviction,
+        .writes = sidecar->config.writes,
         .lease_timeout_ns = (int64_t)sidecar->config.lease_timeout_ns,
         .shard_timeout_ns = (int64_t)sidecar->config.shard_timeout_ns,
         .date_ms = clock_date_ms(),

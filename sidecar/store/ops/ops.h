@@ -24,6 +24,7 @@ struct store_config {
     uint32_t zone_count;
     uint32_t usable_pages; /* if not 0, the shares are those of a pool of this size */
     unsigned eviction;
+    struct write_config writes;
     int64_t lease_timeout_ns;
     int64_t shard_timeout_ns;
     uint64_t seed;

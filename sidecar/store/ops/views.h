@@ -32,6 +32,8 @@ struct member;
     X(failed_loads)                                                                                \
     X(evicted_blocks)                                                                              \
     X(evicted_bytes)                                                                               \
+    X(ssd_skipped_writes) /* evicted unwritten, as unlikely to come back */                        \
+    X(ssd_limited_writes) /* evicted unwritten, because of the daily limit */                      \
     X(ssd_dropped_writes)                                                                          \
     X(restored_blocks)  /* from the pool file */                                                   \
     X(damaged_blocks)   /* in the pool file, and left out */                                       \
@@ -53,6 +55,8 @@ struct member;
     X(pending_checksums)                                                                           \
     X(unverified_blocks)                                                                           \
     X(ssd_pending_reads)                                                                           \
+    X(ssd_daily_limit_bytes) /* 0 for none */                                                      \
+    X(ssd_daily_rate_bytes)  /* of the last hour's writes, over a day */                           \
     X(ssd_pending_writes)                                                                          \
     X(peer_pending_blocks)                                                                         \
     X(loans)                                                                                       \

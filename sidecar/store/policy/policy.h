@@ -25,6 +25,20 @@ enum eviction_number {
 
 const char *eviction_name(unsigned eviction);
 
+/* The values of --ssd-write. The first is for options only: whoever reads them settles it. */
+#define WRITE_MODE_NAMES "auto|at-once|on-evict"
+
+enum write_mode {
+    WRITE_AUTO,
+    WRITE_AT_ONCE,
+    WRITE_ON_EVICT,
+};
+
+struct write_config {
+    unsigned mode;
+    uint64_t daily_bytes; /* 0 for no limit */
+};
+
 struct policy;
 
 /* The tenants have been added. NULL if memory ran out. */
@@ -88,6 +102,24 @@ bool policy_hint_reclaimable(struct policy *policy, uint32_t id);
 
 /* Whether no engine will enter the block's namespace again. */
 void policy_hint_dead(struct policy *policy, uint32_t id, bool is_dead);
+
+enum conversation_hint {
+    HINT_SOON, /* its next request is about to come */
+    HINT_OVER,
+    HINT_TOOL_CALL, /* why its last answer ended */
+    HINT_END_OF_TURN,
+};
+
+/* The conversation's keys so far, from its first. `done` starts as 0. */
+struct hinted {
+    const struct space *space;
+    const struct key *keys;
+    uint32_t key_count, done;
+    enum conversation_hint hint;
+};
+
+/* False if the budget ran out first: call it again. It needs no pin. */
+bool policy_hint_conversation(struct policy *policy, struct hinted *hinted, int *budget);
 
 /* Another host is giving the block up, so from now on it is this host's own. */
 void policy_keep(struct policy *policy, uint32_t id);
