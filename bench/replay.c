@@ -15,6 +15,7 @@
 #include "bench/engine.h"
 #include "bench/fleet.h"
 #include "bench/trace.h"
+#include "sidecar/store/store.h"
 
 #define CLUSTER_HOSTS 4
 #define CLUSTER_POOL_BLOCKS 1000
@@ -138,7 +139,7 @@ static void *play(void *argument)
         uint32_t host = (uint32_t)(number % fleet->plan.hosts);
         play_request(player, number, host);
         if (replay->flushes)
-            sidecar_tell(&fleet->sidecars[host], "flush");
+            fleet_settle(fleet, host);
         show_progress(replay, ++replay->done);
     }
     return NULL;
@@ -182,7 +183,7 @@ static void play_turn(struct replay *replay, struct player *players)
     /* The other arm does not pay for this one's writes. */
     const struct fleet *fleet = &replay->arms[replay->turn].fleet;
     for (uint32_t host = 0; replay->arm_count > 1 && host < fleet->plan.hosts; host++)
-        sidecar_tell(&fleet->sidecars[host], "flush");
+        fleet_settle(fleet, host);
 }
 
 static void play_all(struct replay *replay)
@@ -223,7 +224,10 @@ static void find_sidecars(struct arm *arm, const struct bench_options *options,
     uint64_t bytes = (options->blocks ? options->blocks : 5000) * round_up(block_bytes, 4096);
     struct fleet_plan plan = {(uint32_t)MAX(options->hosts, 1),
                               options->pool_bytes ? options->pool_bytes : bytes,
-                              options->ssd_blocks, block_bytes, arm->peer_tiers};
+                              options->ssd_blocks,
+                              block_bytes,
+                              arm->peer_tiers,
+                              options->write_mode == WRITE_ON_EVICT};
     fleet_start(fleet, plan, options);
 }
 

@@ -222,6 +222,7 @@ static int run_store(struct sidecar *sidecar, struct page_worker *worker, int si
 {
     struct store_config config = store_rules(sidecar);
     config.table = sidecar->pool.table;
+    config.learnt = sidecar->pool.learnt;
     config.page_count = sidecar->pool.page_count;
     config.zone_count = sidecar->pool.zone_count;
     config.damaged_blocks = sidecar->pool.damaged_blocks;

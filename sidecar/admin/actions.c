@@ -12,12 +12,22 @@ static json_t *count_writes(struct admin *admin, void *count)
     return json_null();
 }
 
+static json_t *begin_flush(struct admin *admin, void *unused)
+{
+    (void)unused;
+    store_flush(admin->store);
+    return json_null();
+}
+
 int action_flush(struct admin *admin, int64_t deadline_ns, struct error *error)
 {
     uint64_t waiting = 0;
     json_t *nothing;
+    int code = admin_task_run(admin, begin_flush, NULL, &nothing, error);
+    if (code != 0)
+        return code;
     for (int64_t pause_ns = 50 * MICROSECOND;; pause_ns = MIN(pause_ns * 5 / 4, 5 * MILLISECOND)) {
-        int code = admin_task_run(admin, count_writes, &waiting, &nothing, error);
+        code = admin_task_run(admin, count_writes, &waiting, &nothing, error);
         if (code != 0 || waiting == 0)
             return code;
         if (clock_now_ns() >= deadline_ns)

@@ -62,6 +62,12 @@ static int lay_out(struct pool *pool, struct pool_file *file, struct error *erro
     return code ? code : pool_resize(pool, file, error);
 }
 
+static bool back_learnt(void *context, uint64_t offset, uint64_t bytes)
+{
+    const struct pool *pool = context;
+    return fallocate(pool->fd, 0, (off_t)(POOL_LEARNT_OFFSET + offset), (off_t)bytes) == 0;
+}
+
 void pool_mark_devices(struct pool *pool, bool in_use)
 {
     if (pool->config.file)
@@ -92,5 +98,6 @@ int pool_file_open(struct pool *pool, struct error *error)
         return code;
     pool_mark_devices(pool, false);
     pool->table = pool_table_at(&pool->table_backing, pool, file.contents.layout.table_offset);
+    pool->learnt = (struct learnt_memory){pool->mapping + POOL_LEARNT_OFFSET, back_learnt, pool};
     return pool->on_hugetlb ? reserve_huge_pages(pool, &file, error) : 0;
 }

@@ -165,7 +165,9 @@ void front_write(struct pool_front *front, struct pool_layout layout)
         .page_count = layout.page_count,
         .sequence =
             newest && !is_migrating ? newest->sequence + 1 : MIGRATING_SEQUENCE + !is_migrating,
-        .section_count = SECTION_EXTRAS,
+        .section_count = SECTION_LEARNT,
+        .sections[SECTION_LEARNT - 1] = {SECTION_LEARNT, SECTION_IS_OPTIONAL, POOL_LEARNT_OFFSET,
+                                         POOL_LEARNT_BYTES},
     };
     list_sections(header.sections, layout);
     header.checksum = checksum_of(&header);

@@ -10,6 +10,8 @@
 #define POOL_MAGIC UINT64_C(0x6c6f6f7072766b00) /* a zero byte, then "kvrpool" */
 #define POOL_VERSION 2
 #define POOL_PAGES_OFFSET HUGE_PAGE_BYTES
+#define POOL_LEARNT_OFFSET (16 * KIB)
+#define POOL_LEARNT_BYTES (LEARNT_SLOTS * LEARNT_SLOT_BYTES)
 #define MAX_POOL_SECTIONS 169
 #define SECTION_IS_OPTIONAL 1U
 
@@ -17,6 +19,7 @@ enum section_kind {
     SECTION_PAGES = 1,
     SECTION_SLOTS,
     SECTION_EXTRAS,
+    SECTION_LEARNT, /* optional, and always at the same place */
 };
 
 struct pool_section {
@@ -44,7 +47,9 @@ struct pool_front {
     struct pool_header headers[2];
 };
 
-_Static_assert(sizeof(struct pool_front) == 3 * PAGE_BYTES, "part of the pool file's format");
+_Static_assert(sizeof(struct pool_front) == 3 * PAGE_BYTES &&
+                   POOL_LEARNT_OFFSET + POOL_LEARNT_BYTES <= POOL_PAGES_OFFSET,
+               "part of the pool file's format");
 
 struct pool_layout {
     uint32_t page_count;

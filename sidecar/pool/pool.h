@@ -41,6 +41,7 @@ struct pool {
 
     char *pages;
     uint32_t page_count;
+    struct learnt_memory learnt;
     struct table_memory table;
     struct table_backing table_backing;
     uint64_t damaged_blocks; /* that a change of size left out */

@@ -75,14 +75,23 @@ static enum tier_room room_in(const struct ssd *ssd, const struct ssd_ring *ring
                                                                                    : TIER_BUSY;
 }
 
+/* More than a full ring ever has between its head and its oldest record. */
+static uint64_t slack_of(const struct ssd_ring *ring)
+{
+    return MAX(SSD_EXTENT_BYTES, ring->lap_bytes / SPACIOUS_DIVISOR);
+}
+
 static struct tier_share measure_share(struct tier *tier, const char *tenant)
 {
     const struct ssd *ssd = ssd_of(tier);
     struct tier_share share = {0};
     for (uint32_t disk = 0; disk < ssd->disk_count; disk++) {
         const struct ssd_ring *ring = ring_at(ssd, share_of(ssd, tenant), disk);
-        share.bytes += room_in(ssd, ring) == TIER_DOWN ? 0 : ring->lap_bytes;
-        share.free_bytes += room_in(ssd, ring) == TIER_DOWN ? 0 : ring->free_bytes;
+        if (room_in(ssd, ring) == TIER_DOWN)
+            continue;
+        share.bytes += ring->lap_bytes;
+        share.free_bytes += ring->free_bytes;
+        share.slack_bytes += MIN(slack_of(ring) + ring->pinned_bytes, ring->free_bytes);
     }
     return share;
 }
@@ -92,10 +101,9 @@ static bool has_free_space(const struct ssd_ring *ring, uint64_t bytes)
     return ring->free_bytes >= ring->pinned_bytes + ring->writes * PAGE_BYTES + bytes;
 }
 
-/* More than a full ring ever has between its head and its oldest record. */
 static bool is_spacious(const struct ssd_ring *ring)
 {
-    return has_free_space(ring, MAX(SSD_EXTENT_BYTES, ring->lap_bytes / SPACIOUS_DIVISOR));
+    return has_free_space(ring, slack_of(ring));
 }
 
 /* Then a write waits for that ring, and does not go over the records of a full one. */

@@ -16,7 +16,8 @@
 #define TENANT_NAME_BYTES 64 /* with the terminator */
 #define GROUP_BITS 6
 #define EXTENTS_PER_SLOT 7
-#define USED_AT_MASK ((UINT64_C(1) << 56) - 1)
+#define USED_AT_MASK ((UINT64_C(1) << 44) - 1)
+#define TRAITS_MASK ((1U << 12) - 1)
 
 enum block_state {
     BLOCK_FREE,
@@ -28,7 +29,7 @@ enum block_state {
 };
 
 enum block_flag {
-    BLOCK_LISTED = 1,      /* in a recency list */
+    BLOCK_LISTED = 1,      /* in one of the policy's lists */
     BLOCK_QUEUED = 2,      /* to be written to the SSD, unless it is there */
     BLOCK_ONLY_IN_RAM = 4, /* saved, and not yet given to the SSD */
     BLOCK_FROM_SOURCE = 8, /* being read, or read and not yet counted as a hit */
@@ -61,10 +62,15 @@ struct block {
     uint32_t more; /* the slot that lists further extents; in a free slot, the next free one */
     struct key key;
     struct extent first;
-    uint64_t used_at : 56;    /* the policy's count of requests at the last use */
-    uint64_t reuse_class : 6; /* no wider: it is read from the file, so any value must be sound */
-    uint64_t check : 2;       /* has meaning only to the process that wrote it */
-    uint32_t parent;          /* the block before it in its prefix */
+    uint64_t used_at : 44; /* the number of the turn that used it last */
+    uint64_t traits : 12;  /* of that turn. It is read from the file, so any value must be sound. */
+    /* These have meaning only to the process that wrote them. */
+    uint64_t place : 2;
+    uint64_t is_branch : 1;  /* it has had two children */
+    uint64_t must_write : 1; /* for a flush or a drain */
+    uint64_t unused : 2;
+    uint64_t check : 2;
+    uint32_t parent; /* the block before it in its prefix */
     /* The rest has meaning only to the process that wrote it. */
     uint32_t children;
     uint32_t pins;

@@ -84,6 +84,8 @@ static enum start begin_read(struct search *search, uint32_t g, uint32_t at, boo
 {
     struct store *store = search->store;
     const struct key *key = search_key(search, g, at);
+    if (!search->turn)
+        search->turn = policy_begin_prefetch(store->policy, search_prompt(search));
     uint32_t id = block_reserve(store, search->space, g, *key, search->request->zone, budget);
     if (!id)
         return START_NO_ROOM;
@@ -99,7 +101,8 @@ static enum start begin_read(struct search *search, uint32_t g, uint32_t at, boo
         block_end_read(store, id, false, 0);
         return START_FAILED;
     }
-    policy_admit(store->policy, id, (struct admission){0});
+    search->at.policy.turn = search->turn;
+    policy_admit(store->policy, search->turn, id);
     policy_touch(store->policy, &search->at.policy, id);
     search_set_entry(search, g, at, id | COMING);
     *budget -= READ_COST;

@@ -24,7 +24,7 @@ struct block_ref {
 /* What the drain has done to one share. */
 struct share_use {
     uint64_t evicted_pages, cleared_pages;
-    struct block_ref last; /* that was read. The next is made colder, and so is evicted sooner. */
+    uint64_t turn; /* of all that it takes. Each block is evicted sooner than the one before. */
     /* The latest that go to the SSD. They make room for later ones once they are there. */
     struct block_ref passing[PASSING_BLOCKS];
     uint32_t first_passing, passing_count;
@@ -35,7 +35,6 @@ struct intake {
     struct store *store;
     struct source_query *query;
     uint8_t refusers[LISTED_BLOCKS];
-    uint64_t began_at;
     struct share_use *uses[1 + MAX_TENANTS];
     struct ssd_use {
         bool is_measured;
@@ -183,7 +182,7 @@ static bool evict_another(struct intake *intake, int *budget)
         return false;
     uint32_t pages = block->flags & BLOCK_RECLAIMABLE ? 0 : block_pages(&store->blocks, id);
     if (!pages ||
-        (block->used_at < intake->began_at && use->evicted_pages + pages <= share->page_limit / 2))
+        (block->used_at < use->turn && use->evicted_pages + pages <= share->page_limit / 2))
         use->evicted_pages += pages;
     else if (may_clear_passage(intake, block, pages))
         use->cleared_pages += pages;
@@ -272,13 +271,9 @@ static enum start start_read(struct intake *intake, uint32_t i, bool is_indexed,
         block_end_read(store, id, false, 0);
         return START_NO_ROOM;
     }
-    policy_admit(store->policy, id, (struct admission){0});
+    policy_admit(store->policy, intake->use->turn, id);
     block->flags |= BLOCK_FROM_PEER | BLOCK_PROMOTED;
-    struct block_ref *last = &intake->use->last;
-    struct policy_cursor cursor = {
-        .previous = {last->id != id && follow(intake, last) ? last->id : 0}};
-    policy_touch(store->policy, &cursor, id);
-    *last = (struct block_ref){listed->key, id};
+    policy_touch(store->policy, &(struct policy_cursor){intake->use->turn}, id);
     intake->ids[i] = id;
     intake->is_read[i] = true;
     *budget -= READ_COST;
@@ -359,7 +354,7 @@ static void keep(struct intake *intake, uint32_t i, uint32_t id)
     bool is_taken = intake->is_read[i] && id == intake->ids[i];
     policy_keep(store->policy, id);
     if (!is_taken)
-        policy_touch(store->policy, &(struct policy_cursor){0}, id);
+        policy_touch(store->policy, &(struct policy_cursor){intake->use->turn}, id);
     if (*left_bytes >= ssd_bytes_of(pages) && !is_on_ssd(store, &name)) {
         *left_bytes -= ssd_bytes_of(pages);
         policy_request_write(store->policy, id);
@@ -444,6 +439,8 @@ static enum receipt enter_space(struct intake *intake, const struct space_descri
     if (!(intake->use = *use = *use ? *use : calloc(1, sizeof **use)) ||
         (!space && !(space = space_add(blocks, tenant, &described->id, described->label))))
         return RECEIPT_NO_ROOM;
+    if (!intake->use->turn)
+        intake->use->turn = policy_begin_for_peer(intake->store->policy, space);
     space->slots++;
     intake->space = space;
     intake->drops = space->drops;
@@ -462,8 +459,6 @@ void intake_begin_list(struct intake *intake, struct block_list *list, int64_t d
     memset(list->receipts, RECEIPT_ABSENT, sizeof list->receipts);
     memset(intake->refusers, 0, sizeof intake->refusers);
     begin_round(intake);
-    if (!intake->began_at)
-        intake->began_at = policy_begin_request(store->policy).began_at;
     enum receipt refusal = enter_space(intake, &list->space);
     if (refusal != RECEIPT_ABSENT) {
         refuse_from(list, 0, refusal);

@@ -242,5 +242,6 @@ void block_adopt(struct store *store, struct chain *chain, uint32_t id)
     if (chain->ancestor == id || chain->last == id)
         return;
     block->parent = chain->last;
-    block_at(blocks, chain->last)->children++;
+    struct block *parent = block_at(blocks, chain->last);
+    parent->is_branch |= ++parent->children > 1;
 }

@@ -13,12 +13,13 @@ enum phase {
 
 static bool begin(struct store *store, struct request *request)
 {
-    uint64_t began_at = policy_begin_request(store->policy).began_at;
     store->stats.lookups++;
     request->member->instance->lookups++;
     request->member->instance->asked_keys += request->key_count;
     if (search_begin(store, request, VERB_LOOKUP)) {
-        request->state.search->began_at = began_at;
+        struct search *search = request->state.search;
+        if (request->key_count > 0)
+            search->turn = policy_begin_lookup(store->policy, search_prompt(search));
         return true;
     }
     store->stats.refused_lookups += request_space(request) != NULL;
@@ -55,7 +56,7 @@ static uint32_t use_blocks(struct search *search, const uint32_t *ids, uint32_t 
 }
 
 /*
- * A block that is used by itself touches its parent and its neighbours in a recency list.
+ * A block that is used by itself touches its parent and its neighbours in a list of the policy.
  * Unless this is inlined first, gcc takes it for a call without effect and removes it.
  */
 __attribute__((always_inline)) static inline void prefetch_links(const struct blocks *blocks,
@@ -84,6 +85,7 @@ static enum step use_hit(struct search *search, int *budget)
     /* Only then does a block's successor in its chain follow it in the lease. */
     bool is_one_chain =
         geometry->group_count == 1 && geometry->key_step == 1 && !geometry->groups->window;
+    search->at.policy.turn = search->turn;
     if (search_is_void(search))
         count = search->request->count = 0;
     for (uint32_t *position = &search->at.position; *position < count; ++*position) {
@@ -130,6 +132,9 @@ static void finish(struct store *store, struct request *request)
     if (request->count == 0)
         memset(request->hit_blocks, 0, sizeof request->hit_blocks);
     miss_note(store, request, known_cause(search));
+    if (request->count < request->key_count)
+        policy_expect_save(store->policy, search->space, search->turn,
+                           request->keys[request->count]);
     if (request->count > 0) {
         search->lease->key_count = request->count;
         lease_grant(store, search->lease, request->member);

@@ -25,6 +25,7 @@ struct store_config {
     uint32_t usable_pages; /* if not 0, the shares are those of a pool of this size */
     unsigned eviction;
     struct write_config writes;
+    struct learnt_memory learnt;
     int64_t lease_timeout_ns;
     int64_t shard_timeout_ns;
     uint64_t seed;
@@ -67,6 +68,9 @@ void store_destroy(struct store *store);
 
 /* Sets the time and does a step of housekeeping. Returns when to call it again, at the latest. */
 int64_t store_tick(struct store *store, int64_t now_ns);
+
+/* Has ticks write what only RAM holds. `ssd_pending_writes` is 0 once they have. */
+void store_flush(struct store *store);
 
 /* Evicts blocks that are not in use, and adds them to `*count`. True while there may be more. */
 bool store_evict_some(struct store *store, uint64_t *count);

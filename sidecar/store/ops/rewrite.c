@@ -59,7 +59,7 @@ static bool copy_block(struct rewriting *rewriting, uint32_t id)
     block->kind = old->kind;
     block->key = old->key;
     block->used_at = old->used_at;
-    block->reuse_class = old->reuse_class;
+    block->traits = old->traits;
     struct extent_walk walk = table_walk(from, id);
     for (const struct extent *extent; (extent = table_walk_next(&walk));) {
         if (!copy_extent(rewriting, &last, *extent))

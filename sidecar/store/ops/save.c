@@ -93,7 +93,6 @@ static void adopt_orphan(struct store *store, struct request *request)
 
 static bool begin(struct store *store, struct request *request)
 {
-    struct policy_cursor cursor = policy_begin_request(store->policy);
     store->stats.saves++;
     if (!request_space(request) || request->key_count == 0)
         return false;
@@ -108,7 +107,6 @@ static bool begin(struct store *store, struct request *request)
     }
     save->block_count = save->parent = 0;
     save->chain = (struct chain){0};
-    save->cursor = cursor;
     save->began_ns = store->now_ns;
     save->awaits_check = false;
     store->transfers++;
@@ -129,6 +127,8 @@ static bool begin(struct store *store, struct request *request)
     request->count = request->key_count;
     if (request->parent)
         find_parent(store, request);
+    struct prompt chunk = {request_space(request), request->keys, request->key_count};
+    save->cursor = (struct policy_cursor){policy_begin_save(store->policy, chunk, save->parent)};
     return true;
 }
 
@@ -145,15 +145,6 @@ static bool is_erased(const struct store *store, const struct request *request)
         return true;
     save->era = store->erasures.count;
     return false;
-}
-
-static struct admission admission_of(const struct request *request)
-{
-    const struct save *save = request->state.save;
-    bool follows_window = !save->chain.last && save->block_count > 0;
-    return (struct admission){follows_window ? save->blocks[save->block_count - 1].id
-                                             : save->chain.last,
-                              request->key_count - request->state.position};
 }
 
 /* A new block in the index, with one pin, or 0. A read of its key goes on outside the index. */
@@ -173,7 +164,7 @@ static uint32_t reserve_new(struct store *store, struct request *request, uint32
     block_zero_padding(store, id);
     *block_stamp(store, id) = request->state.save->stamp;
     block_note_stamp(store, space, id);
-    policy_admit(store->policy, id, admission_of(request));
+    policy_admit(store->policy, request->state.save->cursor.turn, id);
     if (space->geometry->shard_count > 1)
         fill_begin(store, id);
     *budget -= BLOCK_COST;

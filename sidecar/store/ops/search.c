@@ -43,7 +43,7 @@ bool search_is_void(const struct search *search)
 
 void search_rewind(struct search *search)
 {
-    search->at = (struct search_cursor){.policy.began_at = search->began_at};
+    search->at = (struct search_cursor){0};
 }
 
 /* Takes the pin of the new entry, and ends that of the old. */

@@ -39,7 +39,7 @@ struct search {
     uint32_t limit;      /* no hit is longer */
     uint64_t held_pages; /* of the entries' pins */
     struct search_cursor at;
-    uint64_t began_at;
+    uint64_t turn; /* the policy's. A prefetch has none until it reads. */
     int64_t began_ns;
     uint32_t hoped_for;      /* the longest hit that it found */
     enum miss_cause setback; /* the last thing that went wrong with that */
@@ -149,4 +149,9 @@ static inline bool hit_needs_block(const struct group_geometry *group, uint32_t 
         *at /= group->span;
     }
     return !group->window || *at >= window_start(group, count / group->span);
+}
+
+static inline struct prompt search_prompt(const struct search *search)
+{
+    return (struct prompt){search->space, search->request->keys, search->request->key_count};
 }

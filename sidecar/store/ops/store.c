@@ -51,7 +51,9 @@ struct store *store_create(const struct store_config *config)
         if (config->usable_pages)
             store->blocks.shares[COMMON_SHARE].page_limit = config->usable_pages;
         blocks_add_tenants(&store->blocks, config->tenants, config->tenant_count);
-        store->policy = policy_create(&store->blocks, config->eviction, config->tier != NULL);
+        store->policy = policy_create(
+            &store->blocks, &(struct policy_config){config->eviction, config->tier != NULL,
+                                                    config->writes, config->learnt});
     }
     store->reads.era = config->erasures ? config->erasures->count : 0;
     if (store->policy && fills_init(store) && checks_init(store) && overwrite_init(store) &&
@@ -109,6 +111,7 @@ int64_t store_tick(struct store *store, int64_t now_ns)
         write_some,    blocks_settle_some, tidy_index, overwrite_some, check_some,
     };
     store->now_ns = store->reads.now_ns = now_ns;
+    policy_learn(store->policy);
     int64_t soonest_ns = NEVER;
     for (size_t i = 0; i < COUNT_OF(steps); i++) {
         int64_t due_ns = steps[i](store);

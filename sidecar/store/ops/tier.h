@@ -43,6 +43,7 @@ enum tier_room {
 /* The part of the tier that a tenant writes to. */
 struct tier_share {
     uint64_t bytes, free_bytes;
+    uint64_t slack_bytes; /* so much can be free although the tier is full */
 };
 
 struct tier {
@@ -55,7 +56,8 @@ struct tier {
     bool (*announce)(struct tier *tier, bool from_start);
     /* Says whose a block is. A copy that does not know its tenant is not found. May be NULL. */
     void (*claim)(struct tier *tier, const struct block_name *name, const char *tenant);
-    struct tier_share (*share)(struct tier *tier, const char *tenant); /* only for an intake */
+    struct tier_share (*share)(struct tier *tier,
+                               const char *tenant); /* may be NULL without peers */
 };
 
 void store_write_done(struct store *store, uint32_t block, bool succeeded);

@@ -18,6 +18,10 @@ struct store_stats store_stats(const struct store *store)
     stats.unfetched_blocks = store->reads.failed_blocks[true];
     stats.ssd_pending_writes = policy.queued_writes + store->writes_out;
     stats.ssd_dropped_writes = policy.dropped_writes;
+    stats.ssd_skipped_writes = policy.skipped_writes;
+    stats.ssd_limited_writes = policy.limited_writes;
+    stats.ssd_daily_limit_bytes = store->config.writes.daily_bytes;
+    stats.ssd_daily_rate_bytes = policy.daily_write_bytes;
     stats.bookkeeping_bytes = sizeof *store + blocks->table.slots_backed +
                               blocks_slot_count(blocks) * (uint64_t)blocks->table.extra_bytes +
                               store->fills_made * sizeof(struct fill) +

@@ -37,6 +37,7 @@ static bool start_write(struct store *store, uint32_t id, const struct generatio
     if (!store->config.tier->write(store->config.tier, &write))
         return false;
     block_pin(&store->blocks, id);
+    policy_note_write(store->policy, id);
     store->writes_out++;
     return true;
 }
@@ -59,7 +60,21 @@ static const char *tenant_of(const struct store *store, uint32_t id)
     return space_of(&store->blocks, block_at(&store->blocks, id))->record->tenant;
 }
 
-static void write_if_needed(struct store *store, uint32_t id, enum tier_room room)
+void store_flush(struct store *store)
+{
+    policy_flush(store->policy);
+}
+
+static bool has_unused_room(const struct store *store, uint32_t id)
+{
+    struct tier *tier = store->config.tier;
+    if (store->config.writes.mode != WRITE_ON_EVICT || !tier->share)
+        return false;
+    struct tier_share share = tier->share(tier, tenant_of(store, id));
+    return share.free_bytes > share.slack_bytes;
+}
+
+static void write_if_needed(struct store *store, uint32_t id, enum tier_room room, bool is_spacious)
 {
     struct tier *tier = store->config.tier;
     const struct block *block = block_at(&store->blocks, id);
@@ -68,8 +83,8 @@ static void write_if_needed(struct store *store, uint32_t id, enum tier_room roo
     if (tier->claim)
         tier->claim(tier, &name, tenant_of(store, id));
     bool found = tier->find(tier, &name, &copy);
-    if (policy_decide_write(store->policy, id,
-                            found && copy.holder ? copy.age_ticks : UINT32_MAX) &&
+    struct write_offer offer = {found && copy.holder ? copy.age_ticks : UINT32_MAX, is_spacious};
+    if (policy_decide_write(store->policy, id, offer) &&
         !block_is_stale(store, space_of(&store->blocks, block), id) &&
         (room == TIER_DOWN || !start_write(store, id, found ? &copy.generation : NULL)))
         policy_note_failed_write(store->policy, id);
@@ -80,16 +95,23 @@ int64_t write_some(struct store *store)
     struct tier *tier = store->config.tier;
     if (!tier)
         return NEVER;
-    uint32_t clock = tier->clock(tier);
     int budget = TICK_BUDGET;
+    bool is_prepared =
+        policy_prepare_writes(store->policy, tier->clock(tier), store->now_ns, &budget);
     uint64_t busy_lanes = 0;
-    for (uint32_t id; (id = policy_next_write(store->policy, clock, busy_lanes, &budget));
+    budget = TICK_BUDGET;
+    for (uint32_t id; (id = policy_next_write(store->policy, busy_lanes, &budget));
          budget -= WRITE_COST) {
+        bool is_spacious = has_unused_room(store, id);
+        if (policy_postpone_write(store->policy, id, is_spacious))
+            continue;
         enum tier_room room = tier->room_to_write(tier, tenant_of(store, id));
         if (room == TIER_BUSY)
             busy_lanes |= UINT64_C(1) << policy_write_lane(store->policy, id);
         else
-            write_if_needed(store, id, room);
+            write_if_needed(store, id, room, is_spacious);
     }
-    return budget <= 0 ? store->now_ns : busy_lanes ? store->now_ns + BUSY_RETRY_NS : NEVER;
+    return budget <= 0 || !is_prepared ? store->now_ns
+           : busy_lanes                ? store->now_ns + BUSY_RETRY_NS
+                                       : NEVER;
 }

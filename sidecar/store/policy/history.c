@@ -8,6 +8,7 @@
 /* Between these, an entry for each page: 0.2% of the pool. */
 #define MIN_ENTRIES (1U << 18)
 #define MAX_ENTRIES (1U << 24)
+#define MARK_MASK ((1U << 30) - 1)
 
 static size_t mapped_bytes(const struct history *history)
 {
@@ -35,7 +36,7 @@ static struct history_entry *bucket_of(const struct history *history, uint64_t h
 
 static uint32_t mark_of(uint64_t hash)
 {
-    return MAX((uint32_t)hash & 0xffffff, 1);
+    return MAX((uint32_t)hash & MARK_MASK, 1);
 }
 
 struct history_entry *history_find(const struct history *history, uint64_t hash)
@@ -63,7 +64,7 @@ static struct history_entry *oldest_of(struct history_entry *bucket, uint32_t no
 void history_put(struct history *history, uint64_t hash, struct history_entry added, uint32_t now)
 {
     struct history_entry *entry = history_find(history, hash);
-    added.mark = mark_of(hash) & 0xffffff;
+    added.mark = mark_of(hash) & MARK_MASK;
     *(entry ? entry : oldest_of(bucket_of(history, hash), now)) = added;
     history->is_used = true;
 }

@@ -4,39 +4,62 @@
  */
 #include "sidecar/store/policy/state.h"
 
-void policy_touch(struct policy *policy, struct policy_cursor *cursor, uint32_t id)
+/* A request that began earlier and ends later does not take the block back. */
+static void use(struct policy *policy, struct share_policy *share, struct policy_cursor *cursor,
+                uint32_t id)
 {
+    struct timeline *line = &share->line;
     struct block *block = block_at(policy->blocks, id);
-    uint32_t *previous = &cursor->previous[recency_is_reclaimable(block)];
-    block->used_at = policy->now & USED_AT_MASK;
-    recency_use(&share_policy_of(policy, block)->recency, id, *previous);
-    *previous = id;
+    if (block->used_at < cursor->turn || is_expendable(block))
+        order_remove(line, id);
+    if (block->used_at < cursor->turn)
+        turn_take(share, cursor->turn, id);
+    block->place = PLACE_TURN;
+    if (is_reclaimable(block)) {
+        const struct block *previous = block_at(policy->blocks, cursor->reclaimable);
+        bool is_beside = previous->flags & BLOCK_LISTED && is_reclaimable(previous);
+        order_insert_colder_than(line, id, is_beside ? cursor->reclaimable : 0);
+        cursor->reclaimable = id;
+    } else if (!(block->flags & BLOCK_LISTED)) {
+        order_insert_coldest(line, id);
+    }
     write_queue_note_use(policy, id);
 }
 
-static void learn_from_hit(struct policy *policy, struct share_policy *share, uint32_t id)
+void policy_touch(struct policy *policy, struct policy_cursor *cursor, uint32_t id)
 {
-    struct block *block = block_at(policy->blocks, id);
+    const struct block *block = block_at(policy->blocks, id);
+    struct share_policy *share = share_policy_of(policy, block);
+    if (block->used_at < cursor->turn)
+        turn_withdraw(share, block->used_at, block_pages(policy->blocks, id));
+    use(policy, share, cursor, id);
+}
+
+static void note_hit(struct policy *policy, struct share_policy *share, const struct block *block,
+                     uint64_t used_at, uint32_t pages)
+{
     policy->active_at[block->kind >> GROUP_BITS] = share->admitted_pages;
-    recency_remove(&share->recency, id);
-    block->reuse_class = policy->eviction->hit(share->eviction_state, block->reuse_class,
-                                               policy->now - block->used_at, 1) %
-                         REUSE_CLASSES;
+    turn_note_return(share, used_at, pages, true);
 }
 
 /* Requesters evict their copies first, so to the owner a peer's use is as good as its own. */
 void policy_hit_by_peer(struct policy *policy, struct policy_cursor *cursor, uint32_t id)
 {
-    learn_from_hit(policy, share_policy_of(policy, block_at(policy->blocks, id)), id);
-    policy_touch(policy, cursor, id);
+    const struct block *block = block_at(policy->blocks, id);
+    struct share_policy *share = share_policy_of(policy, block);
+    if (!cursor->turn)
+        cursor->turn = policy_begin_for_peer(policy, space_of(policy->blocks, block));
+    if (block->used_at < cursor->turn)
+        note_hit(policy, share, block, block->used_at, block_pages(policy->blocks, id));
+    use(policy, share, cursor, id);
 }
 
 /* What the first block was before its use. */
 struct likeness {
     uint64_t used_at;
-    unsigned reuse_class, flags;
+    unsigned flags;
     uint32_t colder;
-    struct recency_list *list;
+    struct block_order *order;
 };
 
 /* Makes the blocks that were like the first like it again, and returns the end of them. */
@@ -45,17 +68,17 @@ static uint32_t stamp_followers(struct policy *policy, const uint32_t *ids, uint
 {
     union slot *slots = policy->blocks->table.slots;
     const struct block *first = &slots[ids[0]].block;
-    const uint64_t used_at = first->used_at;
-    const unsigned reuse_class = first->reuse_class;
+    const uint64_t used_at = first->used_at, traits = first->traits;
     const uint8_t promotion = (was.flags ^ first->flags) & (BLOCK_RECLAIMABLE | BLOCK_PROMOTED);
     uint32_t end = 1;
     for (; end < count && ids[end] == was.colder; end++) {
         struct block *block = &slots[ids[end]].block;
         if (block->flags != was.flags || block->used_at != was.used_at ||
-            block->parent != ids[end - 1] || block->reuse_class != was.reuse_class)
+            block->parent != ids[end - 1])
             break;
         block->used_at = used_at & USED_AT_MASK;
-        block->reuse_class = reuse_class % REUSE_CLASSES;
+        block->traits = traits & TRAITS_MASK;
+        block->place = PLACE_TURN;
         block->flags ^= promotion;
         was.colder = block->colder;
         write_queue_note_use(policy, ids[end]);
@@ -68,23 +91,28 @@ uint32_t policy_hit(struct policy *policy, struct policy_cursor *cursor, const u
 {
     struct block *first = block_at(policy->blocks, ids[0]);
     struct share_policy *share = share_policy_of(policy, first);
-    struct likeness was = {first->used_at, first->reuse_class, first->flags, first->colder,
-                           recency_list_of(&share->recency, first)};
-    /* A read was counted as it began, and requests that overlap count once. */
-    bool is_reuse = !(was.flags & BLOCK_FROM_SOURCE) && was.used_at < cursor->began_at;
-    if (is_reuse)
-        learn_from_hit(policy, share, ids[0]);
-    if (is_reuse && was.flags & BLOCK_RECLAIMABLE)
+    struct timeline *line = &share->line;
+    struct likeness was = {first->used_at, first->flags, first->colder, order_of(line, first)};
+    /* The lookup's own reads were counted as they began, and requests that overlap count once. */
+    bool is_return = was.used_at < cursor->turn, was_expendable = is_expendable(first);
+    if (is_return && is_reclaimable(first) && !(was.flags & BLOCK_FROM_SOURCE)) {
+        order_remove(line, ids[0]);
         first->flags = (uint8_t)((first->flags & ~BLOCK_RECLAIMABLE) | BLOCK_PROMOTED);
-    policy_touch(policy, cursor, ids[0]);
+    }
+    use(policy, share, cursor, ids[0]);
 
     uint32_t end = was.flags & BLOCK_LISTED ? stamp_followers(policy, ids, count, was) : 1;
-    if (end == 1)
-        return 1;
-    recency_move_run(&share->recency, was.list, ids[1], ids[end - 1], ids[0]);
-    cursor->previous[recency_is_reclaimable(first)] = ids[end - 1];
-    if (is_reuse)
-        policy->eviction->hit(share->eviction_state, was.reuse_class, policy->now - was.used_at,
-                              end - 1);
+    uint32_t pages = block_pages(policy->blocks, ids[0]), more_pages = (end - 1) * pages;
+    if (is_return) {
+        turn_give(share, cursor->turn, more_pages);
+        note_hit(policy, share, first, was.used_at, pages + more_pages);
+    }
+    if (end == 1 || (!is_return && !was_expendable))
+        return end;
+    order_move_run(line, was.order, ids[1], ids[end - 1], ids[0]);
+    if (is_reclaimable(first))
+        cursor->reclaimable = ids[end - 1];
+    else if (was_expendable)
+        line->expendable_pages -= more_pages;
     return end;
 }

@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "sidecar/store/blocks/blocks.h"
+#include "sidecar/store/policy/writes.h"
 
 /* The values of --eviction. Each is a file that defines `NAME_eviction`; see eviction.h. */
 #define EVICTIONS(X) X(lru) X(reuse)
@@ -20,55 +20,67 @@ enum eviction_number {
 #undef X
 };
 
-#define SSD_CLOCK_TICKS 8 /* in the time that the SSD takes to replace all that it holds */
-#define REWRITE_AGE_TICKS (SSD_CLOCK_TICKS * 3 / 4)
-
 const char *eviction_name(unsigned eviction);
 
-/* The values of --ssd-write. The first is for options only: whoever reads them settles it. */
-#define WRITE_MODE_NAMES "auto|at-once|on-evict"
+/* Memory that outlives the process, with a slot for what each share has learnt. */
+#define LEARNT_SLOTS (1 + MAX_TENANTS)
+#define LEARNT_SLOT_BYTES (60 * KIB)
 
-enum write_mode {
-    WRITE_AUTO,
-    WRITE_AT_ONCE,
-    WRITE_ON_EVICT,
+struct learnt_memory {
+    void *start; /* NULL if there is none. It is zero at first. */
+    bool (*back)(void *context, uint64_t offset, uint64_t bytes);
+    void *context;
 };
 
-struct write_config {
-    unsigned mode;
-    uint64_t daily_bytes; /* 0 for no limit */
+struct policy_config {
+    unsigned eviction;
+    bool has_ssd;
+    struct write_config writes;
+    struct learnt_memory learnt;
 };
-
-struct policy;
 
 /* The tenants have been added. NULL if memory ran out. */
-struct policy *policy_create(struct blocks *blocks, unsigned eviction, bool has_ssd);
+struct policy *policy_create(struct blocks *blocks, const struct policy_config *config);
 void policy_destroy(struct policy *policy);
 
 struct policy_stats {
-    uint64_t queued_writes, dropped_writes, bytes;
+    uint64_t queued_writes, dropped_writes, skipped_writes, limited_writes;
+    uint64_t daily_write_bytes, bytes;
 };
 
 struct policy_stats policy_stats(const struct policy *policy);
 
 /* ---- What it is told ---- */
 
-/* A request's way through its blocks. Each is less recent than the one before. */
-struct policy_cursor {
-    uint64_t began_at;
-    uint32_t previous[2]; /* the block used last, and the reclaimable one. Pinned, or 0. */
+struct prompt {
+    const struct space *space; /* with its geometry */
+    const struct key *keys;
+    uint32_t key_count; /* at least 1 */
 };
 
-/* A save or a lookup begins. They are the policy's clock. */
-struct policy_cursor policy_begin_request(struct policy *policy);
+/* Each returns the number of a turn of the namespace's share. They are the policy's clock. */
+uint64_t policy_begin_lookup(struct policy *policy, struct prompt prompt);
+uint64_t policy_begin_prefetch(struct policy *policy, struct prompt prompt);
+uint64_t policy_begin_for_peer(struct policy *policy, const struct space *space);
 
-struct admission {
-    uint32_t before;    /* of a save: the block that it follows, or 0 */
-    uint32_t keys_left; /* of a save: with this one's */
+/* This one may be the turn of the lookup or the chunk before. `parent` is a block, or 0. */
+uint64_t policy_begin_save(struct policy *policy, struct prompt chunk, uint32_t parent);
+
+/* A save that begins with this key continues that turn. */
+void policy_expect_save(struct policy *policy, const struct space *space, uint64_t turn,
+                        struct key first);
+
+/* Does now, when nobody waits, what the next turn would have to begin with. */
+void policy_learn(struct policy *policy);
+
+/* A request's way through its blocks. Each is evicted sooner than the one before. */
+struct policy_cursor {
+    uint64_t turn;
+    uint32_t reclaimable; /* the last such block that it used. Pinned, or 0. */
 };
 
 /* For a block that was just reserved. Its flags say whether it is read, and from where. */
-void policy_admit(struct policy *policy, uint32_t id, struct admission admission);
+void policy_admit(struct policy *policy, uint64_t turn, uint32_t id);
 
 /* Makes a pinned block recent, as a save or a read does. It is no hit. */
 void policy_touch(struct policy *policy, struct policy_cursor *cursor, uint32_t id);
@@ -79,12 +91,14 @@ void policy_touch(struct policy *policy, struct policy_cursor *cursor, uint32_t 
  */
 uint32_t policy_hit(struct policy *policy, struct policy_cursor *cursor, const uint32_t *ids,
                     uint32_t count);
+
+/* The cursor may start zeroed. */
 void policy_hit_by_peer(struct policy *policy, struct policy_cursor *cursor, uint32_t id);
 
 void policy_note_published(struct policy *policy, uint32_t id);
 void policy_note_dropped(struct policy *policy, uint32_t id);
 
-/* It lost its last pin or child, and is in no recency list. */
+/* It lost its last pin or child, and is in no list. */
 void policy_note_idle(struct policy *policy, uint32_t id);
 
 /* A block from the pool file. They are first all noted, then all listed, the oldest first. */
@@ -110,12 +124,13 @@ enum conversation_hint {
     HINT_END_OF_TURN,
 };
 
-/* The conversation's keys so far, from its first. `done` starts as 0. */
+/* The conversation's keys so far, from its first. `done` and `turn` start as 0. */
 struct hinted {
     const struct space *space;
     const struct key *keys;
     uint32_t key_count, done;
     enum conversation_hint hint;
+    uint64_t turn;
 };
 
 /* False if the budget ran out first: call it again. It needs no pin. */
@@ -124,7 +139,7 @@ bool policy_hint_conversation(struct policy *policy, struct hinted *hinted, int 
 /* Another host is giving the block up, so from now on it is this host's own. */
 void policy_keep(struct policy *policy, uint32_t id);
 
-/* Queues a published block for the SSD like a new one, wherever it came from. */
+/* Queues a published block for the SSD, wherever it came from and whatever it is worth. */
 void policy_request_write(struct policy *policy, uint32_t id);
 
 /* ---- What it remembers of blocks that are not in RAM ---- */
@@ -153,15 +168,3 @@ uint32_t policy_victim(struct policy *policy, const struct share *share, int *bu
 
 /* Likewise, but a reclaimable one or else the one used longest ago, whatever the policy. */
 uint32_t policy_oldest(struct policy *policy, const struct share *share, int *budget);
-
-/*
- * The next block that may need writing, outside the lanes whose bit is set in `busy_lanes`. 0 if
- * there is none, or if the budget ran out first. Each tenant has a lane, and they take turns.
- */
-uint32_t policy_next_write(struct policy *policy, uint32_t ssd_clock, uint64_t busy_lanes,
-                           int *budget);
-uint32_t policy_write_lane(const struct policy *policy, uint32_t id);
-
-/* Takes that block off the queue. `age_ticks` is that of a readable copy, or else UINT32_MAX. */
-bool policy_decide_write(struct policy *policy, uint32_t id, uint32_t age_ticks);
-void policy_note_failed_write(struct policy *policy, uint32_t id);

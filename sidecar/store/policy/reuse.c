@@ -1,217 +1,230 @@
 /*
- * `--eviction reuse` counts, for each class of block, how many come back and after how long. From
- * these counts it estimates a block's value at each age: the most hits for each unit of time in RAM
- * that keeping it for any further while should give. Blocks that come back after their eviction
- * count too, so what is learnt does not depend on what was kept. At first all blocks are equal.
+ * `--eviction reuse` learns a turn's hazard: the chance that its blocks come back in an age step,
+ * if they have not before. The hazard's log-odds are a sum of weights. Some belong to the step,
+ * some to each of the turn's traits, and some to the distance between the step and the gaps of the
+ * turn's own conversation.
+ *
+ * Each weight has a variance, and an observation moves the uncertain ones most, as a Kalman filter
+ * does. So there is no learning rate: a new pool learns within a few hundred requests, and a rare
+ * trait stays near the average. Blocks that come back after their eviction count too, so what is
+ * learnt does not depend on what was kept.
  */
 #include <math.h>
 
-#include "base/util.h"
+#include "sidecar/store/blocks/blocks.h"
 #include "sidecar/store/policy/eviction.h"
 
-#define AGE_STEPS 64 /* two to each doubling */
-#define RELEARN_REQUESTS 64
-/* Counts halve no sooner than this, so that they rest on enough requests however small the pool. */
-#define MIN_HALF_LIFE 8192
-/* Of the turnover: the newest blocks are spared, as their other shards and chunks may yet come. */
-#define GRACE_DIVISOR 128
-/* Likewise: so long may a block wait for the SSD in a burst, however little it is worth. */
-#define UNWRITTEN_GRACE_DIVISOR 4
-/* A class is taken to be like all blocks until it has about this part of all the counts. */
-#define PRIOR_ENTRIES_DIVISOR 1024
-#define PRIOR_RETURNS_DIVISOR 64
+#define DOUBLINGS (AGE_STEPS / 2)
+#define SIZE_CLASSES (MAX_SIZE_CLASS + 1)
+#define TRAIT_ROWS 8
+#define MAX_TERMS (2 * TRAIT_ROWS + 5)
+#define MAX_LOG_ODDS 30
 
-/*
- * The bits of a class. All blocks have a turn: how many requests in a row had each built on the one
- * before, as a chat's do. A new block has the size of its save, and one that was hit has its hits.
+/* Before any traffic a twentieth comes back in each step, and far more of what was announced. */
+#define PRIOR_LOG_ODDS (-3)
+#define ANNOUNCED_LOG_ODDS 2
+/* The variances before any traffic. The more that a weight singles out, the less is expected of it.
  */
-#define WAS_HIT 32U
-#define TURN_SHIFT 3
-#define MAX_TURNS 3U
-#define MAX_AMOUNT 7U /* the low bits: a size's logarithm to base 4, or the hits less one */
-#define LISTS (WAS_HIT + 4)
+#define WIDE_VARIANCE 1.0F
+#define TRAIT_VARIANCE 0.05F
+#define DETAIL_VARIANCE 0.01F
+/* A variance returns to its prior over so many returns, so that the weights follow the traffic. */
+#define MEMORY_RETURNS 4096
 
-struct counts {
-    uint64_t entries; /* blocks that joined the list */
-    uint64_t returns[AGE_STEPS];
+struct weight {
+    float mean;
+    float doubt; /* its variance, as a part of the prior one */
 };
 
-struct reuse {
-    struct counts lists[LISTS], all;
-    float values[LISTS][AGE_STEPS];
-    uint64_t values_until[LISTS];
-    uint64_t halved_at;
+/* What one value of one trait adds: at every age, and in each doubling of the age. */
+struct row {
+    struct weight always, by_doubling[DOUBLINGS];
 };
 
-/* ---- Classes ---- */
+struct model {
+    struct row base;
+    struct weight by_step[AGE_STEPS];
+    struct weight from_gap[2 * AGE_STEPS], from_usual_gap[2 * AGE_STEPS];
+    struct row kinds[TURN_KINDS], tenants[MAX_TENANTS], earlier_turns[9];
+    struct row usual_gaps[1 + DOUBLINGS], sizes[SIZE_CLASSES], new_eighths[9];
+    /* For first turns, and for later ones. */
+    struct row known_sizes[2][SIZE_CLASSES], new_sizes[2][SIZE_CLASSES];
+    /* A hint may yet come, so these only correct the rest. No tenant's move another's. */
+    struct row hints[MAX_TENANTS][TURN_HINTS - 1];
+};
 
-static unsigned log2_of(uint64_t value)
+#define WEIGHTS (sizeof(struct model) / sizeof(struct weight))
+
+/* The weights that apply to a turn. */
+struct selection {
+    const struct model *model;
+    const struct row *rows[TRAIT_ROWS], *hint;
+    const struct weight *gaps[2]; /* by step; NULL for a first turn */
+    float prior, hint_prior;
+};
+
+struct terms {
+    struct weight *weights[MAX_TERMS];
+    float variances[MAX_TERMS];
+    unsigned count;
+};
+
+static void reset(void *state)
 {
-    return 63U - (unsigned)__builtin_clzll(value | 1);
+    struct weight *weights = state;
+    for (size_t i = 0; i < WEIGHTS; i++)
+        weights[i] = (struct weight){0, 1};
 }
 
-static unsigned list_of(unsigned reuse_class)
+static bool is_sound(const void *state)
 {
-    return reuse_class & WAS_HIT ? WAS_HIT + log2_of((reuse_class & MAX_AMOUNT) + 1) : reuse_class;
+    const struct weight *weights = state;
+    for (size_t i = 0; i < WEIGHTS; i++) {
+        if (!(fabsf(weights[i].mean) <= MAX_LOG_ODDS && weights[i].doubt >= 0 &&
+              weights[i].doubt <= 1))
+            return false;
+    }
+    return true;
 }
 
-static unsigned class_after_hit(unsigned reuse_class)
+static struct selection select_for(const struct model *model, const struct traits *traits)
 {
-    if (!(reuse_class & WAS_HIT))
-        return WAS_HIT | (reuse_class & ~MAX_AMOUNT);
-    return reuse_class + ((reuse_class & MAX_AMOUNT) < MAX_AMOUNT);
+    bool is_later = traits->earlier_turns > 0;
+    unsigned usual_gap = traits->usual_gap / GAP_FRACTIONS;
+    return (struct selection){
+        model,
+        {&model->kinds[traits->kind], &model->tenants[traits->tenant],
+         &model->earlier_turns[bit_count_of(traits->earlier_turns)],
+         &model->usual_gaps[is_later + usual_gap / 2], &model->sizes[traits->size],
+         &model->new_eighths[traits->new_eighths],
+         &model->known_sizes[is_later][traits->known_size],
+         &model->new_sizes[is_later][traits->new_size]},
+        traits->hint ? &model->hints[traits->tenant][traits->hint - 1] : NULL,
+        {is_later ? &model->from_gap[AGE_STEPS - traits->gap] : NULL,
+         is_later ? &model->from_usual_gap[AGE_STEPS - usual_gap] : NULL},
+        PRIOR_LOG_ODDS + (traits->kind == TURN_PREFETCH ? ANNOUNCED_LOG_ODDS : 0),
+        traits->hint == TURN_NEEDED_SOON ? ANNOUNCED_LOG_ODDS : 0,
+    };
 }
 
-/* A block that many have hit is a preamble, so what follows it is no chat's next turn. */
-static unsigned class_of(const struct newcomer *newcomer)
+static float row_sum(const struct row *row, unsigned step)
 {
-    unsigned before = newcomer->class_before;
-    unsigned size = MIN(log2_of(newcomer->keys_left) / 2, MAX_AMOUNT);
-    if (newcomer->is_read)
-        return class_after_hit(0);
-    if (!newcomer->has_before)
-        return size;
-    if (!(before & WAS_HIT))
-        return before; /* the same prompt, saved in chunks */
-    unsigned more_hits = before & MAX_AMOUNT;
-    unsigned turn = before >> TURN_SHIFT & MAX_TURNS;
-    if (more_hits == MAX_AMOUNT)
-        turn = 0;
-    else if (more_hits == 0 || turn == 0)
-        turn = MIN(turn + 1, MAX_TURNS);
-    return turn << TURN_SHIFT | size;
+    return row->always.mean + row->by_doubling[step / 2].mean;
 }
 
-/* ---- Counting ---- */
-
-static unsigned age_step(uint64_t age)
+static float unhinted_log_odds(const struct selection *chosen, unsigned step)
 {
-    unsigned bits = log2_of(age);
-    return age < 4 ? (unsigned)age
-                   : MIN(2 * bits + (unsigned)(age >> (bits - 1) & 1), AGE_STEPS - 1U);
+    float sum =
+        chosen->prior + row_sum(&chosen->model->base, step) + chosen->model->by_step[step].mean;
+    for (unsigned i = 0; i < TRAIT_ROWS; i++)
+        sum += row_sum(chosen->rows[i], step);
+    return chosen->gaps[0] ? sum + chosen->gaps[0][step].mean + chosen->gaps[1][step].mean : sum;
 }
 
-static unsigned enter(struct reuse *reuse, unsigned reuse_class, uint32_t count)
+static float hint_log_odds(const struct selection *chosen, unsigned step)
 {
-    reuse->lists[list_of(reuse_class)].entries += count;
-    reuse->all.entries += count;
-    return reuse_class;
+    return chosen->hint ? chosen->hint_prior + row_sum(chosen->hint, step) : 0;
 }
 
-static unsigned admit(void *state, const struct newcomer *newcomer)
+static float chance_of(float log_odds)
 {
-    return enter(state, class_of(newcomer), 1);
+    return 1 / (1 + expf(-log_odds));
 }
 
-static unsigned hit(void *state, unsigned reuse_class, uint64_t age, uint32_t count)
+static float hazard(const struct selection *chosen, unsigned step)
 {
-    struct reuse *reuse = state;
-    reuse->lists[list_of(reuse_class)].returns[age_step(age)] += count;
-    reuse->all.returns[age_step(age)] += count;
-    return enter(reuse, class_after_hit(reuse_class), count);
+    return chance_of(unhinted_log_odds(chosen, step) + hint_log_odds(chosen, step));
 }
 
-static unsigned restore(void *state, unsigned reuse_class, uint64_t now)
+/* ---- Learning ---- */
+
+static void add_term(struct terms *terms, const struct weight *weight, float prior_variance)
 {
-    struct reuse *reuse = state;
-    reuse->halved_at = now;
-    return enter(reuse, reuse_class, 1);
+    terms->weights[terms->count] = (struct weight *)weight;
+    terms->variances[terms->count++] = prior_variance;
 }
 
-static void halve(struct counts *counts)
+static void observe(const struct terms *terms, float log_odds, float waiting, float returned)
 {
-    counts->entries /= 2;
-    for (unsigned step = 0; step < AGE_STEPS; step++)
-        counts->returns[step] /= 2;
+    float expected = chance_of(log_odds), variance = 0;
+    float surprise = returned - waiting * expected;
+    float information = waiting * expected * (1 - expected);
+    for (unsigned i = 0; i < terms->count; i++)
+        variance += terms->weights[i]->doubt * terms->variances[i];
+    /* A return that was thought impossible carries no information, and must not overshoot. */
+    float step = surprise / (1 + MAX(information, fabsf(surprise) / 4) * variance);
+    float shrink = information / (1 + information * variance);
+    float fade = information / MEMORY_RETURNS;
+    for (unsigned i = 0; i < terms->count; i++) {
+        struct weight *weight = terms->weights[i];
+        float own = weight->doubt * terms->variances[i];
+        float mean = weight->mean + own * step, doubt = weight->doubt * (1 - own * shrink);
+        *weight = (struct weight){MIN(MAX(mean, -MAX_LOG_ODDS), MAX_LOG_ODDS),
+                                  doubt + (1 - doubt) * fade};
+    }
 }
 
-static void turn_over(void *state, uint64_t turnover, uint64_t now)
+static void learn(void *state, const struct traits *traits, unsigned step, float waiting,
+                  float returned)
 {
-    struct reuse *reuse = state;
-    if (now - reuse->halved_at < MAX(MIN_HALF_LIFE, 2 * turnover))
+    const struct model *model = state;
+    struct selection chosen = select_for(model, traits);
+    float log_odds = unhinted_log_odds(&chosen, step);
+    struct terms terms;
+    terms.count = 0;
+    add_term(&terms, &model->base.always, WIDE_VARIANCE);
+    add_term(&terms, &model->base.by_doubling[step / 2], WIDE_VARIANCE);
+    add_term(&terms, &model->by_step[step], WIDE_VARIANCE);
+    for (unsigned i = 0; i < TRAIT_ROWS; i++) {
+        add_term(&terms, &chosen.rows[i]->always, TRAIT_VARIANCE);
+        add_term(&terms, &chosen.rows[i]->by_doubling[step / 2], DETAIL_VARIANCE);
+    }
+    for (unsigned i = 0; i < 2 && chosen.gaps[i]; i++)
+        add_term(&terms, &chosen.gaps[i][step], TRAIT_VARIANCE);
+    observe(&terms, log_odds, waiting, returned);
+    if (!chosen.hint)
         return;
-    reuse->halved_at = now;
-    halve(&reuse->all);
-    for (unsigned list = 0; list < LISTS; list++)
-        halve(&reuse->lists[list]);
+    terms.count = 0;
+    add_term(&terms, &chosen.hint->always, WIDE_VARIANCE);
+    add_term(&terms, &chosen.hint->by_doubling[step / 2], TRAIT_VARIANCE);
+    observe(&terms, log_odds + hint_log_odds(&chosen, step), waiting, returned);
 }
 
 /* ---- Estimating ---- */
 
-static float sum_returns(const struct counts *counts)
+/* The best ratio of hits to time that keeping the block for any further while gives. */
+static float value(const void *state, const struct traits *traits, unsigned step)
 {
-    uint64_t sum = 0;
-    for (unsigned step = 0; step < AGE_STEPS; step++)
-        sum += counts->returns[step];
-    return (float)sum;
+    struct selection chosen = select_for(state, traits);
+    float waiting = 1, time = 0, best = 0;
+    /* Even if all the rest came back at once, it could not beat `best`. */
+    for (; step < AGE_STEPS && best * time < 1; step++) {
+        float returning = waiting * hazard(&chosen, step);
+        time += (float)(step_start(step + 1) - step_start(step)) * (waiting - returning / 2);
+        waiting -= returning;
+        best = 1 - waiting > best * time ? (1 - waiting) / time : best;
+    }
+    return best;
 }
 
-/* The part of a list that comes back at each age. Returns the end of the ages with any. */
-static unsigned estimate(const struct reuse *reuse, unsigned list, float *shares)
+static float chance(const void *state, const struct traits *traits, uint64_t age, uint64_t end)
 {
-    const struct counts *own = &reuse->lists[list], *all = &reuse->all;
-    float own_returns = sum_returns(own), all_returns = sum_returns(all);
-    float all_entries = MAX((float)all->entries, all_returns);
-    if (all_returns == 0)
-        return 0;
-    float ever = (own_returns + all_returns / PRIOR_ENTRIES_DIVISOR) /
-                 (MAX((float)own->entries, own_returns) + all_entries / PRIOR_ENTRIES_DIVISOR);
-    float scale = ever / (own_returns + all_returns / PRIOR_RETURNS_DIVISOR);
-    unsigned end = 0;
-    for (unsigned step = 0; step < AGE_STEPS; step++) {
-        shares[step] =
-            scale * ((float)own->returns[step] + (float)all->returns[step] / PRIOR_RETURNS_DIVISOR);
-        end = shares[step] > 0 ? step + 1 : end;
+    struct selection chosen = select_for(state, traits);
+    float waiting = 1;
+    for (unsigned step = age_step(age); step < AGE_STEPS && step_start(step) < end; step++) {
+        uint64_t from = MAX(step_start(step), age), to = MIN(step_start(step + 1), end);
+        float part = (float)(to - MIN(from, to)) / (float)(step_start(step + 1) - step_start(step));
+        waiting *= 1 - part * hazard(&chosen, step);
     }
-    return end;
-}
-
-static void relearn(struct reuse *reuse, unsigned list)
-{
-    float shares[AGE_STEPS], stays[AGE_STEPS];
-    unsigned end = estimate(reuse, list, shares);
-    float left = 1;
-    for (unsigned step = 0; step < end; step++) {
-        float width = step < 4 ? 1 : (float)(UINT64_C(1) << (step / 2 - 1));
-        stays[step] = width * MAX(left - shares[step] / 2, shares[step] / 2);
-        left -= shares[step];
-    }
-    for (unsigned from = 0; from < AGE_STEPS; from++) {
-        float hits = 0, time = 0, best = 0;
-        for (unsigned step = from; step < end; step++) {
-            hits += shares[step];
-            time += stays[step];
-            best = hits > best * time ? hits / time : best;
-        }
-        reuse->values[list][from] = best;
-    }
-}
-
-static float value(void *state, const struct candidate *candidate)
-{
-    struct reuse *reuse = state;
-    unsigned list = list_of(candidate->reuse_class);
-    if (candidate->is_incomplete)
-        return INFINITY; /* its other shards are on their way, or --shard-timeout ends it */
-    if (candidate->is_model_idle)
-        return 0; /* what was learnt no longer holds for it */
-    if (candidate->age <=
-        candidate->turnover / (candidate->is_unwritten ? UNWRITTEN_GRACE_DIVISOR : GRACE_DIVISOR))
-        return INFINITY;
-    if (candidate->now >= reuse->values_until[list]) {
-        relearn(reuse, list);
-        reuse->values_until[list] = candidate->now + RELEARN_REQUESTS;
-    }
-    return reuse->values[list][age_step(candidate->age)];
+    return 1 - waiting;
 }
 
 const struct eviction reuse_eviction = {
-    .state_bytes = sizeof(struct reuse),
-    .counts_returns = true,
-    .list_of = list_of,
-    .admit = admit,
-    .hit = hit,
-    .restore = restore,
-    .turn_over = turn_over,
+    .state_bytes = sizeof(struct model),
+    .state_version = 1,
+    .reset = reset,
+    .is_sound = is_sound,
+    .learn = learn,
     .value = value,
+    .chance = chance,
 };

@@ -3,17 +3,59 @@
 
 #include "sidecar/store/policy/history.h"
 #include "sidecar/store/policy/policy.h"
-#include "sidecar/store/policy/recency.h"
+#include "sidecar/store/policy/timeline.h"
+#include "sidecar/store/policy/write_limit.h"
+
+#define EXPECTED_SAVES 1024
+
+/* What a share has learnt. docs/format-pool.md describes it. */
+struct learnt {
+    char share[TENANT_NAME_BYTES]; /* its tenant's name, or none for the common one */
+    char eviction[16];
+    uint32_t state_version;
+    uint32_t returns; /* that it has learnt from, up to TRUSTED_RETURNS */
+    uint64_t state[];
+};
 
 struct share_policy {
-    struct recency recency;
+    const struct share *share;
+    struct timeline line;
     struct history history;
-    void *eviction_state;
-    unsigned list_count;
-    uint64_t admitted_pages;
-    uint64_t turnover, measured_at, pages_since; /* see struct candidate */
-    uint64_t chosen_at, chosen_used_at;          /* the last victim: when, and its last use */
-    unsigned chosen_list;
+    struct learnt *learnt;
+    bool is_on_file; /* that is */
+    uint64_t learnt_until, admitted_pages;
+    uint64_t burst_pages, peak_burst_pages; /* admitted since the newest turn began; lately */
+
+    /* LRU would hold the waiting pages of the turns from this one on. */
+    uint64_t lru_oldest, lru_pages;
+    int64_t lead; /* over LRU, in hits; see turns.c */
+
+    /* The turn that a save belongs to, by the save's first key. */
+    struct expected_save {
+        uint32_t mark, turn;
+    } expected_saves[EXPECTED_SAVES];
+    /* The last value that was worked out for each age. */
+    struct valuation {
+        uint64_t until;
+        float value;
+        struct traits traits;
+    } valuations[AGE_STEPS];
+
+    struct ssd_outlook {
+        uint32_t clock;
+        uint64_t ticked_at, turns_per_tick; /* of the SSD's clock */
+        float price;                        /* the chance of a hit that a write pushes out */
+        /* The last choice. It holds for the blocks like it. */
+        uint64_t turn, decided_at;
+        uint32_t age_ticks;
+        enum write_verdict {
+            WRITE_WANTED,
+            WRITE_NEEDLESS, /* the SSD has it */
+            WRITE_UNLIKELY,
+            WRITE_LIMITED,
+        } verdict;
+        float gain, loss;
+    } ssd;
 };
 
 struct write_queue {
@@ -25,14 +67,18 @@ struct write_queue {
     uint32_t lane, written; /* whose turn it is, and the blocks that it has had */
     uint32_t ssd_clock;
     uint32_t sweep_from; /* the slots from here down have yet to be looked at */
-    uint64_t queued, dropped;
+    bool is_flushing;    /* that sweep is */
+    bool is_on_evict;
+    bool may_choose; /* the next victims, since a share has changed */
+    struct write_limit limit;
+    uint64_t queued, dropped, skipped, limited;
 };
 
 struct policy {
     struct blocks *blocks;
     const struct eviction *eviction;
-    uint64_t now; /* the count of requests */
     struct write_queue writes;
+    struct share_policy *latest; /* that began a turn */
     /* Each namespace's last hit or new block, in its share's `admitted_pages`. */
     uint64_t active_at[MAX_NAMESPACES];
     struct share_policy shares[];
@@ -43,18 +89,80 @@ static inline struct share_policy *share_policy_of(struct policy *policy, const 
     return &policy->shares[space_of(policy->blocks, block)->share->number];
 }
 
-/* ---- write_queue.c ---- */
+/* The turns in which LRU would replace all that the share holds. */
+static inline uint64_t turnover_of(const struct share_policy *share)
+{
+    return share->line.now - share->lru_oldest;
+}
 
-bool write_queue_init(struct write_queue *queue);
+/* ---- policy.c ---- */
+
+/* NULL unless the block is remembered as evicted. */
+struct history_entry *recall_evicted(const struct policy *policy, const struct space *space,
+                                     uint32_t group, struct key key);
+
+static inline uint64_t recalled_turn(const struct share_policy *share,
+                                     const struct history_entry *entry)
+{
+    return share->line.now - (uint32_t)((uint32_t)share->line.now - entry->used_at);
+}
+
+/* ---- learnt.c ---- */
+
+bool learnt_open(struct policy *policy, const struct policy_config *config);
+void learnt_close(struct share_policy *share);
+
+/* ---- turns.c ---- */
+
+uint64_t turn_begin(struct policy *policy, struct share_policy *share, struct traits traits);
+
+/* For a block that is in no list. Its pages no longer wait in its earlier turn. */
+void turn_take(struct share_policy *share, uint64_t number, uint32_t id);
+void turn_note_new(struct share_policy *share, uint32_t pages);
+void turn_give(struct share_policy *share, uint64_t number, uint32_t pages);
+
+/* Pages that have not come back, and whose return would not be seen. */
+void turn_withdraw(struct share_policy *share, uint64_t number, uint32_t pages);
+void turn_note_return(struct share_policy *share, uint64_t number, uint32_t pages, bool is_in_ram);
+
+/* No younger turn is evicted while an older one is left. */
+uint64_t spared_age(const struct share_policy *share);
+bool is_behind_lru(const struct share_policy *share);
+bool has_learnt(const struct policy *policy, const struct share_policy *share);
+
+/* ---- conversation.c ---- */
+
+/* How many leading keys were seen before, and the turn that used the last of them. */
+struct known_prefix {
+    uint32_t key_count;
+    uint64_t turn;
+};
+
+struct known_prefix conversation_find(const struct policy *policy, struct prompt prompt);
+uint32_t traits_pack(const struct traits *traits);
+struct traits traits_unpack(uint32_t packed, const struct policy *policy, const struct space *space,
+                            uint32_t key_count);
+
+/* ---- victim.c ---- */
+
+/* The list of the least valuable turn. NULL if there is none, or if the budget ran out first. */
+struct block_order *least_valuable(struct policy *policy, struct share_policy *share, int *budget);
+
+/* ---- write_queue.c and write_choice.c ---- */
+
+bool write_queue_init(struct write_queue *queue, struct write_config config);
 void write_queue_free(struct write_queue *queue);
 void write_queue_add(struct policy *policy, uint32_t id);
 void write_queue_remove(struct policy *policy, struct block *block);
+
+/* Chooses the next victims, and queues them. True when enough are chosen. */
+bool choose_leaving(struct policy *policy, struct share_policy *share, int *budget);
 
 /* A block that keeps being used is looked for on the SSD once in each tick of its clock. */
 static inline void write_queue_note_use(struct policy *policy, uint32_t id)
 {
     const struct block *block = block_at(policy->blocks, id);
-    if (policy->writes.ids && block_is_published(block) &&
+    if (policy->writes.ids && !policy->writes.is_on_evict && block_is_published(block) &&
         block->write_checked != policy->writes.ssd_clock)
         write_queue_add(policy, id);
 }

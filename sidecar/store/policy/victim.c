@@ -1,68 +1,121 @@
 /* Which block a full share evicts. */
+#include <math.h>
+
 #include "sidecar/store/policy/state.h"
+
+/* Of the turnover: so long may a block wait for the SSD in a burst, however little it is worth. */
+#define UNWRITTEN_DIVISOR 4
+#define VALUE_LIFE_DIVISOR 64 /* likewise: so long a value serves other turns with its traits */
+#define VALUE_COST 4
+
+static bool is_incomplete(const struct block *block)
+{
+    return block_state(block) == BLOCK_FILLING && !block->pins;
+}
+
+static float learnt_value(const struct policy *policy, struct share_policy *share,
+                          const struct traits *traits, unsigned step)
+{
+    struct valuation *last = &share->valuations[step];
+    if (share->line.now >= last->until || memcmp(&last->traits, traits, sizeof *traits) != 0)
+        *last = (struct valuation){share->line.now + 1 + turnover_of(share) / VALUE_LIFE_DIVISOR,
+                                   policy->eviction->value(share->learnt->state, traits, step),
+                                   *traits};
+    return last->value;
+}
+
+static float value_of(struct policy *policy, struct share_policy *share, const struct block *block)
+{
+    const struct turn *turn = timeline_turn(&share->line, block->used_at);
+    uint64_t age = share->line.now - block->used_at;
+    bool is_unwritten = !policy->writes.is_on_evict && block->flags & BLOCK_ONLY_IN_RAM;
+    if (is_incomplete(block))
+        return INFINITY; /* its other shards are on their way, or --shard-timeout ends it */
+    if (!turn || block->place == PLACE_FINISHED ||
+        share->admitted_pages - policy->active_at[block->kind >> GROUP_BITS] >
+            share->share->page_limit)
+        return 0; /* what was learnt does not hold for a model that was idle for a turnover */
+    if (age <= (is_unwritten ? turnover_of(share) / UNWRITTEN_DIVISOR : spared_age(share)))
+        return INFINITY;
+    return learnt_value(policy, share, &turn->traits, age_step(age));
+}
 
 float policy_value(struct policy *policy, uint32_t id)
 {
     const struct block *block = block_at(policy->blocks, id);
     struct share_policy *share = share_policy_of(policy, block);
-    const struct space *space = space_of(policy->blocks, block);
-    struct candidate candidate = {
-        .reuse_class = block->reuse_class,
-        .age = policy->now - block->used_at,
-        .now = policy->now,
-        .turnover = share->turnover,
-        .is_incomplete = block_state(block) == BLOCK_FILLING && !block->pins,
-        .is_unwritten = block->flags & BLOCK_ONLY_IN_RAM,
-        .is_model_idle = share->admitted_pages - policy->active_at[space_position(space)] >
-                         space->share->page_limit,
-    };
-    return policy->eviction->value(share->eviction_state, &candidate);
+    return has_learnt(policy, share) ? value_of(policy, share, block) : 0;
 }
 
-/* Of the oldest of each list, the least valuable; between equals the older. */
-static uint32_t least_valuable(struct policy *policy, struct share_policy *share)
+/* A float's exponent and three more bits are its logarithm. No value is above 2. */
+static unsigned queue_for(float value)
 {
-    uint32_t best = 0;
-    float best_value = 0;
-    for (unsigned list = 0; list < share->list_count; list++) {
-        uint32_t id = share->recency.lists[list].coldest;
-        if (!id)
-            continue;
-        const struct block *block = block_at(policy->blocks, id);
-        float value = policy_value(policy, id);
-        if (!best || value < best_value ||
-            (value == best_value && block->used_at < block_at(policy->blocks, best)->used_at)) {
-            best = id;
-            best_value = value;
-        }
+    const float most = 2;
+    uint32_t bits, top;
+    memcpy(&bits, &value, sizeof bits);
+    memcpy(&top, &most, sizeof top);
+    if (bits > top)
+        return QUEUE_SPARED;
+    return QUEUE_SPARED - 1 - MIN((top - bits) >> 20, QUEUE_SPARED - 1U - QUEUE_LOWEST);
+}
+
+static void revalue(struct policy *policy, struct share_policy *share, struct turn *turn)
+{
+    const struct block *tail = block_at(policy->blocks, turn->blocks.coldest);
+    timeline_enqueue(&share->line, turn,
+                     turn->blocks.coldest ? queue_for(value_of(policy, share, tail)) : QUEUE_NONE);
+}
+
+/* Turns are valued only here, so a share that evicts nothing pays nothing for it. */
+struct block_order *least_valuable(struct policy *policy, struct share_policy *share, int *budget)
+{
+    struct timeline *line = &share->line;
+    if (!has_learnt(policy, share) || is_behind_lru(share) || line->ancient.coldest)
+        return timeline_oldest(line, budget);
+    policy_learn(policy);
+    for (; *budget > 0; *budget -= VALUE_COST) {
+        uint32_t next = line->queues[QUEUE_UNVALUED].first;
+        while (!next && line->lowest_queue < QUEUE_SPARED &&
+               !(next = line->queues[line->lowest_queue].first))
+            line->lowest_queue++;
+        if (!next)
+            return timeline_oldest(line, budget);
+        struct turn *turn = &line->turns[next - 1];
+        if (turn->queue != QUEUE_UNVALUED && turn->blocks.coldest &&
+            !is_incomplete(block_at(policy->blocks, turn->blocks.coldest)))
+            return &turn->blocks;
+        revalue(policy, share, turn);
     }
-    return best;
+    return NULL;
 }
 
-static uint32_t next_in_line(struct policy *policy, struct share_policy *share)
+static uint32_t next_victim(struct policy *policy, struct share_policy *share, bool is_by_age,
+                            int *budget)
 {
-    const struct recency *recency = &share->recency;
-    if (recency->reclaimable.coldest)
-        return recency->reclaimable.coldest;
-    /* The rest of the prefix that was chosen last is worth the same, while no time has passed. */
-    uint32_t id = share->chosen_at == policy->now ? recency->lists[share->chosen_list].coldest : 0;
-    if (!id || block_at(policy->blocks, id)->used_at != share->chosen_used_at)
-        id = least_valuable(policy, share);
-    const struct block *block = block_at(policy->blocks, id);
-    share->chosen_at = policy->now;
-    share->chosen_list = recency->list_of[block->reuse_class];
-    share->chosen_used_at = block->used_at;
-    return id;
+    struct timeline *line = &share->line;
+    for (; *budget > 0; --*budget) {
+        const struct block_order *order = line->reclaimable.coldest ? &line->reclaimable
+                                          : line->finished.coldest  ? &line->finished
+                                          : line->leaving.coldest   ? &line->leaving
+                                          : is_by_age               ? timeline_oldest(line, budget)
+                                                      : least_valuable(policy, share, budget);
+        if (!order)
+            return 0;
+        const struct block *block = block_at(policy->blocks, order->coldest);
+        if (!block->pins && !waits_for_children(block))
+            return order->coldest;
+        order_remove(line, order->coldest);
+    }
+    return 0;
 }
 
 uint32_t policy_victim(struct policy *policy, const struct share *share, int *budget)
 {
-    struct share_policy *own = &policy->shares[share->number];
-    for (uint32_t id; *budget > 0 && (id = next_in_line(policy, own)); --*budget) {
-        const struct block *block = block_at(policy->blocks, id);
-        if (!block->pins && !recency_waits_for_children(block))
-            return id;
-        recency_remove(&own->recency, id);
-    }
-    return 0;
+    return next_victim(policy, &policy->shares[share->number], false, budget);
+}
+
+/* What a policy has learnt of single evictions does not hold for half of a share at once. */
+uint32_t policy_oldest(struct policy *policy, const struct share *share, int *budget)
+{
+    return next_victim(policy, &policy->shares[share->number], true, budget);
 }

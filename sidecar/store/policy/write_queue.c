@@ -1,7 +1,6 @@
 /*
- * Which blocks are written to the SSD. Each saved block waits in a queue without a pin, so a slow
- * disk never holds the pool: a block that is evicted first is a dropped write. A block that keeps
- * being used is written again before its copy on the SSD is overwritten.
+ * The blocks that may need writing to the SSD. They wait without a pin, so a slow disk never holds
+ * the pool: a block that is evicted first is a dropped write.
  */
 #include <sys/mman.h>
 
@@ -13,8 +12,10 @@
 #define QUEUE_BYTES (sizeof(uint32_t) * QUEUE_BLOCKS * MAX_TENANTS) /* mostly never touched */
 #define BLOCKS_PER_TURN 64
 
-bool write_queue_init(struct write_queue *queue)
+bool write_queue_init(struct write_queue *queue, struct write_config config)
 {
+    queue->is_on_evict = config.mode == WRITE_ON_EVICT;
+    queue->limit.daily_bytes = config.daily_bytes;
     queue->ssd_clock = 1;
     queue->ids = mapping_reserve(QUEUE_BYTES);
     return queue->ids != NULL;
@@ -75,15 +76,28 @@ void policy_note_verified(struct policy *policy, uint32_t id)
         queue->sweep_from = MAX(queue->sweep_from, id);
 }
 
+/* Otherwise every block has been queued already. */
+void policy_flush(struct policy *policy)
+{
+    struct write_queue *queue = &policy->writes;
+    if (!queue->ids || (!queue->is_on_evict && !queue->limit.daily_bytes))
+        return;
+    queue->sweep_from = blocks_slot_count(policy->blocks) - 1;
+    queue->is_flushing = true;
+}
+
 /* Blocks from before a restart may be unwritten. */
 static void sweep_some(struct policy *policy, int *budget)
 {
     struct write_queue *queue = &policy->writes;
     for (; *budget > 0 && queue->sweep_from > 0; --*budget, queue->sweep_from--) {
-        const struct block *block = block_at(policy->blocks, queue->sweep_from);
-        if (block_is_published(block) && block->write_checked == 0)
-            write_queue_add(policy, queue->sweep_from);
+        struct block *block = block_at(policy->blocks, queue->sweep_from);
+        if (!block_is_published(block) || (block->write_checked && !queue->is_flushing))
+            continue;
+        block->must_write |= queue->is_flushing && !(block->flags & BLOCK_FROM_PEER);
+        write_queue_add(policy, queue->sweep_from);
     }
+    queue->is_flushing &= queue->sweep_from > 0;
 }
 
 /* A slot may have gone to another tenant since it was queued. */
@@ -119,11 +133,25 @@ static uint32_t first_in_turn(struct policy *policy, uint64_t busy_lanes, int *b
     return id;
 }
 
-uint32_t policy_next_write(struct policy *policy, uint32_t ssd_clock, uint64_t busy_lanes,
-                           int *budget)
+bool policy_prepare_writes(struct policy *policy, uint32_t ssd_clock, int64_t now_ns, int *budget)
 {
     struct write_queue *queue = &policy->writes;
     queue->ssd_clock = ssd_clock;
+    write_limit_set_time(&queue->limit, now_ns);
+    /* So that a flush reaches its blocks before they are judged by their worth. */
+    if (queue->is_flushing && queue->length < QUEUE_BLOCKS / 2)
+        sweep_some(policy, budget);
+    for (uint32_t i = 0; queue->may_choose && i < policy->blocks->share_count; i++) {
+        if (!choose_leaving(policy, &policy->shares[i], budget))
+            return false;
+    }
+    queue->may_choose = false;
+    return *budget > 0;
+}
+
+uint32_t policy_next_write(struct policy *policy, uint64_t busy_lanes, int *budget)
+{
+    struct write_queue *queue = &policy->writes;
     while (*budget > 0 && (queue->length > 0 || queue->sweep_from > 0)) {
         uint32_t id = first_in_turn(policy, busy_lanes, budget);
         if (id || queue->length > 0)
@@ -131,15 +159,6 @@ uint32_t policy_next_write(struct policy *policy, uint32_t ssd_clock, uint64_t b
         sweep_some(policy, budget);
     }
     return 0;
-}
-
-bool policy_decide_write(struct policy *policy, uint32_t id, uint32_t age_ticks)
-{
-    struct block *block = block_at(policy->blocks, id);
-    write_queue_remove(policy, block);
-    policy->writes.written++;
-    block->write_checked = policy->writes.ssd_clock;
-    return age_ticks >= REWRITE_AGE_TICKS && !space_of(policy->blocks, block)->is_dropping;
 }
 
 void policy_note_failed_write(struct policy *policy, uint32_t id)

@@ -1,0 +1,169 @@
+/*
+ * The clock, and what becomes of each turn's blocks. Whenever a turn reaches a new age step, the
+ * eviction policy learns how much of it came back, and the turn is due to be valued again.
+ *
+ * The same counts say what LRU would hold, and so whether it would have hit. A share that has
+ * fallen behind LRU evicts as LRU does, until an allowance has made up for that.
+ */
+#include "sidecar/store/policy/state.h"
+
+#define TRUSTED_RETURNS 32
+/* Of the turnover: the newest turns are spared, as their other shards and chunks may yet come. */
+#define SPARED_DIVISOR 128
+/* In a large share, learning from so many turns of each turnover is enough. */
+#define SAMPLED_TURNS 2048
+#define PEAK_MEMORY_TURNS 1024
+#define FORGOTTEN_AT_ONCE 64
+/* So much of the pages that missed may be lost to LRU. It is also the unit of a share's lead. */
+#define ALLOWANCE_DIVISOR 1024
+/* Of the share. Keeping an old block costs a hit now and pays later, so there must be credit. */
+#define CREDIT_DIVISOR 32
+
+uint64_t spared_age(const struct share_policy *share)
+{
+    return turnover_of(share) / SPARED_DIVISOR;
+}
+
+bool has_learnt(const struct policy *policy, const struct share_policy *share)
+{
+    return policy->eviction->value && share->learnt->returns >= TRUSTED_RETURNS;
+}
+
+/* ---- LRU's view ---- */
+
+static void follow_lru(struct share_policy *share)
+{
+    for (unsigned i = 0; i < FORGOTTEN_AT_ONCE && share->lru_oldest < share->line.now; i++) {
+        const struct turn *oldest = timeline_turn(&share->line, share->lru_oldest);
+        uint32_t pages = oldest ? oldest->waiting_pages : 0;
+        if (pages && share->lru_pages - pages < share->share->page_limit &&
+            turnover_of(share) < share->line.mask)
+            return;
+        share->lru_pages -= pages;
+        share->lru_oldest++;
+    }
+}
+
+static uint32_t pages_that_lru_hits(const struct share_policy *share, uint64_t number,
+                                    uint32_t pages)
+{
+    if (number != share->lru_oldest)
+        return number > share->lru_oldest ? pages : 0;
+    uint64_t waiting = timeline_turn(&share->line, number)->waiting_pages;
+    uint64_t excess = share->lru_pages - MIN(share->lru_pages, share->share->page_limit);
+    return (uint32_t)MIN(pages, waiting - MIN(excess, waiting));
+}
+
+/* An old lead must not excuse a long loss, so it is capped. */
+static void add_lead(struct share_policy *share, int64_t amount)
+{
+    share->lead = MIN(share->lead + amount, (int64_t)share->share->page_limit * ALLOWANCE_DIVISOR);
+}
+
+bool is_behind_lru(const struct share_policy *share)
+{
+    return share->lead < -(int64_t)share->share->page_limit * ALLOWANCE_DIVISOR / CREDIT_DIVISOR;
+}
+
+/* ---- Pages ---- */
+
+void turn_give(struct share_policy *share, uint64_t number, uint32_t pages)
+{
+    struct turn *turn = timeline_turn(&share->line, number);
+    if (!turn || pages > UINT32_MAX - turn->pages)
+        return;
+    turn->pages += pages;
+    turn->waiting_pages += pages;
+    share->lru_pages += number >= share->lru_oldest ? pages : 0;
+}
+
+void turn_note_new(struct share_policy *share, uint32_t pages)
+{
+    add_lead(share, pages);
+    share->burst_pages += pages;
+    share->peak_burst_pages = MAX(share->peak_burst_pages, share->burst_pages);
+}
+
+void turn_take(struct share_policy *share, uint64_t number, uint32_t id)
+{
+    struct block *block = block_at(share->line.blocks, id);
+    const struct turn *turn = timeline_turn(&share->line, number);
+    block->used_at = number & USED_AT_MASK;
+    block->traits = (turn ? traits_pack(&turn->traits) : 0) & TRAITS_MASK;
+    turn_give(share, number, block_pages(share->line.blocks, id));
+}
+
+void turn_withdraw(struct share_policy *share, uint64_t number, uint32_t pages)
+{
+    struct turn *turn = timeline_turn(&share->line, number);
+    if (!turn)
+        return;
+    pages = MIN(pages, turn->waiting_pages);
+    turn->waiting_pages -= pages;
+    share->lru_pages -= number >= share->lru_oldest ? pages : 0;
+}
+
+void turn_note_return(struct share_policy *share, uint64_t number, uint32_t pages, bool is_in_ram)
+{
+    struct turn *turn = timeline_turn(&share->line, number);
+    if (!turn)
+        return;
+    pages = MIN(pages, turn->waiting_pages);
+    add_lead(share, ALLOWANCE_DIVISOR * ((int64_t)(is_in_ram ? pages : 0) -
+                                         pages_that_lru_hits(share, number, pages)));
+    if (age_step(share->line.now - number) >= age_step(spared_age(share)))
+        turn->returned_pages += pages;
+    turn_withdraw(share, number, pages);
+}
+
+/* ---- Time ---- */
+
+/* The turns that the newest one has pushed out of their age steps. */
+static void end_steps(const struct eviction *eviction, struct share_policy *share)
+{
+    struct timeline *line = &share->line;
+    uint64_t skipped = (UINT64_C(1) << bit_count_of(turnover_of(share) / SAMPLED_TURNS / 2)) - 1;
+    uint64_t oldest = MIN(line->now - 1, line->mask);
+    for (unsigned step = age_step(spared_age(share)); step_start(step + 1) <= oldest; step++) {
+        uint64_t number = line->now - step_start(step + 1);
+        struct turn *turn = &line->turns[number & line->mask];
+        uint32_t returned = turn->returned_pages, waiting = turn->waiting_pages + returned;
+        if (!waiting)
+            continue;
+        if (turn->queue > QUEUE_UNVALUED)
+            timeline_enqueue(line, turn, QUEUE_UNVALUED);
+        turn->returned_pages = 0;
+        if (step == 0 || mix64(number) & skipped)
+            continue;
+        float pages = (float)MAX(turn->pages, waiting);
+        eviction->learn(share->learnt->state, &turn->traits, step, (float)waiting / pages,
+                        (float)returned / pages);
+        share->learnt->returns += returned && share->learnt->returns < TRUSTED_RETURNS;
+    }
+}
+
+static void catch_up(const struct policy *policy, struct share_policy *share)
+{
+    if (share->learnt_until == share->line.now)
+        return;
+    share->learnt_until = share->line.now;
+    if (policy->eviction->learn)
+        end_steps(policy->eviction, share);
+}
+
+void policy_learn(struct policy *policy)
+{
+    if (policy->latest)
+        catch_up(policy, policy->latest);
+}
+
+uint64_t turn_begin(struct policy *policy, struct share_policy *share, struct traits traits)
+{
+    policy_learn(policy);
+    follow_lru(share);
+    policy->latest = share;
+    share->burst_pages = 0;
+    share->peak_burst_pages -= divide_up(share->peak_burst_pages, PEAK_MEMORY_TURNS);
+    timeline_advance(&share->line)->traits = traits;
+    return share->line.now;
+}
