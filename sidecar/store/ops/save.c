@@ -37,6 +37,7 @@ struct save {
     struct block_stamp stamp;
     int64_t deadline_ns, began_ns;
     bool awaits_check;
+    bool is_declined; /* by the policy, from some block on */
     struct chain chain;
     struct policy_cursor cursor;
     uint32_t block_count;
@@ -108,7 +109,7 @@ static bool begin(struct store *store, struct request *request)
     save->block_count = save->parent = 0;
     save->chain = (struct chain){0};
     save->began_ns = store->now_ns;
-    save->awaits_check = false;
+    save->awaits_check = save->is_declined = false;
     store->transfers++;
     save->deadline_ns =
         MIN(request->deadline_ns, clock_after(store->now_ns, store->config.shard_timeout_ns));
@@ -128,7 +129,7 @@ static bool begin(struct store *store, struct request *request)
     if (request->parent)
         find_parent(store, request);
     struct prompt chunk = {request_space(request), request->keys, request->key_count};
-    save->cursor = (struct policy_cursor){policy_begin_save(store->policy, chunk, save->parent)};
+    save->cursor = (struct policy_cursor){policy_begin_save(store->policy, chunk, request->parent)};
     return true;
 }
 
@@ -220,6 +221,12 @@ static enum room find_or_reserve(struct store *store, struct request *request, u
     }
     if (block_is_unverified(block_at(&store->blocks, id)))
         return await_check(store, request, g, key, budget);
+    if (!id && policy_declines(store->policy, space, request->state.save->cursor.turn, group->pages,
+                               budget)) {
+        request->state.save->is_declined = true;
+        store->stats.declined_saves++;
+        return ROOM_NONE;
+    }
     if (!id || block_is_being_read(block_at(&store->blocks, id))) {
         enum room room = block_make_room(store, space->share, group->pages, budget);
         if (room == ROOM_LATER)
@@ -278,6 +285,16 @@ static void pass_over_block(const struct store *store, struct request *request, 
         request->count = MIN(request->count, request->state.save->groups[g].first_key);
 }
 
+static enum room decline_block(struct store *store, struct request *request, uint32_t g,
+                               const struct key *key, int *budget)
+{
+    const struct save *save = request->state.save;
+    policy_note_declined(store->policy, request_space(request), save->cursor.turn, g, *key);
+    request->count = MIN(request->count, save->groups[g].first_key);
+    --*budget;
+    return ROOM_READY;
+}
+
 /* Reserves the blocks that end with the next key, or those of them that the budget pays for. */
 static void reserve_key(struct store *store, struct request *request, int *budget)
 {
@@ -291,8 +308,10 @@ static void reserve_key(struct store *store, struct request *request, int *budge
         enum room room = ROOM_READY;
         if (*group->engine_block == NO_BLOCK)
             pass_over_block(store, request, g, key);
-        else
+        else if (!request->state.save->is_declined)
             room = reserve_block(store, request, g, key, budget);
+        if (request->state.save->is_declined && *group->engine_block != NO_BLOCK)
+            room = decline_block(store, request, g, key, budget);
         if (room == ROOM_NONE)
             cut_short(store, request, group->first_key);
         if (room != ROOM_READY)

@@ -22,7 +22,8 @@ struct member;
     X(saves)                                                                                       \
     X(saved_blocks) /* counted once per shard */                                                   \
     X(duplicate_blocks)                                                                            \
-    X(dropped_saves) /* cut short for lack of room */                                              \
+    X(dropped_saves)  /* cut short for lack of room */                                             \
+    X(declined_saves) /* cut short, as worth less than what they would evict */                    \
     X(published_blocks)                                                                            \
     X(expired_blocks)  /* a shard never came */                                                    \
     X(erased_blocks)   /* in RAM */                                                                \

@@ -43,6 +43,15 @@ static void follow(struct traits *traits, const struct traits *before, uint64_t 
 
 /* ---- Finding the turn before ---- */
 
+/* The last group without a window, or else the first. */
+static uint32_t chained_group(const struct geometry *geometry)
+{
+    uint32_t group = geometry->group_count - 1;
+    while (group > 0 && geometry->groups[group].window)
+        group--;
+    return group;
+}
+
 /* 0 if the block is unknown. */
 static uint64_t last_use(const struct policy *policy, const struct space *space, uint32_t group,
                          struct key key)
@@ -58,9 +67,7 @@ static uint64_t last_use(const struct policy *policy, const struct space *space,
 struct known_prefix conversation_find(const struct policy *policy, struct prompt prompt)
 {
     const struct geometry *geometry = prompt.space->geometry;
-    uint32_t group = geometry->group_count - 1;
-    while (group > 0 && geometry->groups[group].window)
-        group--;
+    uint32_t group = chained_group(geometry);
     uint32_t span = geometry->groups[group].span, count = prompt.key_count / span;
     uint32_t known = 0, unknown = count + 1;
     uint64_t turn = 0;
@@ -167,33 +174,38 @@ static void link_late(struct share_policy *share, struct turn *turn, const struc
         timeline_enqueue(&share->line, turn, QUEUE_UNVALUED);
 }
 
-uint64_t policy_begin_save(struct policy *policy, struct prompt chunk, uint32_t parent)
+static struct turn *expected_turn(struct share_policy *share, struct key first)
+{
+    const struct expected_save *expected = expected_at(share, first);
+    uint32_t age = (uint32_t)share->line.now - expected->turn;
+    return expected->mark == mark_of(first) ? timeline_turn(&share->line, share->line.now - age)
+                                            : NULL;
+}
+
+uint64_t policy_begin_save(struct policy *policy, struct prompt chunk, const struct key *parent)
 {
     struct share_policy *share = &policy->shares[chunk.space->share->number];
     struct timeline *line = &share->line;
-    const struct expected_save *expected = expected_at(share, chunk.keys[0]);
+    uint32_t group = chained_group(chunk.space->geometry);
     struct turn *before =
-        parent ? timeline_turn(line, block_at(policy->blocks, parent)->used_at) : NULL;
-    struct turn *turn = NULL;
-    if (expected->mark == mark_of(chunk.keys[0]))
-        turn = timeline_turn(line, line->now - (uint32_t)((uint32_t)line->now - expected->turn));
+        parent ? timeline_turn(line, last_use(policy, chunk.space, group, *parent)) : NULL;
+    struct turn *turn = expected_turn(share, chunk.keys[0]);
     if (turn)
         link_late(share, turn, before);
     else
         turn = before;
 
-    uint64_t number;
-    /* A chunk that begins at the end of the prompt is generated, and makes it longer. */
-    bool extends =
-        turn && parent && turn->last_mark == mark_of(block_at(policy->blocks, parent)->key);
-    uint32_t key_count = turn ? turn->key_count + (extends ? chunk.key_count : 0) : chunk.key_count;
-    if (turn && can_be_joined(policy, share, turn)) {
-        number = line->now - timeline_age(line, turn);
-        if (extends)
-            set_prompt(turn, chunk, key_count);
-    } else {
-        number = begin(policy, chunk, TURN_SAVE,
-                       turn && parent ? turn->traits : traits_of(policy, chunk), key_count);
+    /* A chunk that begins at the end of the prompt was generated, and makes it longer. */
+    bool is_generated = turn && parent && turn->last_mark == mark_of(*parent);
+    uint32_t key_count = turn ? turn->key_count + is_generated * chunk.key_count : chunk.key_count;
+    uint64_t number = turn ? line->now - timeline_age(line, turn) : 0;
+    if (!turn || !can_be_joined(policy, share, turn)) {
+        bool is_declined = turn && turn == before && turn->is_declined;
+        struct traits traits = turn && parent ? turn->traits : traits_of(policy, chunk);
+        number = begin(policy, chunk, TURN_SAVE, traits, key_count);
+        timeline_turn(line, number)->is_declined = is_declined;
+    } else if (is_generated) {
+        set_prompt(turn, chunk, key_count);
     }
     policy_expect_save(policy, chunk.space, number, chunk.keys[0]);
     return number;

@@ -164,6 +164,24 @@ void policy_admit(struct policy *policy, uint64_t turn, uint32_t id)
     policy->writes.may_choose = policy->writes.is_on_evict;
 }
 
+void policy_note_declined(struct policy *policy, const struct space *space, uint64_t turn,
+                          uint32_t group, struct key key)
+{
+    struct share_policy *share = &policy->shares[space->share->number];
+    uint32_t pages = space->geometry->groups[group].pages;
+    const struct history_entry *past = recall_evicted(policy, space, group, key);
+    uint64_t used_at = past ? recalled_turn(share, past) : 0;
+    if (used_at >= turn)
+        return; /* another shard has said so */
+    turn_give(share, turn, pages);
+    turn_note_new(share, pages);
+    turn_note_return(share, used_at, pages, false);
+    policy->active_at[space_position(space)] = share->admitted_pages += pages;
+    history_put(&share->history, hash_of(policy, space, group, key),
+                (struct history_entry){.loss = LOSS_EVICTED, .used_at = (uint32_t)turn},
+                (uint32_t)share->line.now);
+}
+
 void policy_note_published(struct policy *policy, uint32_t id)
 {
     struct block *block = block_at(policy->blocks, id);

@@ -63,8 +63,8 @@ uint64_t policy_begin_lookup(struct policy *policy, struct prompt prompt);
 uint64_t policy_begin_prefetch(struct policy *policy, struct prompt prompt);
 uint64_t policy_begin_for_peer(struct policy *policy, const struct space *space);
 
-/* This one may be the turn of the lookup or the chunk before. `parent` is a block, or 0. */
-uint64_t policy_begin_save(struct policy *policy, struct prompt chunk, uint32_t parent);
+/* This one may be the turn of the lookup or the chunk before. `parent` may be NULL. */
+uint64_t policy_begin_save(struct policy *policy, struct prompt chunk, const struct key *parent);
 
 /* A save that begins with this key continues that turn. */
 void policy_expect_save(struct policy *policy, const struct space *space, uint64_t turn,
@@ -155,6 +155,10 @@ enum loss {
 void policy_note_loss(struct policy *policy, uint32_t id, enum loss loss);
 void policy_note_no_room(struct policy *policy, const struct space *space, uint32_t group,
                          struct key key);
+
+/* It counts as saved and evicted at once. */
+void policy_note_declined(struct policy *policy, const struct space *space, uint64_t turn,
+                          uint32_t group, struct key key);
 enum loss policy_recall(const struct policy *policy, const struct space *space, uint32_t group,
                         struct key key);
 
@@ -162,6 +166,10 @@ enum loss policy_recall(const struct policy *policy, const struct space *space, 
 
 /* What the eviction policy makes of a block now. Between equals the older is worth less. */
 float policy_value(struct policy *policy, uint32_t id);
+
+/* Whether a save's next block is worth less than what it would evict. Then so is the rest. */
+bool policy_declines(struct policy *policy, const struct space *space, uint64_t turn,
+                     uint32_t pages, int *budget);
 
 /* The next block to evict. 0 if every block is in use, or if the budget ran out first. */
 uint32_t policy_victim(struct policy *policy, const struct share *share, int *budget);

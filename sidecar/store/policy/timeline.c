@@ -48,7 +48,7 @@ void timeline_enqueue(struct timeline *line, struct turn *turn, unsigned queue)
         set_bit(line->is_queued, position);
         line->oldest = MIN(line->oldest, line->now - timeline_age(line, turn));
     }
-    turn->queue = (uint16_t)queue;
+    turn->queue = queue & INT16_MAX;
     if (!queue) {
         clear_bit(line->is_queued, position);
         return;

@@ -40,7 +40,8 @@ struct turn {
     uint32_t waiting_pages;        /* that have not come back, evicted or not */
     uint32_t returned_pages;       /* in its present age step */
     uint32_t key_count, last_mark; /* of its prompt, as far as that has been saved */
-    uint16_t queue;
+    uint16_t queue : 15;
+    uint16_t is_declined : 1; /* the rest of its prompt is not stored */
     struct traits traits;
 };
 

@@ -7,10 +7,19 @@
 #define UNWRITTEN_DIVISOR 4
 #define VALUE_LIFE_DIVISOR 64 /* likewise: so long a value serves other turns with its traits */
 #define VALUE_COST 4
+#define ALWAYS_STORED_DIVISOR 64 /* of the share: so much of a prompt is never declined */
 
 static bool is_incomplete(const struct block *block)
 {
     return block_state(block) == BLOCK_FILLING && !block->pins;
+}
+
+/* What was learnt does not hold for a model that has been idle for a whole turnover. */
+static bool is_of_idle_model(const struct policy *policy, const struct share_policy *share,
+                             const struct block *block)
+{
+    return share->admitted_pages - policy->active_at[block->kind >> GROUP_BITS] >
+           share->share->page_limit;
 }
 
 static float learnt_value(const struct policy *policy, struct share_policy *share,
@@ -31,10 +40,8 @@ static float value_of(struct policy *policy, struct share_policy *share, const s
     bool is_unwritten = !policy->writes.is_on_evict && block->flags & BLOCK_ONLY_IN_RAM;
     if (is_incomplete(block))
         return INFINITY; /* its other shards are on their way, or --shard-timeout ends it */
-    if (!turn || block->place == PLACE_FINISHED ||
-        share->admitted_pages - policy->active_at[block->kind >> GROUP_BITS] >
-            share->share->page_limit)
-        return 0; /* what was learnt does not hold for a model that was idle for a turnover */
+    if (!turn || block->place == PLACE_FINISHED || is_of_idle_model(policy, share, block))
+        return 0;
     if (age <= (is_unwritten ? turnover_of(share) / UNWRITTEN_DIVISOR : spared_age(share)))
         return INFINITY;
     return learnt_value(policy, share, &turn->traits, age_step(age));
@@ -70,8 +77,10 @@ static void revalue(struct policy *policy, struct share_policy *share, struct tu
 struct block_order *least_valuable(struct policy *policy, struct share_policy *share, int *budget)
 {
     struct timeline *line = &share->line;
-    if (!has_learnt(policy, share) || is_behind_lru(share) || line->ancient.coldest)
-        return timeline_oldest(line, budget);
+    struct block_order *oldest = timeline_oldest(line, budget);
+    if (!oldest || oldest == &line->ancient || !has_learnt(policy, share) || is_behind_lru(share) ||
+        is_of_idle_model(policy, share, block_at(policy->blocks, oldest->coldest)))
+        return oldest;
     policy_learn(policy);
     for (; *budget > 0; *budget -= VALUE_COST) {
         uint32_t next = line->queues[QUEUE_UNVALUED].first;
@@ -79,7 +88,7 @@ struct block_order *least_valuable(struct policy *policy, struct share_policy *s
                !(next = line->queues[line->lowest_queue].first))
             line->lowest_queue++;
         if (!next)
-            return timeline_oldest(line, budget);
+            return oldest;
         struct turn *turn = &line->turns[next - 1];
         if (turn->queue != QUEUE_UNVALUED && turn->blocks.coldest &&
             !is_incomplete(block_at(policy->blocks, turn->blocks.coldest)))
@@ -112,6 +121,31 @@ static uint32_t next_victim(struct policy *policy, struct share_policy *share, b
 uint32_t policy_victim(struct policy *policy, const struct share *share, int *budget)
 {
     return next_victim(policy, &policy->shares[share->number], false, budget);
+}
+
+/* With an SSD nothing is declined, since blocks reach it only through RAM. */
+bool policy_declines(struct policy *policy, const struct space *space, uint64_t number,
+                     uint32_t pages, int *budget)
+{
+    struct share_policy *share = &policy->shares[space->share->number];
+    struct turn *turn = timeline_turn(&share->line, number);
+    if (!turn || turn->is_declined)
+        return turn != NULL;
+    if (turn->pages < space->share->page_limit / ALWAYS_STORED_DIVISOR || policy->writes.ids ||
+        space->share->page_limit - space->share->pages >= pages || !has_learnt(policy, share) ||
+        is_behind_lru(share))
+        return false;
+    uint32_t id = next_victim(policy, share, false, budget);
+    const struct block *victim = block_at(policy->blocks, id);
+    const struct turn *other = timeline_turn(&share->line, victim->used_at);
+    if (!id || !other || is_expendable(victim) || value_of(policy, share, victim) == 0)
+        return false;
+    float lost =
+        learnt_value(policy, share, &other->traits, age_step(timeline_age(&share->line, other)));
+    float gained =
+        learnt_value(policy, share, &turn->traits, age_step(timeline_age(&share->line, turn) + 1));
+    turn->is_declined = queue_for(gained) < queue_for(lost);
+    return turn->is_declined;
 }
 
 /* What a policy has learnt of single evictions does not hold for half of a share at once. */
