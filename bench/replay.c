@@ -97,6 +97,9 @@ static void play_request(const struct player *player, size_t number, uint32_t ho
         engine_fill(engine, i, ids[i]);
     if (clock_now_ns() < start_ns + first_token_ns)
         clock_sleep(start_ns + first_token_ns - clock_now_ns());
+    /* An engine computes for longer than it takes to write out what its save will evict. */
+    if (replay->flushes && arm->fleet.plan.writes_on_evict && hit.count < count)
+        fleet_settle(&arm->fleet, host);
     int64_t save_start_ns = clock_now_ns();
     if (hit.count < count)
         engine_save(engine, player->keys + hit.count, count - hit.count, player->blocks + hit.count,
@@ -218,6 +221,7 @@ static void find_sidecars(struct arm *arm, const struct bench_options *options,
             "own; leave them out, or leave out --socket and KVRING_SOCKET");
     if (options->socket) {
         fleet->plan.hosts = 1;
+        fleet->plan.writes_on_evict = options->write_mode == WRITE_ON_EVICT;
         text_copy(fleet->sidecars[0].socket, sizeof fleet->sidecars[0].socket, options->socket);
         return;
     }

@@ -302,6 +302,14 @@ static void end_round(struct search *search)
     enter(search, again ? PHASE_FIND_AGAIN : PHASE_LAST_LOOK);
 }
 
+/* What a lookup cannot read, its engine will compute and save. */
+static void announce_missing(const struct search *search)
+{
+    uint32_t end = search->verb == VERB_LOOKUP ? search->request->key_count : target_of(search);
+    if (search->round == 0)
+        policy_expect_keys(search->store->policy, search->space, end - search->checkpoints[0]);
+}
+
 static enum step advance(struct search *search, int *budget)
 {
     enum step step = STEP_DONE;
@@ -311,6 +319,7 @@ static enum step advance(struct search *search, int *budget)
         if (!search_plan(search))
             return STEP_WAIT;
         search->request->count = search->checkpoints[0];
+        announce_missing(search);
         enter(search, search->checkpoint_count > 1 ? PHASE_RELEASE : PHASE_FETCHED);
         return STEP_AGAIN;
     case PHASE_RELEASE:

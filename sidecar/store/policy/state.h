@@ -24,7 +24,7 @@ struct share_policy {
     struct learnt *learnt;
     bool is_on_file; /* that is */
     uint64_t learnt_until, admitted_pages;
-    uint64_t burst_pages, peak_burst_pages; /* admitted since the newest turn began; lately */
+    uint64_t expected_pages; /* that searches have found missing, and that have yet to come */
 
     /* LRU would hold the waiting pages of the turns from this one on. */
     uint64_t lru_oldest, lru_pages;

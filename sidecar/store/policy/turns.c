@@ -12,7 +12,8 @@
 #define SPARED_DIVISOR 128
 /* In a large share, learning from so many turns of each turnover is enough. */
 #define SAMPLED_TURNS 2048
-#define PEAK_MEMORY_TURNS 1024
+#define EXPECTED_TURNS 32 /* pages that were expected and do not come are forgotten over so many   \
+                           */
 #define FORGOTTEN_AT_ONCE 64
 /* So much of the pages that missed may be lost to LRU. It is also the unit of a share's lead. */
 #define ALLOWANCE_DIVISOR 1024
@@ -80,8 +81,7 @@ void turn_give(struct share_policy *share, uint64_t number, uint32_t pages)
 void turn_note_new(struct share_policy *share, uint32_t pages)
 {
     add_lead(share, pages);
-    share->burst_pages += pages;
-    share->peak_burst_pages = MAX(share->peak_burst_pages, share->burst_pages);
+    share->expected_pages -= MIN(pages, share->expected_pages);
 }
 
 void turn_take(struct share_policy *share, uint64_t number, uint32_t id)
@@ -162,8 +162,7 @@ uint64_t turn_begin(struct policy *policy, struct share_policy *share, struct tr
     policy_learn(policy);
     follow_lru(share);
     policy->latest = share;
-    share->burst_pages = 0;
-    share->peak_burst_pages -= divide_up(share->peak_burst_pages, PEAK_MEMORY_TURNS);
+    share->expected_pages -= divide_up(share->expected_pages, EXPECTED_TURNS);
     timeline_advance(&share->line)->traits = traits;
     return share->line.now;
 }

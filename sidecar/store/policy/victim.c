@@ -123,7 +123,7 @@ uint32_t policy_victim(struct policy *policy, const struct share *share, int *bu
     return next_victim(policy, &policy->shares[share->number], false, budget);
 }
 
-/* With an SSD nothing is declined, since blocks reach it only through RAM. */
+/* Blocks reach the SSD only through RAM, so with one it matters only what has yet to be written. */
 bool policy_declines(struct policy *policy, const struct space *space, uint64_t number,
                      uint32_t pages, int *budget)
 {
@@ -131,14 +131,17 @@ bool policy_declines(struct policy *policy, const struct space *space, uint64_t 
     struct turn *turn = timeline_turn(&share->line, number);
     if (!turn || turn->is_declined)
         return turn != NULL;
-    if (turn->pages < space->share->page_limit / ALWAYS_STORED_DIVISOR || policy->writes.ids ||
+    if (turn->pages < space->share->page_limit / ALWAYS_STORED_DIVISOR ||
+        (policy->writes.ids && !policy->writes.is_on_evict) ||
         space->share->page_limit - space->share->pages >= pages || !has_learnt(policy, share) ||
         is_behind_lru(share))
         return false;
     uint32_t id = next_victim(policy, share, false, budget);
     const struct block *victim = block_at(policy->blocks, id);
     const struct turn *other = timeline_turn(&share->line, victim->used_at);
-    if (!id || !other || is_expendable(victim) || value_of(policy, share, victim) == 0)
+    if (!id || !other || is_expendable(victim) ||
+        (policy->writes.ids && !(victim->flags & BLOCK_ONLY_IN_RAM)) ||
+        value_of(policy, share, victim) == 0)
         return false;
     float lost =
         learnt_value(policy, share, &other->traits, age_step(timeline_age(&share->line, other)));

@@ -10,15 +10,27 @@
  */
 #include "sidecar/store/policy/state.h"
 
-/* Of the share: the victims that are chosen early are the first, and a large request's worth more.
- */
-#define LEAST_LEAVING_DIVISOR 16
-#define MOST_LEAVING_DIVISOR 6
+/* Of the share: so much is chosen early, and more while blocks are expected. */
+#define LEAST_LEAVING_DIVISOR 8
+#define MOST_LEAVING_DIVISOR 2
 #define CHOICE_COST 4
 #define LEAST_GAIN (1.0F / 128) /* that is worth the disk's wear */
 #define PRICE_MEMORY_DIVISOR 4  /* the price follows the writes of so much of a share */
 
 /* ---- When ---- */
+
+void policy_expect_keys(struct policy *policy, const struct space *space, uint32_t key_count)
+{
+    struct share_policy *share = &policy->shares[space->share->number];
+    if (!policy->writes.is_on_evict)
+        return;
+    for (uint32_t g = 0; g < space->geometry->group_count; g++) {
+        const struct group_geometry *group = &space->geometry->groups[g];
+        share->expected_pages += (uint64_t)key_count / group->span * group->pages;
+    }
+    share->expected_pages = MIN(share->expected_pages, space->share->page_limit);
+    policy->writes.may_choose = true;
+}
 
 /* The parent of the last one chosen may have been passed over before, for having that child. */
 bool choose_leaving(struct policy *policy, struct share_policy *share, int *budget)
@@ -26,7 +38,7 @@ bool choose_leaving(struct policy *policy, struct share_policy *share, int *budg
     struct timeline *line = &share->line;
     uint64_t limit = share->share->page_limit;
     uint64_t margin =
-        MIN(limit / LEAST_LEAVING_DIVISOR + share->peak_burst_pages, limit / MOST_LEAVING_DIVISOR);
+        MIN(limit / LEAST_LEAVING_DIVISOR + share->expected_pages, limit / MOST_LEAVING_DIVISOR);
     for (; share->share->pages > limit - margin + line->expendable_pages; *budget -= CHOICE_COST) {
         if (*budget <= 0)
             return false;

@@ -22,6 +22,9 @@ struct write_config {
 
 struct policy;
 
+/* So many keys are about to be read or saved, so room for them is written out ahead. */
+void policy_expect_keys(struct policy *policy, const struct space *space, uint32_t key_count);
+
 /* Before each round of the calls below. False if the budget ran out first. */
 bool policy_prepare_writes(struct policy *policy, uint32_t ssd_clock, int64_t now_ns, int *budget);
 
