@@ -13,8 +13,8 @@ MAKEFLAGS += --no-print-directory
 
 BUILD_PACKAGES := gcc libc6-dev pkg-config libxxhash-dev libsodium-dev libjansson-dev \
 	libnuma-dev libhiredis-dev liburing-dev liburcu-dev libibverbs-dev libmicrohttpd-dev \
-	libncurses-dev python3
-TEST_PACKAGES := check python3-venv fuse3 redis-server tmux spin
+	libncurses-dev libarchive-dev python3
+TEST_PACKAGES := check python3-venv fuse3 redis-server tmux spin zstd
 RDMA_PACKAGES := qemu-system-x86 busybox-static cpio kmod xz-utils iproute2 ibverbs-providers
 LINT_PACKAGES := clang-format clang-tidy
 
@@ -97,11 +97,11 @@ $(BUILD)/bin/kvring-meta: $(META_SERVER_OBJECTS) $(call objects,meta/directory.c
 $(BUILD)/bin/ipcctl: $(call objects,shmipc/ipcctl/*.c) $(SHARED_PARTS)
 	$(call link,-ljansson -lncursesw -ltinfo)
 
-BENCH_SOURCES := bench/*.c sidecar/store/*/*.c sidecar/copy/stream.c \
+BENCH_SOURCES := bench/*.c sidecar/store/*/*.c sidecar/sizing/bare*.c sidecar/copy/stream.c \
 	$(if $(CUDA_INCLUDE),bench/cuda/*.c sidecar/copy/plan.c sidecar/copy/cuda/issue.c)
 $(BUILD)/bin/kvring-bench: $(call objects,$(BENCH_SOURCES)) $(LIBRARY_OBJECTS) $(DIRECTORY_OBJECTS) \
 		$(SHARED_PARTS)
-	$(call link,-ljansson -lhiredis -lsodium -lxxhash -lm)
+	$(call link,-ljansson -lhiredis -lsodium -lxxhash -larchive -lm)
 
 # Never unloaded: it has threads and fork handlers.
 SHARED_FLAGS := -shared -Wl,-soname,$(SONAME),--version-script=client/libkvring.map,-z,nodelete

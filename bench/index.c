@@ -1,5 +1,6 @@
 /* Lookup, lease and release in the store alone, among --blocks and among ten times as many. */
-#include "bench/bare.h"
+#include "bench/bench.h"
+#include "sidecar/sizing/bare.h"
 
 #define CHAIN_KEYS 1024
 #define LONG_CHAINS 10 /* end to end, for a prompt ten times as long */
@@ -22,8 +23,11 @@ static void choose_prompt(uint64_t prompt, uint32_t key_count)
 static struct filled fill(uint64_t blocks, unsigned eviction)
 {
     struct filled filled = {.prompt_count = divide_up(blocks, COUNT_OF(keys))};
-    filled.bare = bare_open((struct bare_plan){
-        PAGE_BYTES, filled.prompt_count * COUNT_OF(keys) * PAGE_BYTES, .eviction = eviction});
+    struct error error;
+    filled.bare = bare_open(&(struct bare_plan){(uint32_t)(filled.prompt_count * COUNT_OF(keys)),
+                                                .eviction = eviction, .has_huge_pages = true});
+    if (!filled.bare || bare_enter(filled.bare, (struct bare_space){.block_pages = 1}, &error) != 0)
+        die("out of memory");
     for (uint64_t prompt = 0; prompt < filled.prompt_count; prompt++) {
         choose_prompt(prompt, COUNT_OF(keys));
         bare_save(filled.bare, keys, COUNT_OF(keys), false);
@@ -39,7 +43,7 @@ static void time_lookups(const struct filled *filled, uint32_t key_count, struct
         uint32_t first = random_below(random, COUNT_OF(keys) / key_count) * key_count;
         choose_prompt(random_below(random, filled->prompt_count), first + key_count);
         int64_t start_ns = clock_now_ns();
-        if (bare_lookup(filled->bare, keys + first, key_count, NULL) != key_count)
+        if (bare_lookup(filled->bare, keys + first, key_count, 0, NULL) != key_count)
             die("resident keys did not hit");
         samples_add(samples, (double)(clock_now_ns() - start_ns) / MICROSECOND);
     }

@@ -36,14 +36,15 @@ int main(int argc, char **argv)
         {"block-size", OPTION_SIZE, &chosen.block_bytes, "SIZE", NULL,
          "Default: 2MiB for copy, crowd, bystander and peer, 16KiB for replay and cluster, 2MiB "
          "and 64KiB for "
-         "ssd, and 128KiB a token for size.",
+         "ssd, and for size what was recorded or else 128KiB a token.",
          8, GIB},
         {"pieces", OPTION_COUNT, &chosen.pieces, "N", "64", "Scattered pieces in a block.", 1,
          4096},
         {"checksums", OPTION_SWITCH, &chosen.checksums, NULL, "off",
          "copy: a pool file in /dev/shm, which has checksums, beside a pool without."},
         {"trace", OPTION_TEXT, &chosen.trace, "FILE", NULL,
-         "replay, cluster, size: JSON lines with input_length and hash_ids."},
+         "replay, cluster, size: a recording of ipcctl, or JSON lines with input_length and "
+         "hash_ids. It may be compressed, and - is the standard input."},
         {"tokens-per-block", OPTION_COUNT, &chosen.tokens_per_block, "N", "512",
          "Tokens for each of the trace's hash_ids.", 1},
         {"pool-size", OPTION_SIZE, &chosen.pool_bytes, "SIZE", NULL,

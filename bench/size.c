@@ -3,17 +3,20 @@
 
 #include "base/json.h"
 #include "base/units.h"
-#include "bench/bare.h"
 #include "bench/plot.h"
 #include "bench/trace.h"
+#include "sidecar/sizing/bare.h"
 
 #define TOKEN_BYTES (128 * KIB) /* of Llama-3.1-8B in 16 bits */
 #define DEFAULT_POOL_SIZES 7
 
 struct sizing {
+    const struct bench_options *options;
     struct trace trace;
     struct key *keys; /* for each of the trace's ids */
-    struct bare_plan plan;
+    uint64_t asked, recorded_hits;
+    uint64_t block_bytes; /* the mean, by distinct block */
+    uint64_t distinct_bytes, endless_hits;
 };
 
 static int compare_ids(const void *left, const void *right)
@@ -22,49 +25,99 @@ static int compare_ids(const void *left, const void *right)
            (*(const uint64_t *)left < *(const uint64_t *)right);
 }
 
-/* Numbers the distinct ids from 0, as the model of the SSD needs. */
-static void make_keys(struct sizing *sizing)
+static uint64_t block_bytes_of(const struct sizing *sizing, const struct trace_event *event)
 {
-    const struct trace *trace = &sizing->trace;
-    uint64_t *sorted = must_allocate(trace->id_count, sizeof *sorted);
-    size_t distinct = 0;
-    memcpy(sorted, trace->ids, trace->id_count * sizeof *sorted);
-    qsort(sorted, trace->id_count, sizeof *sorted, compare_ids);
-    for (size_t i = 0; i < trace->id_count; i++) {
-        if (i == 0 || sorted[i] != sorted[distinct - 1])
-            sorted[distinct++] = sorted[i];
-    }
-    sizing->keys = must_allocate(trace->id_count, sizeof *sizing->keys);
-    for (size_t i = 0; i < trace->id_count; i++) {
-        const uint64_t *found =
-            bsearch(&trace->ids[i], sorted, distinct, sizeof *sorted, compare_ids);
-        sizing->keys[i] = bare_key((uint64_t)(found - sorted));
-    }
-    sizing->plan.id_count = distinct;
-    free(sorted);
+    if (sizing->options->block_bytes)
+        return sizing->options->block_bytes;
+    return event->block_bytes ? event->block_bytes
+                              : sizing->options->tokens_per_block * TOKEN_BYTES;
 }
 
-static json_t *replay(const struct sizing *sizing)
+/* An open-addressed set of places in the trace, each plus one. Returns where the id's belongs. */
+static size_t *place_of(const struct sizing *sizing, size_t *set, size_t slots, size_t id)
+{
+    size_t slot = sizing->keys[id].low % slots;
+    while (set[slot] && !key_equal(sizing->keys[set[slot] - 1], sizing->keys[id]))
+        slot = (slot + 1) % slots;
+    return &set[slot];
+}
+
+/* Makes the keys, and replays the trace through a cache without limit. */
+static void survey(struct sizing *sizing)
 {
     const struct trace *trace = &sizing->trace;
-    struct bare *bare = bare_open(sizing->plan);
-    uint64_t hits[HIT_SOURCES] = {0};
-    for (size_t i = 0; i < trace->request_count; i++) {
-        const struct key *keys = sizing->keys + trace->requests[i].first_id;
-        uint32_t count = trace->requests[i].id_count;
-        uint32_t hit = bare_lookup(bare, keys, count, hits);
-        if (hit < count)
-            bare_save(bare, keys + hit, count - hit, hit > 0);
+    size_t slots = 2 * trace->id_count, *set = must_allocate(slots, sizeof *set);
+    uint64_t distinct = 0, exact_bytes = 0;
+    sizing->keys = must_allocate(trace->id_count, sizeof *sizing->keys);
+    for (const struct trace_event *event = trace->events;
+         event < trace->events + trace->event_count; event++) {
+        size_t first = event->ids.first_id;
+        uint32_t count = event->ids.id_count, hit = 0;
+        for (size_t id = first - event->has_parent; id < first + count; id++)
+            sizing->keys[id] = bare_key(trace->ids[id] ^ mix64(event->space));
+        while (hit < count && *place_of(sizing, set, slots, first + hit))
+            hit++;
+        for (uint32_t i = hit; i < (event->kind == TRAFFIC_SAVE ? count : event->saved); i++) {
+            size_t *place = place_of(sizing, set, slots, first + i);
+            if (*place)
+                continue;
+            *place = first + i + 1;
+            distinct++;
+            exact_bytes += block_bytes_of(sizing, event);
+            sizing->distinct_bytes += round_up(block_bytes_of(sizing, event), PAGE_BYTES);
+        }
+        if (event->kind != TRAFFIC_LOOKUP)
+            continue;
+        sizing->asked += count;
+        sizing->endless_hits += hit;
+        sizing->recorded_hits += event->block_bytes ? event->saved : 0;
     }
+    sizing->block_bytes =
+        MAX(distinct ? exact_bytes / distinct : block_bytes_of(sizing, trace->events), 1);
+    free(set);
+}
+
+static double percent(const struct sizing *sizing, uint64_t hits)
+{
+    return 100 * (double)hits / (double)sizing->asked;
+}
+
+static void play(const struct sizing *sizing, struct bare *bare, const struct trace_event *event,
+                 uint64_t *hits)
+{
+    const struct key *keys = sizing->keys + event->ids.first_id;
+    uint32_t pages = (uint32_t)divide_up(block_bytes_of(sizing, event), PAGE_BYTES);
+    struct error error;
+    if (bare_enter(bare, (struct bare_space){event->space, 0, pages}, &error) != 0)
+        die("%s", error.text);
+    if (event->kind == TRAFFIC_SAVE)
+        bare_save(bare, keys, event->ids.id_count, event->has_parent);
+    else
+        bare_lookup(bare, keys, event->ids.id_count, event->saved,
+                    event->kind == TRAFFIC_LOOKUP ? hits : NULL);
+}
+
+static json_t *replay(const struct sizing *sizing, uint64_t pool_bytes, uint64_t ssd_bytes)
+{
+    struct bare *bare = bare_open(&(struct bare_plan){
+        .page_count = (uint32_t)(pool_bytes / PAGE_BYTES),
+        .ssd_bytes = bare_ssd_room(ssd_bytes),
+        .header_bytes = PAGE_BYTES,
+        .eviction = sizing->options->eviction,
+        .write_mode = sizing->options->write_mode,
+    });
+    if (!bare)
+        die("out of memory");
+    uint64_t hits[HIT_SOURCES] = {0};
+    for (size_t i = 0; i < sizing->trace.event_count; i++)
+        play(sizing, bare, &sizing->trace.events[i], hits);
     bare_close(bare);
     json_t *row = json_object();
-    double asked = (double)MAX(trace->id_count, 1);
-    json_put_count(row, "ram_bytes", sizing->plan.pool_bytes);
-    json_put_count(row, "ram_blocks",
-                   sizing->plan.pool_bytes / round_up(sizing->plan.block_bytes, PAGE_BYTES));
-    json_put_count(row, "ssd_bytes", sizing->plan.ssd_bytes);
-    report_number(row, "hit_percent", 100 * (double)(hits[HIT_RAM] + hits[HIT_SSD]) / asked);
-    report_number(row, "from_ssd_percent", 100 * (double)hits[HIT_SSD] / asked);
+    json_put_count(row, "ram_bytes", pool_bytes);
+    json_put_count(row, "ram_blocks", pool_bytes / round_up(sizing->block_bytes, PAGE_BYTES));
+    json_put_count(row, "ssd_bytes", ssd_bytes);
+    report_number(row, "hit_percent", percent(sizing, hits[HIT_RAM] + hits[HIT_SSD]));
+    report_number(row, "from_ssd_percent", percent(sizing, hits[HIT_SSD]));
     return row;
 }
 
@@ -103,27 +156,26 @@ static void choose_sizes(uint64_t distinct_bytes, struct sizes *pools, struct si
 
 void bench_size(const struct bench_options *options, json_t *report)
 {
-    struct sizing sizing = {.plan = {options->block_bytes ? options->block_bytes
-                                                          : options->tokens_per_block * TOKEN_BYTES,
-                                     .eviction = options->eviction,
-                                     .write_mode = options->write_mode}};
+    struct sizing sizing = {options};
     struct sizes pools =
         read_sizes("--pool-sizes", &options->pool_sizes, PAGE_BYTES, MAX_POOL_BYTES);
     struct sizes ssds = read_sizes("--ssd-sizes", &options->ssd_sizes, 0, INT64_MAX);
     must_read_trace(&sizing.trace, options);
-    make_keys(&sizing);
-    uint64_t distinct_bytes = sizing.plan.id_count * round_up(sizing.plan.block_bytes, PAGE_BYTES);
-    double most = 100 - 100 * (double)sizing.plan.id_count / (double)MAX(sizing.trace.id_count, 1);
-    choose_sizes(distinct_bytes, &pools, &ssds);
+    survey(&sizing);
+    double most = percent(&sizing, sizing.endless_hits);
+    choose_sizes(sizing.distinct_bytes, &pools, &ssds);
     json_t *rows = json_array();
-    for (unsigned i = 0; i < ssds.count * pools.count; i++) {
-        sizing.plan.ssd_bytes = ssds.bytes[i / pools.count];
-        sizing.plan.pool_bytes = pools.bytes[i % pools.count];
-        json_array_append_new(rows, replay(&sizing));
+    for (unsigned i = 0; i < ssds.count * pools.count; i++)
+        json_array_append_new(
+            rows, replay(&sizing, pools.bytes[i % pools.count], ssds.bytes[i / pools.count]));
+    json_put_count(report, "requests", sizing.trace.request_count);
+    json_put_count(report, "block_bytes", sizing.block_bytes);
+    json_put_count(report, "distinct_bytes", sizing.distinct_bytes);
+    if (sizing.trace.events->block_bytes) {
+        json_put_count(report, "lost_requests", sizing.trace.lost);
+        report_number(report, "hit_percent_as_recorded", percent(&sizing, sizing.recorded_hits));
     }
-    json_put_count(report, "block_bytes", sizing.plan.block_bytes);
-    json_put_count(report, "distinct_bytes", distinct_bytes);
-    report_number(report, "hit_percent_without_limit", sizing.trace.id_count ? most : 0);
+    report_number(report, "hit_percent_without_limit", most);
     json_object_set_new(report, "sizes", rows);
     if (options->plot)
         plot_sizes(options->plot, rows, pools.count, most);

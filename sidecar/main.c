@@ -144,8 +144,8 @@ static int run_threads(struct sidecar *sidecar, int signal_fd, struct error *err
     const struct config *config = &sidecar->config;
     sidecar->admin.store = sidecar->store;
     sidecar->admin.cluster = sidecar->cluster;
-    int code =
-        control_start(&sidecar->server.control, sidecar->store, (int64_t)config->poll_ns, error);
+    int code = control_start(&sidecar->server.control, sidecar->store, sidecar->admin.estimator,
+                             (int64_t)config->poll_ns, error);
     if (code == 0) {
         code = host_copier_start(&sidecar->host_copier, sidecar->pool.pages,
                                  pool_bytes(&sidecar->pool), (unsigned)config->copy_threads, error);
@@ -163,6 +163,26 @@ static int run_threads(struct sidecar *sidecar, int signal_fd, struct error *err
     stop_page_worker(sidecar);
     if (!control_stop(&sidecar->server.control, STOP_TIMEOUT_NS))
         abandon("the control thread");
+    return code;
+}
+
+static int run_estimator(struct sidecar *sidecar, int signal_fd, struct error *error)
+{
+    const struct config *config = &sidecar->config;
+    struct original original = {
+        .pool_bytes = pool_bytes(&sidecar->pool),
+        .ssd_bytes = config->ssd.bytes,
+        .eviction = config->eviction,
+        .write_mode = config->writes.mode,
+        .tenants = config->tenants.all,
+        .tenant_count = config->tenants.count,
+    };
+    int code =
+        config->admin.estimates ? estimator_start(&sidecar->admin.estimator, &original, error) : 0;
+    if (code == 0)
+        code = run_threads(sidecar, signal_fd, error);
+    if (!estimator_stop(sidecar->admin.estimator, STOP_TIMEOUT_NS))
+        abandon("the estimate thread");
     return code;
 }
 
@@ -239,7 +259,7 @@ static int run_store(struct sidecar *sidecar, struct page_worker *worker, int si
     int code = restore(sidecar, signal_fd, error);
     cluster_note_storage(sidecar->cluster, storage_of(sidecar));
     if (code == 0)
-        code = run_threads(sidecar, signal_fd, error);
+        code = run_estimator(sidecar, signal_fd, error);
     store_destroy(sidecar->store);
     return code == -EINTR ? 0 : code;
 }

@@ -22,9 +22,9 @@ FUZZ_SECONDS ?= 600
 FUZZ_FLAGS := -O1 -g -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all
 
 $(FUZZERS:%=$(BUILD)/tests/fuzz-%): $(BUILD)/tests/fuzz-%: $(BUILD)/obj/tests/fuzz/%.o \
-		$(call objects,tests/fuzz/fuzz.c bench/trace.c bench/bench.c) \
+		$(call objects,tests/fuzz/fuzz.c bench/trace.c bench/lines.c bench/bench.c) \
 		$(BUILD)/tests/libservers.a $(SHARED_PARTS)
-	$(call link,-fsanitize=fuzzer $(SIDECAR_LIBS) -lm $(WRAPPED))
+	$(call link,-fsanitize=fuzzer $(SIDECAR_LIBS) -larchive -lm $(WRAPPED))
 
 $(BUILD)/tests/fuzz-valkey: WRAPPED := -Wl,--wrap=address_connect
 

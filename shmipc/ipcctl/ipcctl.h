@@ -19,7 +19,7 @@ struct settings {
     struct option_list to;
     uint64_t limit_bytes;
     uint64_t client, last;
-    uint64_t count, interval_ns, slower_than_ns;
+    uint64_t count, interval_ns, slower_than_ns, duration_ns;
 };
 
 int sidecar_connect(const struct settings *settings, struct error *error);
@@ -31,7 +31,9 @@ int sidecar_ask(const struct settings *settings, const char *command, const char
 /* The commands that print for themselves. */
 int top_run(const struct settings *settings, struct error *error);
 int trace_run(const struct settings *settings, struct error *error);
+int record_run(const struct settings *settings, struct error *error);
 int drain_run(const struct settings *settings, struct error *error);
 int erase_run(const struct settings *settings, struct error *error);
 int erasures_run(const struct settings *settings, struct error *error);
 void why_show(json_t *instances);
+void estimate_show(json_t *answer);

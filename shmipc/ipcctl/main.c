@@ -12,8 +12,8 @@
 #include "shmipc/ipcctl/ipcctl.h"
 
 #define COMMAND_NAMES                                                                              \
-    "status|health|top|trace|why|doctor|clients|tenants|namespaces|rings|dump|ssd|gpus|peers|"     \
-    "flush|evict|drain|drop|erase|erasures|forget"
+    "status|health|top|trace|why|doctor|clients|tenants|namespaces|rings|dump|estimate|record|"    \
+    "ssd|gpus|peers|flush|evict|drain|drop|erase|erasures|forget"
 
 /* In the order of COMMAND_NAMES. */
 static const struct command {
@@ -43,6 +43,8 @@ static const struct command {
      "client_sleeps oldest_seconds instance",
      decode_rings},
     {"dump", "client position id op keys lease age_seconds state count outcome", decode_entries},
+    {"estimate", .show = estimate_show},
+    {"record", .argument = "[FILE]", .run = record_run},
     {"ssd", "ring state share io direct registered_bytes size_bytes head tail generations "
             "late_completions_discarded checksum_failures read_errors write_errors path problem"},
     {"gpus",
@@ -122,6 +124,8 @@ static const char usage[] =
     "  namespaces      what is stored, and for whom\n"
     "  rings           heads, tails, who sleeps, and the oldest unanswered entry\n"
     "  dump            the entries of the rings, decoded\n"
+    "  estimate        the hit ratio with half, twice and four times the RAM and the SSD\n"
+    "  record [FILE]   write a trace of keyed hashes, for kvring-bench size\n"
     "\nWith the admin socket:\n"
     "  ssd             each SSD ring: its mode, head, tail, generations and faults\n"
     "  gpus            the copy method of each GPU and layout, and the rates that chose it\n"
@@ -152,7 +156,9 @@ int main(int argc, char **argv)
         {"last", OPTION_COUNT, &settings.last, "N", "16",
          "dump: answered entries to show of each client.", 0, IPC_RING_SLOTS},
         {"count", OPTION_COUNT, &settings.count, "N", "0",
-         "top, trace: stop after so many samples or operations. 0 goes on."},
+         "top, trace, record: stop after so many samples, operations or lookups. 0 goes on."},
+        {"duration", OPTION_DURATION, &settings.duration_ns, "TIME", NULL,
+         "record: stop after so long. Default: at SIGINT or SIGTERM.", MILLISECOND},
         {"interval", OPTION_DURATION, &settings.interval_ns, "TIME", "1s",
          "top, drain: the time between samples, or between lines of progress.", 10 * MILLISECOND,
          60 * MINUTE},

@@ -10,7 +10,9 @@
 #include "sidecar/admin/actions.h"
 #include "sidecar/admin/drain.h"
 #include "sidecar/admin/erase.h"
+#include "sidecar/admin/estimate.h"
 #include "sidecar/admin/health.h"
+#include "sidecar/admin/record.h"
 #include "sidecar/admin/report.h"
 #include "sidecar/admin/trace.h"
 #include "sidecar/admin/why.h"
@@ -108,6 +110,16 @@ static int explain(struct call *call, struct error *error)
 static int follow(struct call *call, struct error *error)
 {
     return gather(call, trace_report, error);
+}
+
+static int estimate(struct call *call, struct error *error)
+{
+    return gather(call, estimate_report, error);
+}
+
+static int record(struct call *call, struct error *error)
+{
+    return record_command(call->admin, &call->question, call->socket_fd, &call->result, error);
 }
 
 static int list_namespaces(struct call *call, struct error *error)
@@ -221,6 +233,8 @@ static int dispatch(struct call *call, const char *name, struct error *error)
         {"channels", list_channels},
         {"why", explain},
         {"trace", follow},
+        {"estimate", estimate},
+        {"record", record},
         {"ssd", list_ssd_rings, true},
         {"gpus", list_gpu_copies, true},
         {"peers", list_peers, true},

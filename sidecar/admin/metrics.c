@@ -2,6 +2,7 @@
 
 #include "base/json.h"
 #include "sidecar/admin/commands.h"
+#include "sidecar/admin/estimate.h"
 #include "sidecar/store/store.h"
 
 #define LABELS(...) ((const char *const[]){__VA_ARGS__, NULL})
@@ -28,6 +29,10 @@ static const struct metric of_status[] = {
      "Blocks in the pool file with no checksum yet."},
     {"unverified_blocks", "kvring_unverified_blocks",
      "Restored blocks that have yet to be verified."},
+    {"ssd_daily_limit_bytes", "kvring_ssd_daily_limit_bytes",
+     "The most to write to the SSD in a day, or 0 for no limit."},
+    {"ssd_daily_rate_bytes", "kvring_ssd_daily_rate_bytes",
+     "What a day would write to the SSD, at the last hour's rate."},
     {0},
 };
 
@@ -67,6 +72,10 @@ static const struct metric of_counters[] = {
     {"dropped_saves", "kvring_dropped_saves_total", "Saves cut short for lack of room."},
     {"ssd_dropped_writes", "kvring_ssd_dropped_writes_total",
      "Blocks that were not written to the SSD."},
+    {"ssd_skipped_writes", "kvring_ssd_skipped_writes_total",
+     "Blocks evicted unwritten, as unlikely to come back."},
+    {"ssd_limited_writes", "kvring_ssd_limited_writes_total",
+     "Blocks evicted unwritten, because of the daily limit."},
     {"loaded_blocks", "kvring_loaded_blocks_total", "Blocks copied to engines."},
     {"failed_loads", "kvring_failed_loads_total", "Loads that failed or were cancelled."},
     {"evicted_blocks", "kvring_evicted_blocks_total", "Blocks evicted from RAM."},
@@ -181,6 +190,25 @@ static const struct metric of_gpus[] = {
     {0},
 };
 
+static const struct metric of_estimate[] = {
+    {"memory_bytes", "kvring_estimate_memory_bytes", "Memory for the estimate of other sizes."},
+    {0},
+};
+
+static const struct metric of_estimated_tenants[] = {
+    {"lookup_keys", "kvring_estimate_keys_total", "Keys looked up, once for each request."},
+    {"sampled_keys", "kvring_estimate_sampled_keys_total", "Those of them that were sampled."},
+    {"lost_requests", "kvring_estimate_lost_requests_total",
+     "Lookups and saves that came too fast for the estimate."},
+    {0},
+};
+
+static const struct metric of_estimated_sizes[] = {
+    {"missed_keys", "kvring_estimate_missed_keys_total",
+     "Keys that would have missed with so many times the RAM and the SSD."},
+    {0},
+};
+
 static void write_tenants(FILE *out, json_t *tenants)
 {
     json_t *misses = json_array(), *tenant, *miss;
@@ -256,6 +284,16 @@ static void write_status(FILE *out, json_t *status)
     metrics_write(out, of_gpus, json_object_get(status, "gpus"), LABELS("uuid"));
 }
 
+static void write_estimate(FILE *out, const struct admin *admin)
+{
+    json_t *totals = estimate_totals(admin);
+    metrics_write(out, of_estimate, totals, NULL);
+    metrics_write(out, of_estimated_tenants, json_object_get(totals, "tenants"), LABELS("tenant"));
+    metrics_write(out, of_estimated_sizes, json_object_get(totals, "sizes"),
+                  LABELS("tenant", "ram", "ssd"));
+    json_decref(totals);
+}
+
 static void write_latencies(FILE *out, const struct journal *journal)
 {
     static const unsigned timed[] = {OP_LOOKUP, OP_SAVE, OP_LOAD, OP_PROBE, OP_PREFETCH};
@@ -289,7 +327,9 @@ int metrics_of_sidecar(struct admin *admin, FILE *out, struct error *error)
             parts[i].write(out, answers[i]);
         json_decref(answers[i]);
     }
-    if (code == 0)
-        write_latencies(out, &admin->server->control.journal);
-    return code;
+    if (code != 0)
+        return code;
+    write_estimate(out, admin);
+    write_latencies(out, &admin->server->control.journal);
+    return 0;
 }

@@ -9,6 +9,7 @@
 struct admin_config {
     const char *http;  /* the address of the pages, or NULL */
     unsigned eviction; /* for display only */
+    bool estimates;
     uint64_t copy_timeout_ns;
     uint64_t stuck_timeout_ns;
 };
@@ -23,5 +24,6 @@ struct admin {
     struct ssd *ssd;
     struct cluster *cluster; /* NULL on a host that is alone */
     struct store *store;
+    struct estimator *estimator; /* NULL without --estimate */
     struct web web;
 };

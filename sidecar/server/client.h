@@ -12,6 +12,7 @@
 #include "shmipc/ring.h"
 #include "sidecar/copy/copy.h"
 #include "sidecar/server/advice.h"
+#include "sidecar/sizing/sizing.h"
 #include "sidecar/store/store.h"
 
 #define MAX_CLIENTS 1024 /* of a tenant */
@@ -85,6 +86,7 @@ struct client {
     uint64_t argument_bytes;
     bool leaving;
     struct client_counters counters;
+    struct tap_client tapped;
 
     struct copy_flow flows[COPY_DIRECTIONS];
 };

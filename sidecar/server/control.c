@@ -110,6 +110,7 @@ static int admit(struct control *control, struct client *client, struct error *e
     table[client->index] = client;
     control->tenants[client->tenant].clients++;
     client->room_bytes = store_view_tenant(control->store, client->tenant).room_bytes;
+    client->tapped = (struct tap_client){client->id, client->tenant, client->spec.shard};
     control->idle_clients++;
     control_poll_client(client);
     return 0;
@@ -267,13 +268,14 @@ static void *control_loop(void *argument)
     return NULL;
 }
 
-int control_start(struct control *control, struct store *store, int64_t poll_ns,
-                  struct error *error)
+int control_start(struct control *control, struct store *store, struct estimator *estimator,
+                  int64_t poll_ns, struct error *error)
 {
     *control = (struct control){
         .store = store,
         .epoll_fd = epoll_create1(EPOLL_CLOEXEC),
         .poll_window = {poll_ns, poll_ns},
+        .tap = {.estimator = estimator},
     };
     TAILQ_INIT(&control->polled);
     TAILQ_INIT(&control->waiting);

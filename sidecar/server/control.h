@@ -34,12 +34,16 @@ struct control {
         struct client *table[MAX_CLIENTS];
     } tenants[MAX_TENANTS];
     struct journal journal;
+    struct tap tap;
     uint64_t violations;
 };
 
-/* For the main thread. After a failure too, call control_stop(), once every client has left. */
-int control_start(struct control *control, struct store *store, int64_t poll_ns,
-                  struct error *error);
+/*
+ * For the main thread. `estimator` may be NULL. After a failure too, call control_stop(), once
+ * every client has left.
+ */
+int control_start(struct control *control, struct store *store, struct estimator *estimator,
+                  int64_t poll_ns, struct error *error);
 
 /* False if the thread still runs after the timeout. Then nothing that it uses may be freed. */
 bool control_stop(struct control *control, int64_t timeout_ns);
