@@ -14,7 +14,7 @@ MAKEFLAGS += --no-print-directory
 BUILD_PACKAGES := gcc libc6-dev pkg-config libxxhash-dev libsodium-dev libjansson-dev \
 	libnuma-dev libhiredis-dev liburing-dev liburcu-dev libibverbs-dev libmicrohttpd-dev \
 	libncurses-dev libarchive-dev python3
-TEST_PACKAGES := check python3-venv fuse3 redis-server tmux spin zstd
+TEST_PACKAGES := check python3-venv fuse3 redis-server tmux spin bzip2 xz-utils zstd
 RDMA_PACKAGES := qemu-system-x86 busybox-static cpio kmod xz-utils iproute2 ibverbs-providers
 LINT_PACKAGES := clang-format clang-tidy
 
@@ -224,7 +224,8 @@ BENCH_ARGUMENTS = $(if $(TRACE),--trace '$(TRACE)') $(BENCH_FLAGS)
 bench: $(PEERS)/ready ## measure beside the limits and the peers, and rewrite docs/performance.md
 	@scripts/install-packages redis-server iproute2
 	@$(MAKE) all
-	@$(WITH_PEERS) scripts/on-loopback $(VLLM_VENV)/bin/python -m report $(BENCH_ARGUMENTS)
+	@$(WITH_PEERS) scripts/on-loopback $(VLLM_VENV)/bin/python -m report $(BENCH_ARGUMENTS) \
+		$(addprefix --trace ,$(TRACES))
 	@$(if $(filter --only% --docs%,$(BENCH_FLAGS)),:,$(MAKE) bench-queue BENCH_FLAGS=)
 
 bench-queue: $(VLLM_VENV)/ready ## the first token of an SSD hit that has waited in vLLM's queue

@@ -1,4 +1,4 @@
-"""Measures, and rewrites the marked sections of docs/performance.md and its plots."""
+"""Measures, and rewrites the marked sections of docs/performance.md and sizing.md, and the plots."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ import platform
 import re
 from pathlib import Path
 
-from report import contention, eviction, limits, peers, standings
+from report import contention, estimate, eviction, limits, peers, standings
 from report.tables import bench, rewrite
 
-_PARTS = ("limits", "contention", "copies", "peers", "eviction")
+_PARTS = ("limits", "contention", "copies", "peers", "eviction", "estimate")
 
 
 def _machine() -> str:
@@ -24,7 +24,14 @@ def _machine() -> str:
 def main() -> None:
     parser = argparse.ArgumentParser("make bench", description=__doc__)
     parser.add_argument("--docs", type=Path, default=Path("docs"))
-    parser.add_argument("--trace", type=Path, help="without it, its figures are left as they are")
+    parser.add_argument(
+        "--trace",
+        type=Path,
+        action="append",
+        default=[],
+        dest="traces",
+        help="repeat it for several; without it, their figures are left as they are",
+    )
     parser.add_argument("--rounds", type=int, choices=range(2, 100), metavar="N", default=9)
     parser.add_argument(
         "--only",
@@ -34,8 +41,9 @@ def main() -> None:
         help="leave the other tables as they are",
     )
     options = parser.parse_args()
-    if options.trace and not options.trace.is_file():
-        parser.error(f"--trace {options.trace} is not a file")
+    for trace in options.traces:
+        if not trace.is_file():
+            parser.error(f"--trace {trace} is not a file")
     page = options.docs / "performance.md"
 
     rewrite(page, "machine", _machine())
@@ -47,9 +55,11 @@ def main() -> None:
         rewrite(page, "copies", limits.copies(options.rounds))
     if "eviction" in options.only:
         rewrite(page, "workloads", eviction.on_workloads())
-    if "eviction" in options.only and options.trace:
-        rewrite(page, "trace", eviction.on_trace(options.trace))
-        bench("size", "--trace", options.trace, "--plot", options.docs / "sizes.svg")
+    if "eviction" in options.only and options.traces:
+        rewrite(page, "trace", eviction.on_trace(options.traces[0]))
+        bench("size", "--trace", options.traces[0], "--plot", options.docs / "sizes.svg")
+    if "estimate" in options.only and options.traces:
+        rewrite(options.docs / "sizing.md", "estimate", estimate.beside_replays(options.traces))
     if "peers" in options.only:
         cases = peers.measure(options.rounds)
         rewrite(page, "leads", standings.leads(cases))

@@ -59,4 +59,6 @@ void estimate_show(json_t *answer)
             putchar('\n');
         show_tenant(tenant);
     }
+    if (json_is_true(json_object_get(answer, "is_behind")))
+        puts("The latest requests have yet to be counted.");
 }

@@ -20,7 +20,7 @@ static const struct command {
     const char *name;
     const char *columns;      /* NULL for one line a field */
     channel_visitor *decoder; /* NULL if the sidecar writes the answer */
-    bool waits_for_disk;
+    bool may_take_long;
     const char *argument; /* in brackets if it may be left out */
     void (*show)(json_t *answer);
     int (*run)(const struct settings *settings, struct error *error);
@@ -43,7 +43,7 @@ static const struct command {
      "client_sleeps oldest_seconds instance",
      decode_rings},
     {"dump", "client position id op keys lease age_seconds state count outcome", decode_entries},
-    {"estimate", .show = estimate_show},
+    {"estimate", .may_take_long = true, .show = estimate_show},
     {"record", .argument = "[FILE]", .run = record_run},
     {"ssd", "ring state share io direct registered_bytes size_bytes head tail generations "
             "late_completions_discarded checksum_failures read_errors write_errors path problem"},
@@ -52,10 +52,10 @@ static const struct command {
      "2d_bytes_a_second plain_bytes_a_second calls pieces fallback_pieces no_batch_because"},
     {"peers", "address role state transport ram_blocks ssd_blocks moved_bytes missing_blocks "
               "late_blocks lost_pins failures note"},
-    {"flush", .waits_for_disk = true},
-    {"evict", .waits_for_disk = true},
+    {"flush", .may_take_long = true},
+    {"evict", .may_take_long = true},
     {"drain", .run = drain_run},
-    {"drop", .waits_for_disk = true, .argument = "NAMESPACE"},
+    {"drop", .may_take_long = true, .argument = "NAMESPACE"},
     {"erase", .argument = "[...]", .run = erase_run},
     {"erasures", .argument = "[ID]", .run = erasures_run},
     {"forget", .argument = "HOST"},
@@ -78,7 +78,7 @@ static int ask_and_show(const struct command *command, const struct settings *se
                         struct error *error)
 {
     json_t *answer = NULL;
-    int64_t timeout_ns = ANSWER_NS + (command->waits_for_disk ? COMMAND_WORK_NS : 0);
+    int64_t timeout_ns = ANSWER_NS + (command->may_take_long ? COMMAND_WORK_NS : 0);
     int code = command->decoder ? decode(command, settings, &answer, error)
                                 : sidecar_ask(settings, command->name, settings->argument,
                                               timeout_ns, &answer, error);

@@ -4,8 +4,8 @@
 #include <stdio.h>
 
 #include "base/json.h"
+#include "shmipc/command.h"
 
-#define CATCH_UP_NS (2 * SECOND)
 /* With less, chance alone moves a ratio by points. The dashboard has the second too. */
 #define MIN_LOOKUPS 100
 #define MIN_SAMPLED_KEYS 2000
@@ -95,13 +95,14 @@ int estimate_report(struct admin *admin, const struct question *question, json_t
     int code = admin_task_run(admin, do_nothing, NULL, result, error);
     if (code != 0)
         return code;
-    estimator_catch_up(admin->estimator, clock_now_ns() + CATCH_UP_NS);
+    bool is_current = estimator_catch_up(admin->estimator, clock_now_ns() + COMMAND_WORK_NS,
+                                         &admin->server->connections.stopping);
     json_t *tenants = json_array();
     for (uint32_t tenant = 0; tenant < admin->server->tenants->count; tenant++) {
         if (tenant_may_see(question->viewer, tenant))
             json_array_append_new(tenants, describe_tenant(admin->estimator, tenant));
     }
-    *result = json_pack("{so}", "tenants", tenants);
+    *result = json_pack("{sosb}", "tenants", tenants, "is_behind", !is_current);
     if (question->viewer == ADMIN)
         json_put_count(*result, "memory_bytes", estimator_memory_bytes(admin->estimator));
     return 0;

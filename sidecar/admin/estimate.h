@@ -3,7 +3,7 @@
 
 #include "sidecar/admin/report.h"
 
-/* What `ipcctl estimate` shows. It first waits briefly for the requests that have ended. */
+/* What `ipcctl estimate` shows. It first waits until the requests that have ended are counted. */
 report_function estimate_report;
 
 /* The totals, with no wait: the arrays "tenants" and "sizes". The caller owns the result. */

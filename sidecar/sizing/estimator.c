@@ -9,7 +9,7 @@
 #include "base/log.h"
 #include "base/thread.h"
 
-#define QUEUE_BYTES (4 * MIB)
+#define QUEUE_BYTES (32 * MIB)
 #define NICENESS 10 /* a tenth of a processor that another thread wants */
 #define TURN_NS (5 * MILLISECOND)
 #define REST_PER_WORK 3 /* so it takes at most a quarter of an idle one */
@@ -25,11 +25,10 @@ struct estimator {
     _Atomic bool sleeps, stopping;
     _Atomic uint64_t lost[MAX_TENANTS];
     _Atomic uint64_t counted; /* up to this position of the queue */
+    _Atomic unsigned waiters; /* for whom it does not rest */
     _Atomic uint64_t memory_bytes;
 
-    /* The control thread sets them before the first event. */
-    double page_bytes;
-    uint64_t first_key_bytes;
+    struct miniature_scale scale; /* the control thread sets it before the first event */
 
     pthread_mutex_t lock; /* never the control thread's */
     struct estimate estimates[MAX_TENANTS];
@@ -37,6 +36,8 @@ struct estimator {
 
     /* The estimate thread's own. */
     struct miniatures *miniatures;
+    uint32_t thinning;
+    uint64_t most_queued; /* in words */
     uint64_t ids[MAX_KEYS];
 };
 
@@ -81,12 +82,31 @@ struct estimate estimator_read(struct estimator *estimator, uint32_t tenant)
 
 /* ---- The estimate thread ---- */
 
-static int play(struct estimator *estimator, const struct traffic_event *event,
+/* A queue that fills shows that the thread is too slow for this sample, so it takes a thinner one.
+ */
+static void choose_miniatures(struct estimator *estimator)
+{
+    const struct traffic_queue *queue = &estimator->queue;
+    uint64_t sixteenths = 16 * (queue->written - queue->read) / queue->word_count;
+    struct miniature_scale scale = estimator->scale;
+    scale.thinning = sixteenths >= 15 ? 16 : sixteenths >= 12 ? 4 : 1;
+    if (scale.thinning > estimator->thinning)
+        scale.thinning = MIN(scale.thinning, miniature_max_thinning(&estimator->original, scale));
+    if (estimator->miniatures && scale.thinning <= estimator->thinning)
+        return;
+    if (scale.thinning > estimator->thinning)
+        log_info(
+            "the estimate of other sizes fell behind, and warms up again with 1/%u of its sample",
+            scale.thinning);
+    estimator->thinning = scale.thinning = MAX(scale.thinning, estimator->thinning);
+    miniatures_close(estimator->miniatures);
+    estimator->miniatures = miniatures_open(&estimator->original, scale);
+}
+
+static int play(struct estimator *estimator, struct traffic_event *event,
                 struct estimate_counts *counts, struct error *error)
 {
-    if (!estimator->miniatures)
-        estimator->miniatures = miniatures_open(&estimator->original, estimator->page_bytes,
-                                                estimator->first_key_bytes);
+    choose_miniatures(estimator);
     if (!estimator->miniatures)
         return FAIL_MEMORY(error);
     int code =
@@ -102,7 +122,7 @@ static int play(struct estimator *estimator, const struct traffic_event *event,
     return 0;
 }
 
-static void play_and_count(struct estimator *estimator, const struct traffic_event *event)
+static void play_and_count(struct estimator *estimator, struct traffic_event *event)
 {
     struct estimate_counts counts = {0};
     struct error error;
@@ -114,7 +134,6 @@ static void play_and_count(struct estimator *estimator, const struct traffic_eve
     struct estimate *estimate = add(estimator, event->tenant, counts);
     for (unsigned i = 0; code == 0 && i < miniature_count(&estimator->original); i++)
         estimate->has_filled[i] =
-            estimate->has_filled[i] ||
             bare_has_filled(miniatures_store(estimator->miniatures, i), event->tenant);
     pthread_mutex_unlock(&estimator->lock);
 }
@@ -124,12 +143,14 @@ static bool take_turn(struct estimator *estimator)
 {
     struct traffic_event event;
     bool worked = false;
+    uint64_t queued = estimator->queue.written - estimator->queue.read;
+    estimator->most_queued = MAX(estimator->most_queued, queued);
     for (int64_t end_ns = clock_now_ns() + TURN_NS;
          (!worked || clock_now_ns() < end_ns) &&
          traffic_pop(&estimator->queue, &event, estimator->ids);
          worked = true)
         play_and_count(estimator, &event);
-    uint64_t bytes = QUEUE_BYTES;
+    uint64_t bytes = estimator->most_queued * sizeof(uint64_t);
     for (unsigned i = 0; estimator->miniatures && i < miniature_count(&estimator->original); i++)
         bytes += bare_memory_bytes(miniatures_store(estimator->miniatures, i));
     estimator->memory_bytes = bytes;
@@ -155,11 +176,11 @@ static void *run(void *argument)
     setpriority(PRIO_PROCESS, self, getpriority(PRIO_PROCESS, self) + NICENESS);
     while (!estimator->stopping) {
         int64_t began_ns = clock_read_ns(CLOCK_THREAD_CPUTIME_ID);
-        if (take_turn(estimator))
+        if (!take_turn(estimator))
+            sleep_until_fed(estimator);
+        else if (!estimator->waiters)
             clock_sleep(MAX(REST_PER_WORK * (clock_read_ns(CLOCK_THREAD_CPUTIME_ID) - began_ns),
                             MIN_REST_NS));
-        else
-            sleep_until_fed(estimator);
     }
     return NULL;
 }
@@ -168,11 +189,9 @@ static void *run(void *argument)
 
 uint64_t estimator_sample_rate(struct estimator *estimator, uint64_t key_bytes)
 {
-    if (!estimator->first_key_bytes) {
-        estimator->first_key_bytes = key_bytes;
-        estimator->page_bytes = miniature_choose_page_bytes(&estimator->original, key_bytes);
-    }
-    return miniature_sample_rate(estimator->page_bytes, key_bytes);
+    if (!estimator->scale.key_bytes)
+        estimator->scale = miniature_choose_scale(&estimator->original, key_bytes);
+    return miniature_sample_rate(estimator->scale.page_bytes, key_bytes);
 }
 
 void estimator_feed(struct estimator *estimator, struct traffic_event event, const struct key *keys,
@@ -187,11 +206,14 @@ void estimator_feed(struct estimator *estimator, struct traffic_event event, con
         sem_post(&estimator->woken);
 }
 
-void estimator_catch_up(struct estimator *estimator, int64_t deadline_ns)
+bool estimator_catch_up(struct estimator *estimator, int64_t deadline_ns, const _Atomic bool *stop)
 {
-    for (uint64_t fed = estimator->queue.written;
-         estimator->counted < fed && clock_now_ns() < deadline_ns;)
+    uint64_t fed = estimator->queue.written;
+    estimator->waiters++;
+    while (estimator->counted < fed && clock_now_ns() < deadline_ns && !*stop)
         clock_sleep(MILLISECOND);
+    estimator->waiters--;
+    return estimator->counted >= fed;
 }
 
 const struct original *estimator_original(const struct estimator *estimator)
@@ -219,6 +241,7 @@ int estimator_start(struct estimator **started, const struct original *original,
     if (!estimator)
         return FAIL_MEMORY(error);
     estimator->original = *original;
+    estimator->thinning = 1;
     estimator->fade_due_ns = clock_now_ns() + FADE_PERIOD_NS;
     pthread_mutex_init(&estimator->lock, NULL);
     sem_init(&estimator->woken, 0, 0);

@@ -33,8 +33,8 @@ uint64_t estimator_sample_rate(struct estimator *estimator, uint64_t key_bytes);
 void estimator_feed(struct estimator *estimator, struct traffic_event event, const struct key *keys,
                     uint64_t sample_rate);
 
-/* Waits for what was fed so far to be counted, but not beyond the deadline. */
-void estimator_catch_up(struct estimator *estimator, int64_t deadline_ns);
+/* Waits for what was fed so far to be counted. False if the deadline or `*stop` came first. */
+bool estimator_catch_up(struct estimator *estimator, int64_t deadline_ns, const _Atomic bool *stop);
 
 const struct original *estimator_original(const struct estimator *estimator);
 struct estimate estimator_read(struct estimator *estimator, uint32_t tenant);

@@ -7,6 +7,7 @@
 #define MAX_SSD_PAGES 65536
 #define MAX_BLOCK_PAGES (8 * MAX_SSD_PAGES) /* fits none of them */
 #define ROUNDING 1e-6                       /* of a page */
+#define MIN_THINNED_BLOCKS 256
 #define ANCHORS 8192
 
 /* Those that change only the RAM come first. */
@@ -20,7 +21,7 @@ struct anchor {
 };
 
 struct miniatures {
-    double page_bytes;
+    struct miniature_scale scale;
     unsigned count;
     struct bare *stores[MAX_MINIATURES];
     struct anchor anchors[ANCHORS];
@@ -37,12 +38,22 @@ struct miniature_size miniature_size(const struct original *original, unsigned n
     return (struct miniature_size){sizes[number].ram, original->ssd_bytes ? sizes[number].ssd : 0};
 }
 
-double miniature_choose_page_bytes(const struct original *original, uint64_t key_bytes)
+struct miniature_scale miniature_choose_scale(const struct original *original, uint64_t key_bytes)
 {
     uint64_t least = MAX(divide_up(original->pool_bytes, MAX_RAM_PAGES),
                          divide_up(original->ssd_bytes, MAX_SSD_PAGES));
     uint64_t pages = MIN(key_bytes / least, MAX_RAM_PAGES);
-    return pages ? (double)key_bytes / (double)pages : (double)least;
+    return (struct miniature_scale){key_bytes,
+                                    pages ? (double)key_bytes / (double)pages : (double)least, 1};
+}
+
+uint32_t miniature_max_thinning(const struct original *original, struct miniature_scale scale)
+{
+    double blocks = (double)original->pool_bytes / MAX(scale.page_bytes, (double)scale.key_bytes);
+    uint32_t thinning = 1;
+    while (blocks >= 2.0 * thinning * MIN_THINNED_BLOCKS)
+        thinning *= 2;
+    return thinning;
 }
 
 static uint32_t block_pages_of(double page_bytes, uint64_t key_bytes)
@@ -62,11 +73,13 @@ static uint32_t pages_for(uint64_t bytes, double scale)
 }
 
 static struct bare *open_store(const struct original *original, struct miniature_size size,
-                               double page_bytes, uint64_t key_bytes)
+                               struct miniature_scale scale)
 {
+    double page_bytes = scale.page_bytes * scale.thinning;
     double ram_scale = size.ram / page_bytes;
     /* A header would be out of all proportion, so the ring loses its part instead. */
-    double ssd_scale = (double)key_bytes / (double)(key_bytes + PAGE_BYTES) / page_bytes;
+    double ssd_scale =
+        (double)scale.key_bytes / (double)(scale.key_bytes + PAGE_BYTES) / page_bytes;
     uint64_t ssd_room = bare_ssd_room((uint64_t)((double)original->ssd_bytes * size.ssd));
     struct tenant_config tenants[MAX_TENANTS] = {0};
     uint32_t least_pages = 1;
@@ -92,17 +105,15 @@ static struct bare *open_store(const struct original *original, struct miniature
     });
 }
 
-struct miniatures *miniatures_open(const struct original *original, double page_bytes,
-                                   uint64_t key_bytes)
+struct miniatures *miniatures_open(const struct original *original, struct miniature_scale scale)
 {
     struct miniatures *miniatures = calloc(1, sizeof *miniatures);
     if (!miniatures)
         return NULL;
-    miniatures->page_bytes = page_bytes;
+    miniatures->scale = scale;
     miniatures->count = miniature_count(original);
     for (unsigned i = 0; i < miniatures->count; i++) {
-        miniatures->stores[i] =
-            open_store(original, miniature_size(original, i), page_bytes, key_bytes);
+        miniatures->stores[i] = open_store(original, miniature_size(original, i), scale);
         if (!miniatures->stores[i]) {
             miniatures_close(miniatures);
             return NULL;
@@ -116,6 +127,18 @@ void miniatures_close(struct miniatures *miniatures)
     for (unsigned i = 0; miniatures && i < miniatures->count; i++)
         bare_close(miniatures->stores[i]);
     free(miniatures);
+}
+
+static void thin(struct traffic_event *event, uint64_t *ids, uint32_t thinning)
+{
+    uint32_t kept = 0, kept_hits = 0;
+    for (uint32_t i = 0; i < event->id_count; i++) {
+        ids[kept] = ids[i];
+        kept += (ids[i] >> 32 & (thinning - 1)) == 0;
+        kept_hits = i < event->hit_ids ? kept : kept_hits;
+    }
+    event->id_count = kept;
+    event->hit_ids = kept_hits;
 }
 
 /* Returns whether a save has a parent in the sample, which is then keys[0]. */
@@ -135,13 +158,16 @@ static bool follow_chain(struct miniatures *miniatures, const struct traffic_eve
     return is_chained;
 }
 
-int miniatures_play(struct miniatures *miniatures, const struct traffic_event *event,
-                    const uint64_t *ids, double *missed, struct error *error)
+int miniatures_play(struct miniatures *miniatures, struct traffic_event *event, uint64_t *ids,
+                    double *missed, struct error *error)
 {
+    struct miniature_scale scale = miniatures->scale;
     struct bare_space space = {event->space, event->tenant,
-                               block_pages_of(miniatures->page_bytes, event->key_bytes)};
-    uint64_t rate = miniature_sample_rate(miniatures->page_bytes, event->key_bytes);
-    bool is_chained = follow_chain(miniatures, event, ids, rate < SAMPLE_ALL);
+                               block_pages_of(scale.page_bytes, event->key_bytes)};
+    double weight = (double)(SAMPLE_ALL * scale.thinning) /
+                    (double)miniature_sample_rate(scale.page_bytes, event->key_bytes);
+    thin(event, ids, scale.thinning);
+    bool is_chained = follow_chain(miniatures, event, ids, weight > 1);
     struct key *keys = miniatures->keys + 1;
     for (uint32_t i = 0; i < event->id_count; i++)
         keys[i] = bare_key(ids[i]);
@@ -155,7 +181,7 @@ int miniatures_play(struct miniatures *miniatures, const struct traffic_event *e
             continue;
         }
         uint32_t hit = bare_lookup(bare, keys, event->id_count, event->hit_ids, NULL);
-        missed[i] = (event->id_count - hit) * (double)SAMPLE_ALL / (double)rate;
+        missed[i] = (event->id_count - hit) * weight;
     }
     return 0;
 }

@@ -2,15 +2,16 @@
 
 #include <sys/mman.h>
 
+#include "base/mapping.h"
+
 #define EVENT_WORDS (sizeof(struct traffic_event) / sizeof(uint64_t))
 
 int traffic_open(struct traffic_queue *queue, uint64_t bytes, struct error *error)
 {
-    /* Populated, so that the control thread takes no page fault. */
-    void *words = mmap(NULL, bytes, PROT_READ | PROT_WRITE,
-                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
-    if (words == MAP_FAILED)
+    void *words = mapping_reserve(bytes);
+    if (!words)
         return FAIL_MEMORY(error);
+    madvise(words, bytes, MADV_NOHUGEPAGE); /* zeroing one would hold the control thread up */
     *queue = (struct traffic_queue){words, bytes / sizeof(uint64_t)};
     return 0;
 }
@@ -47,6 +48,9 @@ bool traffic_push(struct traffic_queue *queue, struct traffic_event event, const
         queue->lost++;
         return false;
     }
+    if (used == 0)
+        queue->base = at;
+    at -= queue->base;
     uint64_t first = at + EVENT_WORDS;
     uint64_t hit_end = put_ids(queue, first, keys, keys + event.hit_count, sample_rate);
     uint64_t end =
@@ -59,14 +63,14 @@ bool traffic_push(struct traffic_queue *queue, struct traffic_event event, const
     for (size_t i = 0; i < EVENT_WORDS; i++)
         queue->words[(at + i) & (queue->word_count - 1)] = words[i];
     /* Pairs with the reader's acquire. */
-    atomic_store_explicit(&queue->written, end, memory_order_release);
+    atomic_store_explicit(&queue->written, queue->base + end, memory_order_release);
     return true;
 }
 
 static uint64_t take(const struct traffic_queue *queue, uint64_t at, uint64_t *words, size_t count)
 {
     for (size_t i = 0; i < count; i++)
-        words[i] = queue->words[(at + i) & (queue->word_count - 1)];
+        words[i] = queue->words[(at - queue->base + i) & (queue->word_count - 1)];
     return at + count;
 }
 

@@ -32,6 +32,7 @@ struct traffic_event {
 struct traffic_queue {
     uint64_t *words;
     uint64_t word_count; /* a power of two */
+    uint64_t base; /* the position of the first word. It moves only while the queue is empty */
     _Atomic uint64_t written, lost;
     char apart[CACHE_LINE_BYTES];
     _Atomic uint64_t read;
@@ -40,7 +41,7 @@ struct traffic_queue {
 /* A key is sampled if the top 32 bits of its other half are below the rate. */
 #define SAMPLE_ALL (UINT64_C(1) << 32)
 
-/* `bytes` is a power of two. */
+/* `bytes` is a power of two. Only as much is touched as the reader ever lags by. */
 int traffic_open(struct traffic_queue *queue, uint64_t bytes, struct error *error);
 void traffic_close(struct traffic_queue *queue);
 
