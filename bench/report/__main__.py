@@ -1,4 +1,4 @@
-"""Measures, and rewrites the marked sections of docs/performance.md and sizing.md, and the plots."""
+"""Measures, and rewrites the marked sections of the docs and their plots."""
 
 from __future__ import annotations
 

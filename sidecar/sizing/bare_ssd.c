@@ -41,18 +41,21 @@ static void put(struct bare_ring *ring, uint64_t number, struct bare_record reco
 
 static bool grow(struct bare_ring *ring)
 {
-    struct bare_ring grown = *ring;
-    grown.capacity = MAX(2 * ring->capacity, MIN_RECORDS);
-    grown.records = calloc(grown.capacity, sizeof *grown.records);
-    grown.latest = calloc(grown.capacity, sizeof *grown.latest);
-    if (!grown.records || !grown.latest) {
-        bare_ring_free(&grown);
+    struct bare_ring old = *ring;
+    uint64_t capacity = MAX(2 * old.capacity, MIN_RECORDS);
+    struct bare_record *records = calloc(capacity, sizeof *records);
+    uint64_t *latest = calloc(capacity, sizeof *latest);
+    if (!records || !latest) {
+        free(records);
+        free(latest);
         return false;
     }
-    for (uint64_t number = ring->written - ring->capacity + 1; number <= ring->written; number++)
-        put(&grown, number, ring->records[number & (ring->capacity - 1)]);
-    bare_ring_free(ring);
-    *ring = grown;
+    ring->capacity = capacity;
+    ring->records = records;
+    ring->latest = latest;
+    for (uint64_t number = old.written - old.capacity + 1; number <= old.written; number++)
+        put(ring, number, old.records[number & (old.capacity - 1)]);
+    bare_ring_free(&old);
     return true;
 }
 

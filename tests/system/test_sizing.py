@@ -57,6 +57,12 @@ def record(folder: Path, sidecars: Any) -> Iterator[Any]:
         recorder.process.wait()
 
 
+@pytest.fixture
+def with_lru(monkeypatch: pytest.MonkeyPatch) -> None:
+    """For all programs. On so little traffic, chance moves a policy that learns by points."""
+    monkeypatch.setenv("KVRING_EVICTION", "lru")
+
+
 def size(trace: Path, *flags: object) -> Json:
     result = run("kvring-bench", "size", "--trace", trace, "--json", *flags)
     assert result.returncode == 0, result.stderr
@@ -139,6 +145,7 @@ class LikeVllm:
         return 100 * self.hit / self.asked
 
 
+@pytest.mark.usefixtures("with_lru")
 def test_the_estimate_and_a_recording_foretell_real_sidecars_under_an_engines_traffic(
     sidecars: Any, engines: Any, record: Any
 ) -> None:
@@ -153,7 +160,7 @@ def test_the_estimate_and_a_recording_foretell_real_sidecars_under_an_engines_tr
     assert whole["lookups"] > engine.requests == live["lookups"]
     assert live["sampled_keys"] == live["lookup_keys"] == engine.asked
     assert live["measured_hit_percent"] == pytest.approx(real[1])
-    assert percents(live["sizes"])[:3] == pytest.approx(real, abs=estimate.MAX_POINTS_OFF)
+    assert percents(live["sizes"])[:3] == pytest.approx(real, abs=1.5)
     assert [row["has_filled"] for row in live["sizes"]] == [True] * 4
 
     saves = [line for line in recorder.stop() if "saved_ids" in line]
@@ -161,9 +168,10 @@ def test_the_estimate_and_a_recording_foretell_real_sidecars_under_an_engines_tr
     report = size(recorder.path, "--pool-sizes", "400KiB,800KiB,1600KiB", "--ssd-sizes", 0)
     assert (report["requests"], report["block_bytes"]) == (engine.requests, PAGE)
     assert report["hit_percent_as_recorded"] == pytest.approx(real[1])
-    assert percents(report["sizes"]) == pytest.approx(real, abs=estimate.MAX_POINTS_OFF)
+    assert percents(report["sizes"]) == pytest.approx(real, abs=1.5)
 
 
+@pytest.mark.usefixtures("with_lru")
 def test_a_sample_of_the_keys_of_two_models_gives_what_a_replay_of_all_does(
     sidecars: Any, engines: Any, record: Any
 ) -> None:
@@ -192,6 +200,7 @@ def write_chats(path: Path, count: int) -> Path:
     return path
 
 
+@pytest.mark.usefixtures("with_lru")
 def test_the_report_finds_the_estimate_near_replays_with_an_ssd_too(
     folder: Path, monkeypatch: pytest.MonkeyPatch
 ) -> None:
@@ -255,6 +264,21 @@ def test_a_tenant_records_and_is_told_only_its_own_and_its_quota_is_what_is_scal
     metrics = web.metrics(sidecar)
     assert metrics['kvring_estimate_keys_total{tenant="a"}'] == 2000
     assert metrics['kvring_estimate_missed_keys_total{tenant="a",ram="2",ssd="0"}'] == 200
+
+
+def test_the_estimate_follows_the_policy_on_traffic_that_lru_cannot_hit(
+    sidecars: Any, engines: Any
+) -> None:
+    sidecar = sidecars("--eviction", "reuse", "--pool-size", 180 * PAGE)
+    engine = engines(sidecar)
+    for number in range(400):
+        visit(engine, chain(number % 8, 10))
+        visit(engine, chain(("once", number), 20))
+    live = estimates(sidecar.socket)["default"]
+    assert live["measured_hit_percent"] > 20
+    assert live["sizes"][1]["hit_percent"] == pytest.approx(
+        live["measured_hit_percent"], abs=estimate.MAX_POINTS_OFF
+    )
 
 
 def test_namespaces_may_come_and_go_without_end(sidecars: Any, engines: Any, folder: Path) -> None:
