@@ -12,15 +12,15 @@
 #include "shmipc/ipcctl/ipcctl.h"
 
 #define COMMAND_NAMES                                                                              \
-    "status|health|top|trace|why|doctor|clients|tenants|namespaces|rings|dump|ssd|gpus|peers|"     \
-    "flush|evict|drain|drop|erase|erasures|forget"
+    "status|health|top|trace|why|doctor|clients|tenants|namespaces|rings|dump|estimate|record|"    \
+    "ssd|gpus|peers|flush|evict|drain|drop|erase|erasures|forget"
 
 /* In the order of COMMAND_NAMES. */
 static const struct command {
     const char *name;
     const char *columns;      /* NULL for one line a field */
     channel_visitor *decoder; /* NULL if the sidecar writes the answer */
-    bool waits_for_disk;
+    bool may_take_long;
     const char *argument; /* in brackets if it may be left out */
     void (*show)(json_t *answer);
     int (*run)(const struct settings *settings, struct error *error);
@@ -43,6 +43,8 @@ static const struct command {
      "client_sleeps oldest_seconds instance",
      decode_rings},
     {"dump", "client position id op keys lease age_seconds state count outcome", decode_entries},
+    {"estimate", .may_take_long = true, .show = estimate_show},
+    {"record", .argument = "[FILE]", .run = record_run},
     {"ssd", "ring state share io direct registered_bytes size_bytes head tail generations "
             "late_completions_discarded checksum_failures read_errors write_errors path problem"},
     {"gpus",
@@ -50,10 +52,10 @@ static const struct command {
      "2d_bytes_a_second plain_bytes_a_second calls pieces fallback_pieces no_batch_because"},
     {"peers", "address role state transport ram_blocks ssd_blocks moved_bytes missing_blocks "
               "late_blocks lost_pins failures note"},
-    {"flush", .waits_for_disk = true},
-    {"evict", .waits_for_disk = true},
+    {"flush", .may_take_long = true},
+    {"evict", .may_take_long = true},
     {"drain", .run = drain_run},
-    {"drop", .waits_for_disk = true, .argument = "NAMESPACE"},
+    {"drop", .may_take_long = true, .argument = "NAMESPACE"},
     {"erase", .argument = "[...]", .run = erase_run},
     {"erasures", .argument = "[ID]", .run = erasures_run},
     {"forget", .argument = "HOST"},
@@ -76,7 +78,7 @@ static int ask_and_show(const struct command *command, const struct settings *se
                         struct error *error)
 {
     json_t *answer = NULL;
-    int64_t timeout_ns = ANSWER_NS + (command->waits_for_disk ? COMMAND_WORK_NS : 0);
+    int64_t timeout_ns = ANSWER_NS + (command->may_take_long ? COMMAND_WORK_NS : 0);
     int code = command->decoder ? decode(command, settings, &answer, error)
                                 : sidecar_ask(settings, command->name, settings->argument,
                                               timeout_ns, &answer, error);
@@ -122,6 +124,8 @@ static const char usage[] =
     "  namespaces      what is stored, and for whom\n"
     "  rings           heads, tails, who sleeps, and the oldest unanswered entry\n"
     "  dump            the entries of the rings, decoded\n"
+    "  estimate        the hit ratio with half, twice and four times the RAM and the SSD\n"
+    "  record [FILE]   write a trace of keyed hashes, for kvring-bench size\n"
     "\nWith the admin socket:\n"
     "  ssd             each SSD ring: its mode, head, tail, generations and faults\n"
     "  gpus            the copy method of each GPU and layout, and the rates that chose it\n"
@@ -152,7 +156,9 @@ int main(int argc, char **argv)
         {"last", OPTION_COUNT, &settings.last, "N", "16",
          "dump: answered entries to show of each client.", 0, IPC_RING_SLOTS},
         {"count", OPTION_COUNT, &settings.count, "N", "0",
-         "top, trace: stop after so many samples or operations. 0 goes on."},
+         "top, trace, record: stop after so many samples, operations or lookups. 0 goes on."},
+        {"duration", OPTION_DURATION, &settings.duration_ns, "TIME", NULL,
+         "record: stop after so long. Default: at SIGINT or SIGTERM.", MILLISECOND},
         {"interval", OPTION_DURATION, &settings.interval_ns, "TIME", "1s",
          "top, drain: the time between samples, or between lines of progress.", 10 * MILLISECOND,
          60 * MINUTE},
