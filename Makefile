@@ -41,7 +41,7 @@ SIDECAR_OBJECTS := $(DIRECTORY_OBJECTS) \
 	$(call objects,sidecar/*.c sidecar/*/*.c sidecar/*/$(GPU)/*.c sidecar/peer/*/*.c \
 	sidecar/store/*/*.c)
 SIDECAR_LIBS := -lsodium -ljansson -lnuma -lxxhash -luring -lurcu-cds -lurcu-memb -lurcu-common \
-	-lhiredis -libverbs -lmicrohttpd
+	-lhiredis -libverbs -lmicrohttpd -lm
 PROGRAMS := $(addprefix $(BUILD)/bin/,kvringd kvring-meta ipcctl kvring-bench)
 LIBRARIES := $(addprefix $(BUILD)/lib/,libkvring.so libkvring.a pkgconfig/kvring.pc)
 PYTHON_PACKAGE := $(BUILD)/python/kvring/libkvring.so

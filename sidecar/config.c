@@ -131,6 +131,8 @@ void config_read(struct config *config, int argc, char **argv)
          "Lock the pool so that it is never swapped out."},
         {"eviction", OPTION_CHOICE, &config->eviction, EVICTION_NAMES, DEFAULT_EVICTION,
          "Which block leaves a full pool. reuse learns from the traffic which ones come back."},
+        {"estimate", OPTION_SWITCH, &config->admin.estimates, NULL, "on",
+         "Keep an estimate of the hit ratio with other sizes of RAM and SSD, for ipcctl estimate."},
         {"copy-threads", OPTION_COUNT, &config->copy_threads, "N", "0",
          "Threads that copy host memory. 0 takes half the processors, up to 8.", 0,
          MAX_COPY_THREADS},

@@ -56,6 +56,8 @@ static void record(const struct op *op, const struct completion *completion)
     COUNT(client, operation_microseconds, (uint64_t)((now_ns - op->began_ns) / MICROSECOND));
     if (op->entry.opcode == OP_LOOKUP && op->in_store)
         count_lookup(client, op->entry.count, completion);
+    if (op->in_store)
+        tap_note(&client->control->tap, &client->tapped, op->entry.opcode, &op->request, now_ns);
     if (!journal_is_followed(journal, now_ns))
         return;
     struct journal_entry entry = {
