@@ -163,7 +163,8 @@ void front_write(struct pool_front *front, struct pool_layout layout)
         .magic = POOL_MAGIC,
         .version = POOL_VERSION,
         .page_count = layout.page_count,
-        .sequence = newest && !is_migrating ? newest->sequence + 1 : MIGRATING_SEQUENCE + !is_migrating,
+        .sequence =
+            newest && !is_migrating ? newest->sequence + 1 : MIGRATING_SEQUENCE + !is_migrating,
         .section_count = SECTION_EXTRAS,
     };
     list_sections(header.sections, layout);
