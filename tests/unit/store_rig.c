@@ -32,11 +32,15 @@ void rig_start(struct rig *rig, uint32_t page_count)
     ck_assert_ptr_nonnull(rig->store);
 }
 
+/*
+ * An assertion that holds writes to Check's log, and a process that is killed meanwhile tears the
+ * log. So what such a process calls is silent unless it fails.
+ */
 void rig_reopen(struct rig *rig)
 {
     store_destroy(rig->store);
-    rig->store = store_open(&rig->config);
-    ck_assert_ptr_nonnull(rig->store);
+    if (!(rig->store = store_open(&rig->config)))
+        ck_abort_msg("the store did not open");
 }
 
 void rig_pass_time(struct rig *rig, int64_t ns)
@@ -73,7 +77,8 @@ struct member *rig_join(struct rig *rig, struct rig_engine engine)
     int code;
     while ((code = store_join(rig->store, engine.tenant, &spec, &member, &error)) == -EAGAIN)
         store_tick(rig->store, rig->now_ns);
-    ck_assert_msg(code == 0, "%s", error.text);
+    if (code != 0)
+        ck_abort_msg("%s", error.text);
     return member;
 }
 
