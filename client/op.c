@@ -25,8 +25,13 @@ _Static_assert((int)KVR_SOURCES == (int)HIT_SOURCES, "hit_blocks is copied as it
 _Static_assert(KVR_FEATURE_PROBE == FEATURE_PROBE && KVR_FEATURE_PREFETCH == FEATURE_PREFETCH &&
                    KVR_FEATURE_RAM_ONLY == FEATURE_RAM_ONLY &&
                    KVR_FEATURE_CANCEL == FEATURE_CANCEL && KVR_FEATURE_RETIRE == FEATURE_RETIRE &&
-                   KVR_FEATURE_ERASE == FEATURE_ERASE,
+                   KVR_FEATURE_ERASE == FEATURE_ERASE && KVR_FEATURE_HINT == FEATURE_HINT,
                "so are the features");
+_Static_assert(KVR_HINT_SOON == HINT_FLAG_SOON && KVR_HINT_OVER == HINT_FLAG_OVER &&
+                   KVR_HINT_TOOL_CALL == HINT_FLAG_TOOL_CALL &&
+                   KVR_HINT_END_OF_TURN == HINT_FLAG_END_OF_TURN &&
+                   KVR_HINT_KEEP == HINT_FLAG_KEEP && KVR_HINT_ROLLING == HINT_FLAG_ROLLING,
+               "and the hints");
 
 static bool is_notice(enum opcode opcode)
 {

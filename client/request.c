@@ -8,7 +8,7 @@
 #include "client/client.h"
 
 #define DEFAULT_LOOKUP_NS (500 * MILLISECOND) /* and of a probe */
-#define DEFAULT_PREFETCH_NS (10 * SECOND)
+#define DEFAULT_PREFETCH_NS (10 * SECOND)     /* and of a hint */
 #define DEFAULT_COPY_NS (5 * SECOND)
 
 /* ---- Checking ---- */
@@ -90,10 +90,27 @@ static int check_terms(enum opcode opcode, const struct kvr_request *request, st
     return 0;
 }
 
+static int check_hints(enum opcode opcode, const struct kvr_request *request, struct error *error)
+{
+    if (opcode != OP_HINT && (request->hints || request->keep_ns))
+        return FAIL(error, EINVAL, "hints and keep_ns are for a hint, not a %s",
+                    opcode_name(opcode));
+    if (opcode != OP_HINT)
+        return 0;
+    uint64_t unknown = request->hints & ~(uint64_t)ALL_HINT_FLAGS;
+    if (unknown)
+        return FAIL(error, EINVAL,
+                    "hint %#" PRIx64 " is unknown to libkvring " KVRING_VERSION "; upgrade it",
+                    unknown);
+    const char *conflict = hint_conflict((uint32_t)request->hints, request->keep_ns);
+    return conflict ? FAIL(error, EINVAL, "%s", conflict) : 0;
+}
+
 static int check(const struct attach_request *attach, enum opcode opcode,
                  const struct kvr_request *request, struct error *error)
 {
-    if (check_flags(opcode, request, error) || check_terms(opcode, request, error))
+    if (check_flags(opcode, request, error) || check_terms(opcode, request, error) ||
+        check_hints(opcode, request, error))
         return -EINVAL;
     if ((uint64_t)request->key_count + request->first_key > MAX_KEYS)
         return FAIL(error, E2BIG, "%" PRIu64 " keys are more than the limit of %u a request",
@@ -138,9 +155,10 @@ static struct parts parts_of(const kvr_client *client, const struct submission *
 static struct submission entry_of(const kvr_client *client, enum opcode opcode,
                                   const struct kvr_request *request)
 {
-    int64_t default_ns = moves_bytes(opcode)     ? DEFAULT_COPY_NS
-                         : opcode == OP_PREFETCH ? DEFAULT_PREFETCH_NS
-                                                 : DEFAULT_LOOKUP_NS;
+    bool reads_ahead = opcode == OP_PREFETCH || opcode == OP_HINT;
+    int64_t default_ns = moves_bytes(opcode) ? DEFAULT_COPY_NS
+                         : reads_ahead       ? DEFAULT_PREFETCH_NS
+                                             : DEFAULT_LOOKUP_NS;
     struct submission entry = {
         .opcode = (uint8_t)opcode,
         .flags = (request->flags & KVR_BY_LAYER ? SUBMIT_BY_LAYER : 0) |
@@ -162,6 +180,10 @@ static struct submission entry_of(const kvr_client *client, enum opcode opcode,
         entry.ttl_ns = request->ttl_ns;
         entry.era =
             request->era && client_era(client) ? (uint32_t)request->era : client_era(client);
+    }
+    if (opcode == OP_HINT) {
+        entry.hints = (uint32_t)request->hints;
+        entry.keep_ns = request->keep_ns;
     }
     struct parts parts = parts_of(client, &entry);
     entry.args_bytes += (uint32_t)(parts.blocks + parts.sizes + parts.parent + parts.tag);
@@ -240,9 +262,12 @@ struct op *request_submit(kvr_client *client, enum opcode opcode, const struct k
         return op;
     }
     if (!sidecar_knows(client, opcode)) {
-        op_return(client, op, -EOPNOTSUPP, 0,
-                  opcode == OP_PROBE ? "the sidecar cannot probe; upgrade kvringd"
-                                     : "the sidecar cannot prefetch; upgrade kvringd");
+        static const char *const reasons[OP_COUNT] = {
+            [OP_PROBE] = "the sidecar cannot probe; upgrade kvringd",
+            [OP_PREFETCH] = "the sidecar cannot prefetch; upgrade kvringd",
+            [OP_HINT] = "the sidecar takes no hints; upgrade kvringd",
+        };
+        op_return(client, op, -EOPNOTSUPP, 0, reasons[opcode]);
         return op;
     }
     if ((request->erase_tag || request->ttl_ns) && !(client->agreement.features & FEATURE_ERASE)) {
@@ -301,6 +326,11 @@ int kvr_probe(kvr_client *client, const struct kvr_request *request, kvr_op *op)
 int kvr_prefetch(kvr_client *client, const struct kvr_request *request, kvr_op *op)
 {
     return read_and_submit(client, OP_PREFETCH, request, op);
+}
+
+int kvr_hint(kvr_client *client, const struct kvr_request *request, kvr_op *op)
+{
+    return read_and_submit(client, OP_HINT, request, op);
 }
 
 int kvr_lookup(kvr_client *client, const struct kvr_request *request, kvr_op *op)

@@ -32,9 +32,10 @@
 #define FEATURE_CANCEL 8U
 #define FEATURE_RETIRE 16U
 #define FEATURE_ERASE 32U /* a save has a tag, a time to live and an era */
+#define FEATURE_HINT 64U
 #define ALL_FEATURES                                                                               \
     (FEATURE_PROBE | FEATURE_PREFETCH | FEATURE_RAM_ONLY | FEATURE_CANCEL | FEATURE_RETIRE |       \
-     FEATURE_ERASE)
+     FEATURE_ERASE | FEATURE_HINT)
 
 #define MIN_KEY_BYTES 8
 #define MAX_KEY_BYTES 64
@@ -69,11 +70,21 @@ enum opcode {
     OP_PREFETCH,
     OP_CANCEL, /* has the sidecar look at the claim word of the operation whose id is in `lease` */
     OP_RETIRE, /* no engine will enter this client's namespace again */
+    OP_HINT,
     OP_COUNT,
 };
 
 #define SUBMIT_BY_LAYER 1U /* load */
 #define SUBMIT_RAM_ONLY 2U /* lookup: nothing is read from the SSD or from peers */
+
+/* What a hint says. kvring.h explains them. */
+#define HINT_FLAG_SOON 1U
+#define HINT_FLAG_OVER 2U
+#define HINT_FLAG_TOOL_CALL 4U
+#define HINT_FLAG_END_OF_TURN 8U
+#define HINT_FLAG_KEEP 16U
+#define HINT_FLAG_ROLLING 32U
+#define ALL_HINT_FLAGS 63U
 
 /*
  * The arguments lie in the arena, in this order, each only where the opcode has it:
@@ -93,13 +104,15 @@ struct submission {
     union {
         uint32_t first;     /* load: keys of the lease to pass over */
         uint32_t tag_bytes; /* save */
+        uint32_t hints;     /* hint: HINT_FLAG_* */
     };
     uint32_t args_offset;
     uint32_t args_bytes;
     uint32_t era; /* save: what the label had when its data came to be, or 0 */
     union {
         uint64_t lease;
-        int64_t ttl_ns; /* save; 0 for none */
+        int64_t ttl_ns;  /* save; 0 for none */
+        int64_t keep_ns; /* hint */
     };
     int64_t timeout_ns;   /* relative, as the two sides may not share a clock */
     int64_t submitted_ns; /* on the client's clock; the sidecar never acts on it */
@@ -132,7 +145,7 @@ enum hit_source {
 struct completion {
     uint64_t id;
     uint32_t outcome;
-    uint32_t count; /* leading keys hit, stored, loaded or, after a prefetch, in RAM */
+    uint32_t count; /* leading keys hit, stored, loaded, kept or, after a prefetch, in RAM */
     union {
         uint64_t lease;       /* lookup: 0 if count is 0 */
         uint64_t expected_ns; /* probe: how long the reads should take */
@@ -207,10 +220,9 @@ static inline struct protocol_support protocol_support_with(uint32_t features)
 static inline uint32_t opcode_feature(unsigned opcode)
 {
     static const uint32_t features[OP_COUNT] = {
-        [OP_PROBE] = FEATURE_PROBE,
-        [OP_PREFETCH] = FEATURE_PREFETCH,
-        [OP_CANCEL] = FEATURE_CANCEL,
-        [OP_RETIRE] = FEATURE_RETIRE,
+        [OP_PROBE] = FEATURE_PROBE,   [OP_PREFETCH] = FEATURE_PREFETCH,
+        [OP_CANCEL] = FEATURE_CANCEL, [OP_RETIRE] = FEATURE_RETIRE,
+        [OP_HINT] = FEATURE_HINT,
     };
     return opcode < OP_COUNT ? features[opcode] : 0;
 }
@@ -224,13 +236,28 @@ static inline unsigned opcode_flags(unsigned opcode)
 /* The operations that look for a prefix. They have keys, and move no byte of the engine's. */
 static inline bool opcode_searches(unsigned opcode)
 {
-    return opcode == OP_LOOKUP || opcode == OP_PROBE || opcode == OP_PREFETCH;
+    return opcode == OP_LOOKUP || opcode == OP_PROBE || opcode == OP_PREFETCH || opcode == OP_HINT;
+}
+
+/* What is wrong with a hint whose flags are all known, or NULL. */
+static inline const char *hint_conflict(uint32_t hints, int64_t keep_ns)
+{
+    if (!hints)
+        return "a hint must say something";
+    if (hints & HINT_FLAG_OVER && hints & (HINT_FLAG_SOON | HINT_FLAG_KEEP))
+        return "a conversation that is over can be neither needed soon nor kept";
+    if (hints & HINT_FLAG_TOOL_CALL && hints & HINT_FLAG_END_OF_TURN)
+        return "an answer ends with a tool call or with the end of its turn, not both";
+    if (!(hints & HINT_FLAG_KEEP) && (keep_ns || hints & HINT_FLAG_ROLLING))
+        return "only a keep has a time, or is rolling";
+    return keep_ns < 0 ? "the time of a keep cannot be negative" : NULL;
 }
 
 static inline const char *opcode_name(unsigned opcode)
 {
-    static const char *const names[OP_COUNT] = {"invalid", "ping",  "lookup",   "save",   "load",
-                                                "release", "probe", "prefetch", "cancel", "retire"};
+    static const char *const names[OP_COUNT] = {"invalid", "ping",    "lookup", "save",
+                                                "load",    "release", "probe",  "prefetch",
+                                                "cancel",  "retire",  "hint"};
     return names[opcode < COUNT_OF(names) ? opcode : 0];
 }
 

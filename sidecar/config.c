@@ -42,7 +42,8 @@ static int check_ssd(const struct ssd_config *ssd, struct error *error)
 void config_read(struct config *config, int argc, char **argv)
 {
     const char *socket_mode = "";
-    static struct option_list tenants, tenant_ttls, tenant_ssds; /* their items live until exit */
+    /* Their items live until exit. */
+    static struct option_list tenants, tenant_ttls, tenant_ssds, tenant_keeps;
     uint64_t ttl_ns = 0;
     struct units_text pool_size = units_format_size(DEFAULT_POOL_BYTES);
     struct cluster_config *cluster = &config->cluster;
@@ -59,6 +60,9 @@ void config_read(struct config *config, int argc, char **argv)
          "So much of --ssd-size is that tenant's alone. Repeat it, or use commas."},
         {"tenant-ttl", OPTION_LIST, &tenant_ttls, "NAME=TIME", NULL,
          "How long that tenant's blocks live at most. Repeat it, or use commas."},
+        {"tenant-keep", OPTION_LIST, &tenant_keeps, "NAME=SIZE", NULL,
+         "The most RAM that this tenant's hints may keep. Default: a quarter of its RAM, or none "
+         "if it shares that with another tenant. Repeat it, or use commas."},
         {"ttl", OPTION_DURATION, &ttl_ns, "TIME", NULL,
          "How long any block lives at most, from its save. Default: until it is evicted.",
          MILLISECOND},
@@ -169,6 +173,8 @@ void config_read(struct config *config, int argc, char **argv)
         options_refuse(&program, "%s", config->refusal.text);
     config->ttl_ms = config->ssd.ttl_ms = (int64_t)(ttl_ns / MILLISECOND);
     if (tenants_read_ttls(&config->tenants, &tenant_ttls, config->ttl_ms, &error) != 0 ||
+        tenants_read_keep_budgets(&config->tenants, &tenant_keeps, config->pool.bytes, &error) !=
+            0 ||
         tenants_read_ssd_shares(&config->tenants, &tenant_ssds, config->ssd.bytes,
                                 config->ssd.directories.count * MIN_SSD_RING_BYTES, &error) != 0)
         options_refuse(&program, "%s", error.text);

@@ -144,6 +144,7 @@ enum kvr_route {
 #define KVR_FEATURE_CANCEL 8U /* a cancelled lookup or prefetch starts no more reads */
 #define KVR_FEATURE_RETIRE 16U
 #define KVR_FEATURE_ERASE 32U /* without it, a save with an erase tag or a time to live fails */
+#define KVR_FEATURE_HINT 64U
 
 struct kvr_status {
     size_t size;
@@ -179,6 +180,20 @@ struct kvr_lease {
  */
 #define KVR_RAM_ONLY 4U
 
+/* What kvr_hint() says of the conversation whose keys it is given, from the first. */
+#define KVR_HINT_SOON 1U        /* its next request is about to come. This prefetches it too */
+#define KVR_HINT_OVER 2U        /* it will not come back. This ends its rolling keep too */
+#define KVR_HINT_TOOL_CALL 4U   /* its last answer ended with a tool call */
+#define KVR_HINT_END_OF_TURN 8U /* its last answer ended, and waits for a person */
+/*
+ * Brings the prefix into RAM and holds it there for `keep_ns`, at most a day, as far as the
+ * tenant's budget goes. It replaces the keep of the same keys, so a time of 0 ends that. A keep
+ * outlives the client, but not the sidecar. It does not outlast an erasure or a time to live.
+ */
+#define KVR_HINT_KEEP 16U
+/* With KVR_HINT_KEEP: it is a rolling keep, and replaces those of any leading part of its keys. */
+#define KVR_HINT_ROLLING 32U
+
 struct kvr_request {
     size_t size;
     /* All but load: `key_count` keys end to end, each of `key_bytes` or else key_sizes[i]. */
@@ -195,8 +210,8 @@ struct kvr_request {
     uint32_t first_key;
     struct kvr_lease lease;
     /*
-     * Lookup and prefetch: how long the SSD and peers may take; default 0.5 s and 10 s.
-     * Probe: how long the directory may take; default 0.5 s. The client gives up 0.25 s later.
+     * Lookup: how long the SSD and peers may take; default 0.5 s. Prefetch and hint: the same; 10
+     * s. Probe: how long the directory may take; default 0.5 s. The client gives up 0.25 s later.
      * Save and load: how long the copy may take to start; default 5 s. A started copy runs on.
      */
     int64_t timeout_ns;
@@ -219,6 +234,8 @@ struct kvr_request {
      * if its tag, namespace or tenant has been erased since.
      */
     uint64_t era;
+    uint64_t hints;  /* hint: KVR_HINT_* */
+    int64_t keep_ns; /* with KVR_HINT_KEEP */
 };
 
 enum kvr_source {
@@ -250,7 +267,8 @@ struct kvr_result {
      * for a staged copy with the library's part. 0 from a sidecar of release 0.1.
      */
     int64_t elapsed_ns;
-    /* Lookup and prefetch: `count`, or more if reads were late or failed. */
+    /* Lookup, prefetch and hint: `count`, or more if reads were late or failed or a keep was cut.
+     */
     uint32_t found;
     uint32_t ram_count;  /* probe: the hit from RAM alone */
     int64_t expected_ns; /* probe: how long the reads of the rest should take */
@@ -258,7 +276,7 @@ struct kvr_result {
 };
 
 /*
- * All six give -EAGAIN while too many operations, or too many keys, are in flight; or -ENOTCONN
+ * All seven give -EAGAIN while too many operations, or too many keys, are in flight; or -ENOTCONN
  * if those wait for a sidecar that does not answer.
  */
 
@@ -273,6 +291,14 @@ int kvr_probe(kvr_client *client, const struct kvr_request *request, kvr_op *op)
  * prefix is in RAM at its end. It leaves no pin, and does not count as a use of the blocks.
  */
 int kvr_prefetch(kvr_client *client, const struct kvr_request *request, kvr_op *op);
+
+/*
+ * Says what is known of a conversation. It concerns the blocks that are stored by then, so send it
+ * after their saves have ended. Its `count` is the leading keys that are now kept with
+ * KVR_HINT_KEEP, or else in RAM with KVR_HINT_SOON, or else 0. Without KVR_FEATURE_HINT it does
+ * nothing, and ends with -EOPNOTSUPP.
+ */
+int kvr_hint(kvr_client *client, const struct kvr_request *request, kvr_op *op);
 
 /* Finds and pins the longest prefix that can be loaded. Release the lease when it has served. */
 int kvr_lookup(kvr_client *client, const struct kvr_request *request, kvr_op *op);

@@ -112,6 +112,8 @@ void decode_entries(void *context, const struct channel *channel)
         json_put_seconds(row, "age_seconds", age_ns(&entry));
         json_put_text(row, "state",
                       answered ? "answered" : unanswered_state(channel, entry.id, at < now.taken));
+        if (entry.opcode == OP_HINT)
+            entry.lease = 0; /* its place holds a time */
         struct completion completion = {0};
         for (uint32_t i = 0; answered && i < IPC_RING_SLOTS && completion.id != entry.id; i++)
             completion = channel->completions.cells[(at + i) % IPC_RING_SLOTS].completion;

@@ -35,6 +35,14 @@ static bool is_key_size(uint32_t bytes)
     return bytes >= MIN_KEY_BYTES && bytes <= MAX_KEY_BYTES;
 }
 
+static int check_hint(const struct submission *entry, struct error *error)
+{
+    if (entry->hints & ~ALL_HINT_FLAGS)
+        return FAIL(error, EPROTO, "hint %#x is unknown", entry->hints & ~ALL_HINT_FLAGS);
+    const char *conflict = hint_conflict(entry->hints, entry->keep_ns);
+    return conflict ? FAIL(error, EPROTO, "%s", conflict) : 0;
+}
+
 int arguments_check(const struct submission *entry, const struct attach_spec *spec,
                     struct error *error)
 {
@@ -58,7 +66,7 @@ int arguments_check(const struct submission *entry, const struct attach_spec *sp
         entry->args_bytes > known_bytes + sizes_in(entry) * MAX_KEY_BYTES)
         return FAIL(error, EPROTO, "arguments of %u bytes at offset %u are impossible for %u keys",
                     entry->args_bytes, entry->args_offset, entry->count);
-    return 0;
+    return entry->opcode == OP_HINT ? check_hint(entry, error) : 0;
 }
 
 /* How many of `left` items the budget pays for. */
@@ -146,6 +154,8 @@ int arguments_read(struct arguments *arguments, const struct submission *entry,
             .has_era = entry->era > 0,
             .era = entry->era - 1,
         };
+    if (entry->opcode == OP_HINT)
+        request->hint = (struct hint_terms){entry->hints, entry->keep_ns};
     if (entry->parent_bytes) {
         key_fold(&arguments->parent, arguments->copy + offset, entry->parent_bytes, 1);
         request->parent = &arguments->parent;

@@ -199,7 +199,7 @@ static enum step step(struct op *op, int *budget)
 {
     static enum step (*const steps[OP_COUNT])(struct store *, struct request *, int *) = {
         [OP_PROBE] = store_probe, [OP_PREFETCH] = store_prefetch, [OP_LOOKUP] = store_lookup,
-        [OP_SAVE] = store_save,   [OP_LOAD] = store_load,
+        [OP_SAVE] = store_save,   [OP_LOAD] = store_load,         [OP_HINT] = store_hint,
     };
     struct store *store = op->client->control->store;
     if (!op->in_store) {
@@ -275,6 +275,7 @@ static int begin(struct client *client, const struct submission *entry, struct e
     case OP_PROBE:
     case OP_PREFETCH:
     case OP_LOOKUP:
+    case OP_HINT:
     case OP_SAVE:
     case OP_LOAD:
         return begin_request(client, entry, error);

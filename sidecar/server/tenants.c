@@ -7,6 +7,8 @@
 #include "base/units.h"
 
 #define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._-"
+#define DEFAULT_KEEP_DIVISOR 4 /* of a share */
+#define MAX_KEEP_DIVISOR 2
 #define BLANKS " \t\r\n"
 
 static int read_quota(struct tenant_config *tenant, const char *text, struct error *error)
@@ -132,6 +134,47 @@ int tenants_read_ssd_shares(struct tenants *tenants, const struct option_list *g
         if (code != 0)
             return FAIL(error, -code, "--tenant-ssd '%.200s': %s", given->items[i], error->text);
         left -= tenant->ssd_bytes = bytes;
+    }
+    return 0;
+}
+
+/*
+ * What a tenant keeps in the common share is taken from the others there. So where there are
+ * others, it has a budget only if it is given one.
+ */
+int tenants_read_keep_budgets(struct tenants *tenants, const struct option_list *given,
+                              uint64_t pool_bytes, struct error *error)
+{
+    uint32_t common_pages = (uint32_t)(pool_bytes / PAGE_BYTES), sharers = 0;
+    struct tenant_config *tenant, *end = tenants->all + tenants->count;
+    for (tenant = tenants->all; tenant < end; tenant++) {
+        common_pages -= tenant->quota_pages;
+        sharers += !tenant->quota_pages;
+        tenant->keep_pages = tenant->quota_pages / DEFAULT_KEEP_DIVISOR;
+    }
+    if (sharers == 1)
+        tenants->all[DEFAULT_TENANT].keep_pages = common_pages / DEFAULT_KEEP_DIVISOR;
+    uint32_t common_left = common_pages / MAX_KEEP_DIVISOR;
+    bool is_given[MAX_TENANTS] = {0};
+    for (unsigned i = 0; i < given->count; i++) {
+        uint64_t bytes;
+        int code = read_setting(tenants, given->items[i], units_parse_size, &tenant, &bytes, error);
+        if (code != 0)
+            return FAIL(error, -code, "--tenant-keep '%.200s': %s", given->items[i], error->text);
+        if (is_given[tenant - tenants->all])
+            return FAIL(error, EEXIST, "--tenant-keep '%.200s': that tenant is given twice",
+                        given->items[i]);
+        uint32_t most = tenant->quota_pages ? tenant->quota_pages / MAX_KEEP_DIVISOR : common_left;
+        if (bytes / PAGE_BYTES > most)
+            return FAIL(error, ERANGE,
+                        "--tenant-keep '%.200s': keeps may hold half of %s, which leaves this "
+                        "tenant at most %s",
+                        given->items[i],
+                        tenant->quota_pages ? "a quota" : "the RAM that is in no quota",
+                        units_format_size(most * PAGE_BYTES).text);
+        is_given[tenant - tenants->all] = true;
+        tenant->keep_pages = (uint32_t)(bytes / PAGE_BYTES);
+        common_left -= tenant->quota_pages ? 0 : tenant->keep_pages;
     }
     return 0;
 }

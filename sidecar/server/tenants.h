@@ -24,6 +24,10 @@ int tenants_read_ttls(struct tenants *tenants, const struct option_list *given, 
 int tenants_read_ssd_shares(struct tenants *tenants, const struct option_list *given,
                             uint64_t ssd_bytes, uint64_t least_bytes, struct error *error);
 
+/* From NAME=SIZE, after the quotas. It gives the others their default. */
+int tenants_read_keep_budgets(struct tenants *tenants, const struct option_list *given,
+                              uint64_t pool_bytes, struct error *error);
+
 bool tenant_name_is_valid(const char *name);
 
 static inline bool tenant_may_see(uint32_t viewer, uint32_t tenant)

@@ -5,7 +5,7 @@
 #include "sidecar/server/arguments.h"
 #include "tests/fuzz/fuzz.h"
 
-#define CELLS 8
+#define CELLS 9
 
 static struct channel channel;
 
@@ -62,7 +62,10 @@ bool fuzz_example(unsigned number, struct writer *out)
         {5, {{5, OP_PROBE, .key_bytes = 8, .count = 2, .args_offset = 12, .args_bytes = 16}}},
         {6, {{6, OP_PREFETCH, .key_bytes = 8, .count = 2, .args_offset = 12, .args_bytes = 16}}},
         {7, {{7, OP_LOOKUP, SUBMIT_RAM_ONLY, 8, .count = 2, .args_offset = 12, .args_bytes = 16}}},
-        {8, {{8, OP_RETIRE}}},
+        {8,
+         {{8, OP_HINT, .key_bytes = 8, .count = 2, .hints = HINT_FLAG_KEEP | HINT_FLAG_ROLLING,
+           .args_offset = 12, .args_bytes = 16, .keep_ns = 1}}},
+        {9, {{9, OP_RETIRE}}},
     };
     write_bytes(out, cells, sizeof cells);
     write_bytes(out, (uint32_t[]){0, 1, 0}, 12);

@@ -95,7 +95,7 @@ static bool back(void *context, uint64_t offset, uint64_t bytes)
 
 struct store *fuzz_store_open(struct cluster_hooks *cluster)
 {
-    static const struct tenant_config only = {"default"};
+    static const struct tenant_config only = {"default", .keep_pages = FUZZ_POOL_PAGES / 2};
     struct store *store = store_open(&(struct store_config){
         .tenants = &only,
         .tenant_count = 1,
@@ -190,7 +190,7 @@ void fuzz_run(struct store *store, const struct attach_spec *spec, unsigned opco
 {
     static enum step (*const steps[OP_COUNT])(struct store *, struct request *, int *) = {
         [OP_PROBE] = store_probe, [OP_PREFETCH] = store_prefetch, [OP_LOOKUP] = store_lookup,
-        [OP_SAVE] = store_save,   [OP_LOAD] = store_load,
+        [OP_SAVE] = store_save,   [OP_LOAD] = store_load,         [OP_HINT] = store_hint,
     };
     for (enum step step = STEP_AGAIN; step != STEP_DONE;) {
         step = steps[opcode](store, request, &(int){1000});

@@ -10,6 +10,7 @@ import struct
 MAGIC, VERSION = 0x676E726B, 1
 GOODBYE, ATTACH, WELCOME, COMMAND = range(1, 5)
 PING, LOOKUP, SAVE, LOAD, RELEASE = range(1, 6)
+HINT = 10
 SLOTS, ARENA_BYTES, BLOCKS, BLOCK_BYTES = 1024, 16 << 20, 4, 4096
 HEADER = struct.Struct("5I")
 SUPPORTS, CLIENT_SLEEPS, SUBMISSIONS = 272, 384, 448
@@ -93,6 +94,7 @@ class RawClient:
             "id": SLOTS + self.position,
             "key": 8,
             "offset": 0,
+            "first": 0,
             "size": len(arguments),
         } | fields
         arena = len(self.channel) - ARENA_BYTES
@@ -100,7 +102,17 @@ class RawClient:
         struct.pack_into(
             "Q", self.channel, CLAIMS + 16 * (entry["id"] % SLOTS), entry["id"] << 2 | 1
         )
-        values = (entry["id"], opcode, 0, entry["key"], 0, count, 0, entry["offset"], entry["size"])
+        values = (
+            entry["id"],
+            opcode,
+            0,
+            entry["key"],
+            0,
+            count,
+            entry["first"],
+            entry["offset"],
+            entry["size"],
+        )
         struct.pack_into("Q4B4I", self.channel, self._cell(SUBMISSIONS, self.position) + 8, *values)
 
     def publish(self, index=None):

@@ -1,7 +1,7 @@
 /*
  * Engines may probe and prefetch a prompt, then look it up, load the hit, and save the rest. They
- * may forget or cancel any part of that, compute the prompt without waiting for its hit, and
- * retire.
+ * may forget or cancel any part of that, compute the prompt without waiting for its hit, give
+ * any hint, and retire.
  */
 #include "tests/sim/ops.h"
 
@@ -103,6 +103,18 @@ static void follow_search(struct host *host, const struct op *op)
     }
 }
 
+static void hint(struct host *host, struct question prompt)
+{
+    prompt.kind = PREFETCH;
+    prompt.ended = NULL;
+    do {
+        prompt.hint.flags = below(ALL_HINT_FLAGS + 1);
+        prompt.hint.keep_ns =
+            prompt.hint.flags & HINT_FLAG_KEEP && below(4) ? TIMEOUT_NS >> below(12) : 0;
+    } while (hint_conflict(prompt.hint.flags, prompt.hint.keep_ns));
+    ask(host, prompt);
+}
+
 static void begin_prompt(struct host *host, uint32_t m)
 {
     uint32_t step = model_key_step(&models[m]);
@@ -111,6 +123,8 @@ static void begin_prompt(struct host *host, uint32_t m)
     struct question prompt = {below(2) ? LOOKUP : below(LOOKUP), m, chain,
                               .end = step * (1 + below(longest / step)), .ended = follow_search};
     ask(host, prompt);
+    if (below(6) == 0)
+        hint(host, prompt);
     if (below(8) == 0)
         save(host, &prompt, step * below(prompt.end / step));
     if (below(8) == 0) {

@@ -53,6 +53,10 @@ static void take_control_turn(struct sim_event *event)
 static void boot(struct host *host)
 {
     tenants[1].quota_pages = world.quota_pages;
+    uint32_t common_pages = world.page_count - world.quota_pages;
+    for (uint32_t i = 0; i < TENANTS; i++)
+        tenants[i].keep_pages =
+            tenants[i].quota_pages ? world.quota_pages / 2 : common_pages / 2 / TENANTS;
     uint64_t published = promises_count_published(host);
     network_start(host);
     publisher_start(host);
@@ -121,6 +125,8 @@ static void kill_process(struct host *host)
     counts.evictions += stats.evicted_blocks;
     counts.late_lookups += stats.late_lookups;
     counts.expired_leases += stats.expired_leases;
+    counts.cut_keeps += stats.cut_keeps;
+    counts.expired_keeps += stats.expired_keeps;
     store_destroy(host->store);
     disks_close(host);
     publisher_stop(host);

@@ -35,6 +35,7 @@ struct op *op_begin(struct host *host, struct question asked)
         .key_count = asked.end - asked.first,
         .lease = asked.lease,
         .deadline_ns = asked.has_deadline ? asked.deadline_ns : NEVER,
+        .hint = asked.hint,
         .is_ram_only = asked.is_ram_only,
     };
     host->op_counts[asked.model]++;

@@ -19,6 +19,7 @@ struct question {
     enum op_kind kind;
     uint32_t model, chain, first, end, shard;
     uint64_t lease;
+    struct hint_terms hint; /* a prefetch with these is a hint */
     bool names_parent, is_ram_only;
     bool has_deadline, is_cancelled; /* if so, then at these times */
     int64_t deadline_ns, cancel_ns;

@@ -8,7 +8,7 @@
 #include <stdlib.h>
 
 #include "base/log.h"
-#include "sidecar/store/ops/state.h"
+#include "sidecar/store/ops/keep.h"
 #include "tests/sim/sim.h"
 
 uint64_t logged_errors;
@@ -127,6 +127,24 @@ static void check_shares(const struct host *host)
     }
 }
 
+static void check_keeps(const struct host *host)
+{
+    const struct blocks *blocks = &host->store->blocks;
+    uint64_t pages[TENANTS] = {0};
+    for (uint32_t id = 1; id < blocks_slot_count(blocks); id++) {
+        const struct block *block = block_at(blocks, id);
+        if (!block_is_kept(host->store, id))
+            continue;
+        SAFETY(block_is_published(block) && block->pins, "a keep holds a block that has gone");
+        pages[space_of(blocks, block)->tenant - blocks->tenants] += block_pages(blocks, id);
+    }
+    for (uint32_t i = 0; i < TENANTS; i++) {
+        SAFETY(pages[i] == keeps_tenant_pages(host->store, i), "a count of kept pages is off");
+        FAIRNESS(pages[i] <= host->store->config.tenants[i].keep_pages,
+                 "a tenant keeps more than its budget");
+    }
+}
+
 /* A dropped block that is pinned may be in flight, or may have been answered. */
 static void check_reads_in_flight(const struct host *host)
 {
@@ -175,7 +193,7 @@ void promises_check_step(struct host *host)
         PROMISE(3, !(owned & pages), "a page belongs to two blocks");
         owned |= pages;
         pinned |= is_pinned(block) ? pages : 0;
-        pins += block->pins;
+        pins += block->pins - block_is_kept(host->store, id);
         published += state == BLOCK_PUBLISHED;
     }
     struct store_stats stats = store_stats(host->store);
@@ -189,6 +207,7 @@ void promises_check_step(struct host *host)
                 MAX(stats.ssd_pending_reads, stats.peer_pending_blocks) <= slot_count,
             "a count is off, so something ended twice or not at all");
     check_shares(host);
+    check_keeps(host);
     check_reads_in_flight(host);
 }
 
@@ -218,6 +237,7 @@ void promises_check_rest(struct host *host)
     check_nothing_is_held(host);
     struct store_stats stats = store_stats(host->store);
     PROMISE(6, !stats.incomplete_blocks && !stats.ssd_pending_writes, "a block waits for ever");
+    PROMISE(5, !stats.keeps && !stats.kept_blocks, "a keep has outlived its time");
     for (uint32_t i = 0; i < world.ring_count; i++)
         PROMISE(9, host->disks[i].ring->health == HEALTH_UP, "a ring stays down on a sound disk");
     for (const struct model *model = models; model < models + MODELS; model++) {

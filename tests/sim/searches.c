@@ -114,7 +114,8 @@ static void check_answer(struct host *host, const struct op *op)
         check_lookup(host, op);
     counts.probed_keys += op->asked.kind == PROBE ? request->count : 0;
     counts.prefetched_batches += op->asked.kind == PREFETCH ? op->batches : 0;
-    if (op->steps == 0 && !request->is_cancelled)
+    counts.kept_keys += request->hint.flags & HINT_FLAG_KEEP ? request->count : 0;
+    if (op->steps == 0 && !request->is_cancelled && !request->hint.flags)
         PROMISE(
             1, (op->asked.kind == PROBE ? request->probe.ram_count : request->count) == op->ram_hit,
             "an answer from RAM does not follow the hit rule");
@@ -131,12 +132,13 @@ enum step search_step(struct host *host, struct op *op, int budget)
     bool is_immediate = op->steps == 0 && budget == WHOLE_BUDGET &&
                         (op->ram_hit == request->key_count || request->is_ram_only);
     note(&before, host, op);
-    enum step step = verbs[op->asked.kind](host->store, request, &budget);
+    enum step step =
+        (request->hint.flags ? store_hint : verbs[op->asked.kind])(host->store, request, &budget);
     PROMISE(7, !is_immediate || step == STEP_DONE,
             "a search of what is in RAM waited for a disk or a peer");
     if (op->asked.kind == PROBE)
         check_table_is_unchanged(&before, host);
-    if (op->asked.kind == PREFETCH)
+    if (op->asked.kind == PREFETCH && !request->hint.flags)
         check_no_block_was_used(&before, host);
     if (step == STEP_DONE) {
         check_reads_left_behind(&before, host, request);

@@ -57,7 +57,8 @@ struct world {
     X(cancelled_saves) X(cancelled_reads) X(reads_left_running) X(shared_reads) \
     X(saves_beside_reads) X(waiting_saves) X(retirements) X(turns_within_a_tenant) \
     X(turns_between_tenants) X(passed_prefetches) X(prefetches_that_gave_way) X(ssd_trials) \
-    X(peer_trials) X(large_read_trials) X(retire_trials)
+    X(peer_trials) X(large_read_trials) X(retire_trials) X(kept_keys) X(cut_keeps) \
+    X(expired_keeps) X(keep_trials)
 // clang-format on
 
 struct counts {

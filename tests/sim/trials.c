@@ -3,6 +3,7 @@
  * is certain. Their operations have no deadline, so one that is never woken never ends. Their
  * chains are new, and the seed chooses their hosts, models and lengths.
  */
+#include "sidecar/store/ops/keep.h"
 #include "tests/sim/ops.h"
 
 #define CHUNK_KEYS 2
@@ -193,6 +194,28 @@ static void try_retiring(struct host *host)
     counts.retire_trials++;
 }
 
+/* The saves that follow need more room than the share has left. */
+static void try_keeping(struct host *host)
+{
+    uint32_t m = below(MODELS), keys = keys_that_fit(host, m), step = model_key_step(&models[m]);
+    if (keys == 0)
+        return;
+    struct question prompt = new_prompt(m, keys);
+    uint64_t budget_pages = host->store->config.tenants[models[m].tenant].keep_pages;
+    empty_ram(host);
+    store_prompt(host, prompt);
+    struct question keep = prompt;
+    keep.hint = (struct hint_terms){HINT_FLAG_KEEP, MAX_KEEP_NS};
+    prompt.end = run(host, PREFETCH, keep).count;
+    PROGRESS(prompt.end == keys || model_hit_pages(&models[m], prompt.end + step) > budget_pages,
+             "a keep was cut short of its budget");
+    for (uint32_t i = 0; i < 3; i++)
+        store_prompt(host, new_prompt(m, step * MAX(keys / step / 2, 1)));
+    PROGRESS(search_expected_hit(host, &prompt, IN_RAM) == prompt.end, "a kept block was evicted");
+    empty_ram(host);
+    counts.keep_trials += prompt.end > 0;
+}
+
 void trials_run(void)
 {
     struct host *host = &hosts[below(world.host_count)], *owner = &hosts[below(world.host_count)];
@@ -203,6 +226,8 @@ void trials_run(void)
         try_a_large_read(host);
     else if (below(4) == 0)
         try_retiring(host);
+    else if (below(2))
+        try_keeping(host);
     settle();
     if (world.ring_count || owner != host)
         try_a_prefix_that_fits(host, owner);

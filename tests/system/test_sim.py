@@ -158,6 +158,18 @@ PLANTED = {
         "SAVES_DIVISOR 1000",
         "fairness .* kept for saves",
     ),
+    "a keep that holds up an erasure": (
+        "sidecar/store/ops/sweep.c",
+        "keep_let_go(store, id);",
+        "(void)0;",
+        "a keep holds a block that has gone",
+    ),
+    "a keep that never expires": (
+        "sidecar/store/ops/keep.c",
+        "keep->expires_ns <= store->now_ns;",
+        "false;",
+        "promise 5 .* outlived its time",
+    ),
     "a retirement that is ignored": (
         "sidecar/store/ops/instance.c",
         "space->is_retired = true;",

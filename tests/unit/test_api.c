@@ -126,6 +126,29 @@ START_TEST(a_flag_that_is_unknown_or_misplaced_is_refused_by_name)
     kvr_free(run.start);
 }
 
+START_TEST(a_hint_that_is_unknown_or_misplaced_is_refused_by_name)
+{
+    ck_assert_int_eq(kvr_alloc(4096, &run.start), 0);
+    ck_assert_int_eq(kvr_attach(&options, &client), 0);
+    struct kvr_request request = {.size = sizeof request, .hints = KVR_HINT_SOON | 0x100};
+    kvr_op op;
+    ck_assert_int_eq(kvr_hint(client, &request, &op), -EINVAL);
+    ck_assert_contains(kvr_last_error(), "hint 0x100 is unknown");
+    request.hints = KVR_HINT_SOON;
+    ck_assert_int_eq(kvr_lookup(client, &request, &op), -EINVAL);
+    ck_assert_contains(kvr_last_error(), "are for a hint, not a lookup");
+    request.keep_ns = 1;
+    ck_assert_int_eq(kvr_hint(client, &request, &op), -EINVAL);
+    ck_assert_contains(kvr_last_error(), "only a keep has a time");
+    request.hints = KVR_HINT_KEEP;
+    ck_assert_int_eq(kvr_hint(client, &request, &op), 0);
+    request.keep_ns = -1;
+    ck_assert_int_eq(kvr_hint(client, &request, &op), -EINVAL);
+    ck_assert_contains(kvr_last_error(), "cannot be negative");
+    kvr_close(client);
+    kvr_free(run.start);
+}
+
 START_TEST(a_status_of_the_first_release_is_not_written_past_its_end)
 {
     ck_assert_int_eq(kvr_alloc(4096, &run.start), 0);
@@ -153,5 +176,6 @@ void add_api_tests(TCase *tests)
     tcase_add_test(tests, an_allocation_that_fails_says_why);
     tcase_add_test(tests, each_operation_is_collected_once_and_their_number_is_bounded);
     tcase_add_test(tests, a_flag_that_is_unknown_or_misplaced_is_refused_by_name);
+    tcase_add_test(tests, a_hint_that_is_unknown_or_misplaced_is_refused_by_name);
     tcase_add_test(tests, a_status_of_the_first_release_is_not_written_past_its_end);
 }

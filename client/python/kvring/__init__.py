@@ -13,6 +13,7 @@ from kvring._memory import alloc
 from kvring._native import lib as _lib
 from kvring._operation import (
     Estimate,
+    Hint,
     Hit,
     Load,
     Lookup,
@@ -31,6 +32,7 @@ __all__ = [
     "Error",
     "Estimate",
     "Group",
+    "Hint",
     "Hit",
     "Load",
     "Lookup",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import math
 from array import array
 from collections.abc import Sequence
 from typing import Any
@@ -124,3 +125,22 @@ def put_terms(request: _native.Request, erase_tag: str | None, ttl: float | None
             raise UsageError(f"ttl is {ttl!r}; give a positive number of seconds, or None")
         request.ttl_ns = max(int(min(ttl * 1e9, 2**62)), 1)
     request.era = _native.whole_number("era", era)
+
+
+def put_hints(
+    request: _native.Request, keep: float | None, ended: str | None, **switches: bool
+) -> None:
+    for name, value in switches.items():
+        if not isinstance(value, bool):
+            raise UsageError(f"{name} is {value!r}; give True or False")
+    said = [name for name, value in switches.items() if value]
+    if ended is not None:
+        if ended not in ("tool_call", "end_of_turn"):
+            raise UsageError(f"ended is {ended!r}; give 'tool_call', 'end_of_turn' or None")
+        said.append(ended)
+    if keep is not None:
+        if isinstance(keep, bool) or not isinstance(keep, int | float) or not keep >= 0:
+            raise UsageError(f"keep is {keep!r}; give a number of seconds, or 0 to end a keep")
+        request.keep_ns = math.ceil(min(keep, 1e9) * 1e9)
+        said.append("keep")
+    request.hints = sum(1 << _native.HINTS.index(name) for name in said)

@@ -9,14 +9,25 @@ import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from kvring import _arguments, _layout, _native
 from kvring._arguments import Key, Keys
 from kvring._errors import Error, UsageError
 from kvring._handle import CLOSED, Handle
 from kvring._native import lib
-from kvring._operation import Collector, Hit, Load, Lookup, Operation, Prefetch, Probe, Save, Token
+from kvring._operation import (
+    Collector,
+    Hint,
+    Hit,
+    Load,
+    Lookup,
+    Operation,
+    Prefetch,
+    Probe,
+    Save,
+    Token,
+)
 
 _ROOM_SECONDS = 1.0  # how long a submit waits for room among the operations in flight
 
@@ -31,7 +42,7 @@ class Status:
     layers: int
     attaches: int
     protocol_version: int = 0  # as agreed with the sidecar
-    # What the sidecar can do, of "probe", "prefetch", "ram_only", "cancel", "retire" and "erase".
+    # What the sidecar can do: "probe", "prefetch", "ram_only", "cancel", "retire", "erase", "hint".
     features: frozenset[str] = frozenset()
     era: int = 0  # grows with each erasure; see `Cache.save`
 
@@ -40,9 +51,9 @@ class Cache:
     """An attached client; `attach` makes one. Any thread may use it.
 
     In each call `timeout` is in seconds. It is the time that the SSD and peers may take for a
-    lookup (default 0.5) or a prefetch (10), that the directory may take for a probe (0.5), and that
-    a copy may take to start (5). A GPU copy waits for what `stream` has been given so far: a torch
-    stream or a handle, by default torch's current.
+    lookup (default 0.5), a prefetch or a hint (10), that the directory may take for a probe (0.5),
+    and that a copy may take to start (5). A GPU copy waits for what `stream` has been given so far:
+    a torch stream or a handle, by default torch's current.
     """
 
     def __init__(self, handle: Handle, groups: Sequence[_layout.Group]) -> None:
@@ -65,6 +76,32 @@ class Cache:
         """
         operation = Prefetch(self._collector)
         self._submit(lib.kvr_prefetch, _search_request(keys, timeout), operation)
+        return operation
+
+    def hint(
+        self,
+        keys: Keys,
+        *,
+        keep: float | None = None,
+        rolling: bool = False,
+        soon: bool = False,
+        over: bool = False,
+        ended: Literal["tool_call", "end_of_turn"] | None = None,
+        timeout: float | None = None,
+    ) -> Hint:
+        """Says what is known of the conversation with these keys, once their saves have ended.
+
+        `keep` holds the prefix in RAM for so many seconds, within the tenant's budget. It replaces
+        the keep of the same keys, so 0 ends that. A `rolling` keep replaces the rolling ones of any
+        leading part. `soon` says that the next request is about to come, and prefetches. `over`
+        says that none will, and ends the rolling keep. `ended` is why the last answer ended.
+
+        It goes on if the operation is dropped.
+        """
+        request = _search_request(keys, timeout)
+        _arguments.put_hints(request, keep, ended, rolling=rolling, soon=soon, over=over)
+        operation = Hint(self._collector)
+        self._submit(lib.kvr_hint, request, operation)
         return operation
 
     def lookup(self, keys: Keys, *, timeout: float | None = None, ram_only: bool = False) -> Lookup:

@@ -34,7 +34,9 @@ FENCED = 1
 BY_LAYER = 2
 RAM_ONLY = 4
 PAGE_BYTES = 4096
-FEATURES = ("probe", "prefetch", "ram_only", "cancel", "retire", "erase")  # lowest bit first
+# Each with the lowest bit first.
+FEATURES = ("probe", "prefetch", "ram_only", "cancel", "retire", "erase", "hint")
+HINTS = ("soon", "over", "tool_call", "end_of_turn", "keep", "rolling")
 ROUTES = ("none", "shared", "staged", "cuda-ipc", "cuda-vmm")
 
 
@@ -120,6 +122,8 @@ class Request(Structure):
         ("erase_tag", c_char_p),
         ("ttl_ns", c_int64),
         ("era", c_uint64),
+        ("hints", c_uint64),
+        ("keep_ns", c_int64),
     )
 
 
@@ -153,6 +157,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "kvr_retire": (c_int, c_void_p),
     "kvr_probe": _SUBMIT,
     "kvr_prefetch": _SUBMIT,
+    "kvr_hint": _SUBMIT,
     "kvr_lookup": _SUBMIT,
     "kvr_save": _SUBMIT,
     "kvr_load": _SUBMIT,

@@ -250,6 +250,22 @@ class Prefetch(Operation[int]):
         return self._count
 
 
+class Hint(Operation[int]):
+    """`wait()` gives the number of leading keys that are now kept, or in RAM after `soon` alone.
+
+    `found` is then the number that the cache has anywhere, unless the tenant may keep nothing.
+    """
+
+    found = 0
+
+    def _end(self, result: _native.Result) -> None:
+        self.found = result.found
+        super()._end(result)
+
+    def _value(self) -> int:
+        return self._count
+
+
 class Lookup(Operation[Hit]):
     """`wait()` gives a Hit, with a count of 0 if the lookup failed."""
 

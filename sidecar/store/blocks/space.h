@@ -18,6 +18,7 @@ struct tenant_config {
     uint32_t quota_pages; /* 0 for none. All together leave some of the pool. */
     int64_t ttl_ms;       /* its own or the sidecar's, whichever is shorter; 0 for none */
     uint64_t ssd_bytes;   /* of the SSD that is its alone; 0 for none */
+    uint32_t keep_pages; /* the most that its keeps hold. A share's add up to at most half of it. */
 };
 
 /*

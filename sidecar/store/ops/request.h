@@ -35,13 +35,17 @@ struct request {
         bool has_era;   /* if not, it is the present one */
         uint32_t era;   /* in which its data came to be; it stores nothing that was erased since */
     } save;
+    struct hint_terms {
+        uint32_t flags; /* HINT_FLAG_*, with no conflict */
+        int64_t keep_ns;
+    } hint;
     bool is_ram_only;  /* lookup: it reads nothing */
-    bool is_cancelled; /* probe, prefetch, lookup: may be set before any step */
+    bool is_cancelled; /* all but a save or load: may be set before any step */
 
     int64_t wake_ns;
     struct transfer transfer;
     enum outcome outcome;
-    uint32_t count; /* leading keys hit, stored or loaded; after a prefetch, in RAM */
+    uint32_t count; /* leading keys hit, stored, loaded or kept; after a prefetch, in RAM */
     uint32_t found; /* lookup, prefetch: the hit if every read had succeeded in time */
     uint32_t hit_blocks[HIT_SOURCES]; /* lookup */
     struct {
@@ -59,6 +63,7 @@ struct request {
             struct save *save;
             struct search *search;
         };
+        struct hinting *hinting;
     } state;
 };
 
@@ -70,6 +75,9 @@ enum step store_prefetch(struct store *store, struct request *request, int *budg
 
 /* Brings the hit into RAM, uses it, and leases it. */
 enum step store_lookup(struct store *store, struct request *request, int *budget);
+
+/* Acts on what a client says of a conversation. With "soon" or a keep it is also a prefetch. */
+enum step store_hint(struct store *store, struct request *request, int *budget);
 
 enum step store_save(struct store *store, struct request *request, int *budget);
 enum step store_load(struct store *store, struct request *request, int *budget);

@@ -1,6 +1,8 @@
 /* Erasing and expiry: what they do at once, and how a stale block is told. */
 #include "sidecar/store/ops/stale.h"
 
+#include "sidecar/store/ops/keep.h"
+
 #define SPREADING_MS 60000
 
 void store_set_date(struct store *store, int64_t date_ms)
@@ -111,6 +113,7 @@ bool block_remove_stale(struct store *store, uint32_t id)
         seal_revoke(&store->blocks.table, id);
         stamp->expires_ms = ERASED_MS;
     }
+    keep_let_go(store, id);
     if (block->pins) {
         block_note_stamp(store, space_of(&store->blocks, block), id);
         return false;

@@ -51,6 +51,7 @@ struct store {
     uint64_t last_lease;
     LIST_HEAD(, lease) leases_by_number[LEASE_BUCKETS];
     TAILQ_HEAD(, lease) leases_by_age, unpinning;
+    struct keeps *keeps; /* NULL until the first keep */
 
     struct fill *fills; /* block.fill indexes it; 0 is none */
     uint32_t fills_made;

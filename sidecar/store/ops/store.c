@@ -5,6 +5,7 @@
 #include "base/clock.h"
 #include "sidecar/store/ops/checks.h"
 #include "sidecar/store/ops/fill.h"
+#include "sidecar/store/ops/keep.h"
 #include "sidecar/store/ops/lease.h"
 #include "sidecar/store/ops/overwrite.h"
 #include "sidecar/store/ops/stale.h"
@@ -79,6 +80,7 @@ void store_destroy(struct store *store)
         return;
     while (!TAILQ_EMPTY(&store->unpinning))
         leases_expire(store);
+    keeps_free(store);
     restoring_free(store->restoring);
     fills_free(store);
     checks_free(store);
@@ -105,8 +107,9 @@ int64_t store_tick(struct store *store, int64_t now_ns)
 {
     /* What one of them leaves for another, it leaves for a later one. */
     static int64_t (*const steps[])(struct store *) = {
-        leases_expire, fills_expire,       sweep_some, dispatch_reads, remote_reads_advance,
-        write_some,    blocks_settle_some, tidy_index, overwrite_some, check_some,
+        leases_expire,  keeps_expire,         fills_expire, sweep_some,
+        dispatch_reads, remote_reads_advance, write_some,   blocks_settle_some,
+        tidy_index,     overwrite_some,       check_some,
     };
     store->now_ns = store->reads.now_ns = now_ns;
     int64_t soonest_ns = NEVER;
@@ -120,6 +123,8 @@ int64_t store_tick(struct store *store, int64_t now_ns)
 bool store_evict_some(struct store *store, uint64_t *count)
 {
     int budget = TICK_BUDGET;
+    if (!keeps_clear(store, &budget))
+        return true;
     for (uint32_t i = 0; i < store->blocks.share_count; i++) {
         while (block_evict_one(store, &store->blocks.shares[i], &budget))
             ++*count;

@@ -4,6 +4,7 @@
  * in each tick, for all the namespaces that had asked for it when it began.
  */
 #include "base/clock.h"
+#include "sidecar/store/ops/keep.h"
 #include "sidecar/store/ops/stale.h"
 
 #define CHANGE_COST 16
@@ -69,6 +70,8 @@ static void sweep_slot(struct store *store, uint32_t id, int *budget)
     struct space *space = space_of(&store->blocks, block);
     if (!space->is_in_sweep)
         return;
+    if (space->is_dropping || space->is_retired)
+        keep_let_go(store, id);
     if (space->is_dropping) {
         store->stats.erased_blocks += !space->is_displaced && block_is_published(block);
         block_dismiss(store, id, space->is_displaced ? LOSS_EVICTED : LOSS_DROPPED);

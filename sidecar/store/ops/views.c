@@ -1,4 +1,5 @@
 #include "sidecar/store/ops/fill.h"
+#include "sidecar/store/ops/keep.h"
 
 struct store_stats store_stats(const struct store *store)
 {
@@ -9,7 +10,7 @@ struct store_stats store_stats(const struct store *store)
     stats.used_bytes = stats.pool_bytes - pages_free(blocks->pages) * PAGE_BYTES;
     stats.blocks = blocks->published;
     stats.incomplete_blocks = blocks->filling;
-    stats.pins = blocks->pins;
+    stats.pins = blocks->pins - stats.kept_blocks;
     stats.namespaces = blocks->space_count;
     stats.pending_checksums = blocks->in_check[CHECK_MISSING];
     stats.unverified_blocks = blocks_unverified(blocks);
@@ -20,7 +21,7 @@ struct store_stats store_stats(const struct store *store)
     stats.ssd_dropped_writes = policy.dropped_writes;
     stats.bookkeeping_bytes = sizeof *store + blocks->table.slots_backed +
                               blocks_slot_count(blocks) * (uint64_t)blocks->table.extra_bytes +
-                              store->fills_made * sizeof(struct fill) +
+                              store->fills_made * sizeof(struct fill) + keeps_bytes(store) +
                               index_bytes(&blocks->index) + policy.bytes;
     return stats;
 }
@@ -56,6 +57,8 @@ struct tenant_view store_view_tenant(const struct store *store, uint32_t number)
         .room_bytes = tenant->share->page_limit * PAGE_BYTES,
         .namespaces = tenant->spaces,
         .evicted_blocks = tenant->evicted_blocks,
+        .kept_bytes = keeps_tenant_pages(store, number) * PAGE_BYTES,
+        .keep_budget_bytes = store->config.tenants[number].keep_pages * PAGE_BYTES,
         .misses = &store->tenant_misses[number],
     };
     for (uint32_t i = 0; i < store->blocks.spaces_end; i++) {

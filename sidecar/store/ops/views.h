@@ -19,6 +19,9 @@ struct member;
     X(taken_over_blocks)                                                                           \
     X(reclaim_hints)                                                                               \
     X(expired_leases)                                                                              \
+    X(hints)                                                                                       \
+    X(cut_keeps) /* they hold less than was in RAM, for lack of budget or room */                  \
+    X(expired_keeps)                                                                               \
     X(saves)                                                                                       \
     X(saved_blocks) /* counted once per shard */                                                   \
     X(duplicate_blocks)                                                                            \
@@ -48,8 +51,11 @@ struct member;
     X(used_bytes)                                                                                  \
     X(blocks)                                                                                      \
     X(incomplete_blocks)                                                                           \
-    X(pins)                                                                                        \
+    X(pins) /* other than those of keeps */                                                        \
     X(leases)                                                                                      \
+    X(keeps)                                                                                       \
+    X(kept_blocks)                                                                                 \
+    X(kept_bytes)                                                                                  \
     X(instances)                                                                                   \
     X(namespaces)                                                                                  \
     X(pending_checksums)                                                                           \
@@ -110,6 +116,7 @@ bool store_view_namespace(const struct store *store, uint32_t position,
 struct tenant_view {
     uint64_t room_bytes; /* its quota, or what the tenants without one have in common */
     uint64_t used_bytes, blocks, evicted_blocks;
+    uint64_t kept_bytes, keep_budget_bytes;
     uint32_t namespaces;
     const struct miss_counts *misses;
 };
