@@ -244,10 +244,14 @@ class Rig:
         kv_cache_utils.init_none_hash(sha256)
         self.hasher = kv_cache_utils.get_request_block_hasher(hashed, sha256)
 
-    def add(self, tokens, count=4, name=None, meaning=None, transfer_params=None, **options):
-        """`meaning` is whatever else decides its KV in the model."""
+    def add(
+        self, tokens, count=4, name=None, meaning=None, transfer_params=None, stops=False, **options
+    ):
+        """`meaning` is whatever else decides its KV in the model. If it `stops`, its last token is a
+        stop token."""
         extra = {"kv_transfer_params": transfer_params} if transfer_params else None
         parameters = SamplingParams(max_tokens=count, ignore_eos=True, extra_args=extra)
+        parameters.stop_token_ids = continuation(tokens, count)[-1:] if stops else []
         name = name or f"request{next(INSTANCES)}"
         request = Request(name, tokens, parameters, None, block_hasher=self.hasher, **options)
         request.whole_text, request.meaning = tokens + continuation(tokens, count + 6), meaning

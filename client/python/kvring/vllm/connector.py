@@ -165,7 +165,7 @@ class KvringConnector(KVConnectorBase_V1, SupportsHMA):
         return bool(self._scheduler and self._scheduler.frees_blocks_soon())
 
     def has_pending_push_work(self) -> bool:
-        """Keeps an idle engine stepping until its saves and lookups have ended."""
+        """Keeps an idle engine stepping until its saves and lookups have ended, and its hints are sent."""
         return bool(self._scheduler and self._scheduler.needs_more_steps())
 
     def reset_cache(self) -> bool:

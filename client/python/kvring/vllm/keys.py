@@ -104,6 +104,7 @@ class Keys:
     def __init__(self, request: Any, naming: Naming, adapter: Adapter | None = None) -> None:
         self._hashes = request.block_hashes  # it grows with the request
         self._geometry = geometry = naming.geometry
+        self.key_tokens = geometry.key_tokens
         tokens, self.may_load = naming.rules.judge(request)
         tokens = min(tokens, _named_tokens(request, naming.trusts_media))
         self._most = int(min(tokens / geometry.key_tokens, MAX_KEYS))

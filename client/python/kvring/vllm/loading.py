@@ -13,20 +13,19 @@ from kvring.vllm.fairness import Reservations
 from kvring.vllm.groups import Geometry
 from kvring.vllm.lookups import Lookups
 from kvring.vllm.messages import LoadCommand, Report
+from kvring.vllm.params import SAVED_TOKENS, transfer_params
 from kvring.vllm.saving import block_ids
 from kvring.vllm.search import Search
 from kvring.vllm.settings import Settings
 from kvring.vllm.stats import Recorder
 from kvring.vllm.tracked import Tracked
 
-SAVED_TOKENS = "kvring_saved_tokens"  # in kv_transfer_params, from the engine that prefilled
-
 _IDLE_WAIT_SECONDS = 0.02  # a request that arrives meanwhile waits for as long
 _OVERDUE_SHARE = 0.25  # of the time that a load saves
 
 
 def _saved_tokens(request: Any) -> int:
-    tokens = (request.kv_transfer_params or {}).get(SAVED_TOKENS)
+    tokens = transfer_params(request).get(SAVED_TOKENS)
     return tokens if isinstance(tokens, int) else 0
 
 
@@ -82,7 +81,8 @@ class Loader:
     def tokens_to_load(self, tracked: Tracked, lookups: Lookups) -> int | None:
         """None means to ask again in the next step."""
         request, key_tokens = tracked.request, self._geometry.key_tokens
-        first, end = tracked.cached_tokens // key_tokens, tracked.loadable_end
+        first = tracked.cached_tokens // key_tokens
+        end = tracked.loadable_end(first)
         if (load := self._load_to_wait_for(request, first, end, lookups)) is not None:
             self.pass_over(request, max(load.is_due_at - clock.now(), 0))
             return None
@@ -103,8 +103,9 @@ class Loader:
 
     def search_ahead(self, tracked: Tracked) -> Search | None:
         """For a request in the queue. What the engine has itself must not be read."""
-        if not (tracked.search or tracked.is_searched) and (end := tracked.loadable_end):
+        if not (tracked.search or tracked.is_searched) and tracked.may_load:
             first = hooks.cached_tokens(self._manager, tracked.request) // self._geometry.key_tokens
+            end = tracked.loadable_end(first)
             tracked.search = self._new_search(tracked, first, end) if first < end else None
         tracked.is_searched = True
         return tracked.search

@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import kvring
+from kvring.vllm.params import ERASE_TAG, TTL, transfer_params
 
 logger = logging.getLogger("vllm.kvring")
-
-ERASE_TAG, TTL = "kvring_erase_tag", "kvring_ttl"  # in kv_transfer_params
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,7 @@ def _seconds(value: Any) -> float:
 
 def retention_of(request: Any, era: int) -> Retention | None:
     """None if the request's terms cannot be read. Its blocks are then not saved."""
-    params = request.kv_transfer_params or {}
+    params = transfer_params(request)
     tag, ttl = params.get(ERASE_TAG), params.get(TTL)
     if tag is not None and (type(tag) not in (str, int) or tag == ""):
         logger.warning("kvring: a request is not saved: its %s must be text", ERASE_TAG)

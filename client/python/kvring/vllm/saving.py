@@ -24,6 +24,7 @@ _WORTH_WAITING_SECONDS = 0.5
 
 @dataclass
 class _Held:
+    tracked: Tracked
     blocks: list[Any]
     workers_left: int
     since: float
@@ -42,7 +43,7 @@ class Saver:
         """`tokens` are computed when the command runs. A draft token has no hash yet."""
         if tokens < (tracked.stored + self._geometry.step) * self._geometry.key_tokens:
             return
-        first, end = tracked.stored, tracked.keys.count_within(tokens)
+        first, end = tracked.stored, tracked.keys.count_within(tracked.savable(tokens))
         if end <= first:
             return
         tracked.stored = end
@@ -62,7 +63,7 @@ class Saver:
             end = tracked.keys.count_within(boundary)
             if (
                 end * geometry.key_tokens != boundary
-                or not tracked.cached_tokens < boundary <= tokens
+                or not tracked.cached_tokens < boundary <= tracked.savable(tokens)
             ):
                 continue
             # A block may have been freed and handed out again since it was listed.
@@ -95,7 +96,8 @@ class Saver:
             adapter=tracked.keys.adapter,
             retention=tracked.retention,
         )
-        self._held[command.number] = _Held(held, self._workers, clock.now())
+        self._held[command.number] = _Held(tracked, held, self._workers, clock.now())
+        tracked.saves_in_flight += 1
         self._commands.append(command)
 
     def take_commands(self) -> list[SaveCommand]:
@@ -104,13 +106,18 @@ class Saver:
 
     def withdraw_commands(self) -> None:
         for command in self.take_commands():
-            self._free(self._held.pop(command.number))
+            self._end(command.number)
 
     def receive(self, ended: Counter[int]) -> None:
         for number, workers in ended.items():
             self._held[number].workers_left -= workers
             if self._held[number].workers_left == 0:
-                self._free(self._held.pop(number))
+                self._end(number)
+
+    def _end(self, number: int) -> None:
+        held = self._held.pop(number)
+        held.tracked.saves_in_flight -= 1
+        self._free(held)
 
     def _free(self, held: _Held) -> None:
         self._manager.block_pool.free_blocks(reversed(held.blocks))

@@ -13,10 +13,13 @@ from kvring.vllm.adapters import KnownAdapters
 from kvring.vllm.costs import Costs, Step
 from kvring.vllm.coverage.requests import RequestRules
 from kvring.vllm.groups import SEVERAL_HOSTS, Geometry
+from kvring.vllm.hinting import Hinter
+from kvring.vllm.hints import Warnings, discard_unreadable_params, hints_of
 from kvring.vllm.keys import Keys, Naming, complete_hashes, describe_lora, hashes_media
-from kvring.vllm.loading import SAVED_TOKENS, Loader
+from kvring.vllm.loading import Loader
 from kvring.vllm.lookups import Lookups
 from kvring.vllm.messages import Commands, Report, this_host
+from kvring.vllm.params import SAVED_TOKENS, transfer_params
 from kvring.vllm.prefetching import Prefetcher
 from kvring.vllm.retention import Retention, retention_of
 from kvring.vllm.saving import Saver
@@ -57,6 +60,8 @@ class SchedulerSide:
         self._loader = Loader(config, settings, geometry, manager, self._costs, recorder)
         self._prefetcher = Prefetcher(geometry, len(manager.block_pool.blocks))
         self._saver = Saver(geometry, manager, config.parallel_config.world_size)
+        self._warnings = Warnings()
+        self._hinter = Hinter(config, geometry, self._warnings)
         self._adapters = KnownAdapters(config)
         self._tracked: dict[str, Tracked] = {}
         self._arrival_eras: dict[str, int] = {}
@@ -102,6 +107,7 @@ class SchedulerSide:
         """What the workers have been sent ends as usual."""
         self._tracked.clear()
         self._saver.withdraw_commands()
+        self._hinter.clear()
         if self._lookups:
             if self._nonce:  # no engine can draw it again
                 self._lookups.cache.retire()
@@ -111,6 +117,7 @@ class SchedulerSide:
     # ---- Lookups and loads ----
 
     def arrived(self, request: Any) -> None:
+        discard_unreadable_params(request, self._warnings)
         complete_hashes(request, self._naming)
         if self._lookups:
             self._arrival_eras[request.request_id] = self._lookups.cache.status().era
@@ -132,10 +139,11 @@ class SchedulerSide:
                 return None
             adapter = self._adapters.identify(lora) if lora else None
             keys = Keys(request, self._naming, adapter)
+            hints = hints_of(request, self._warnings)
             may_load = self._transfer.is_kv_consumer and keys.may_load
             retention = retention_of(request, self._arrival_eras.get(request.request_id, 0))
             may_save = self._transfer.is_kv_producer and retention is not None
-            tracked = Tracked(request, keys, may_load, may_save, retention or Retention())
+            tracked = Tracked(request, keys, may_load, may_save, retention or Retention(), hints)
             self._tracked[request.request_id] = tracked
         return tracked
 
@@ -216,6 +224,11 @@ class SchedulerSide:
             tracked.schedule(self._steps_at_once if output.has_sync_kv_loads else 0)
             if tracked.can_be_saved:
                 self._saver.save_up_to(tracked, first + tokens)
+            if (
+                not (tracked.was_kept or tracked.unproven_steps)
+                and first + tokens >= request.num_prompt_tokens
+            ):
+                self._hinter.keep(tracked)
         for request_id, states in output.kv_connector_block_state.boundary_state_offloads.items():
             tracked = self._tracked.get(request_id)
             if tracked and tracked.can_be_saved:
@@ -227,6 +240,7 @@ class SchedulerSide:
             self._lookups.is_busy = bool(scheduled or self._running)
             self._prefetcher.end_step(self._lookups, self._search_ahead)
             self._lookups.end_step()
+            self._hinter.send(self._lookups.cache)
         self._steps += 1
         self._costs.step_began(self._steps, step)
         loads, wait_seconds = self._loader.take_commands(is_busy=bool(scheduled or self._running))
@@ -279,24 +293,29 @@ class SchedulerSide:
         self._arrival_eras.pop(request.request_id, None)
         self._loader.request_ended(request.request_id)
         self._prefetcher.remove(request, None)
-        tracked = self._untrack(request)
-        if tracked is None or not tracked.may_save or tracked.phase is not Phase.COMPUTING:
+        if (tracked := self._untrack(request)) is None:
+            return None
+        told = self._save_rest(tracked)
+        self._hinter.request_ended(tracked)
+        return told
+
+    def _save_rest(self, tracked: Tracked) -> dict[str, int] | None:
+        request = tracked.request
+        if not tracked.may_save or tracked.phase is not Phase.COMPUTING:
             return None
         # Its last step may have accepted drafts, or have run before its tokens were hashed.
         if not (tracked.unproven_steps and request.num_in_flight_tokens):
             settled = request.num_computed_tokens - request.num_in_flight_tokens
             self._saver.save_up_to(tracked, min(settled, request.num_tokens - 1))
-        if self._transfer.is_kv_consumer and not (request.kv_transfer_params or {}).get(
-            "do_remote_decode"
-        ):
+        if self._transfer.is_kv_consumer and not transfer_params(request).get("do_remote_decode"):
             return None
         saved = min(tracked.stored, tracked.keys.count_within(request.num_prompt_tokens - 1))
         return {SAVED_TOKENS: saved * self._geometry.key_tokens}
 
     def needs_more_steps(self) -> bool:
-        """Only a step frees the blocks of a save, or the pins of a hit that was declined."""
+        """Only a step frees the blocks of a save or the pins of a declined hit, or sends a hint."""
         has_lookups = self._lookups is not None and self._lookups.needs_more_steps()
-        return has_lookups or self._saver.holds_blocks()
+        return has_lookups or self._saver.holds_blocks() or self._hinter.has_waiting()
 
     def frees_blocks_soon(self) -> bool:
         return self._saver.frees_blocks_soon()

@@ -20,7 +20,7 @@ def _text(value: Any) -> str:
     return value
 
 
-def _switch(value: Any) -> bool:
+def read_switch(value: Any) -> bool:
     if (word := str(value).strip().lower()) not in _SWITCHES:
         raise ValueError("true or false")
     return _SWITCHES[word]
@@ -40,10 +40,10 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "socket": _text,
     "weights_id": _text,
     "lookup_timeout": _seconds,
-    "layer_by_layer": _switch,
-    "cache_media": _switch,
-    "always_load": _switch,
-    "block_major": _switch,
+    "layer_by_layer": read_switch,
+    "cache_media": read_switch,
+    "always_load": read_switch,
+    "block_major": read_switch,
 }
 
 

@@ -17,6 +17,7 @@ from typing import Any
 
 import kvring
 from kvring.vllm import clock
+from kvring.vllm.hints import Hints
 from kvring.vllm.keys import Keys
 from kvring.vllm.retention import Retention
 from kvring.vllm.search import Search
@@ -37,6 +38,7 @@ class Tracked:
     may_load: bool
     may_save: bool
     retention: Retention
+    hints: Hints
     phase: Phase = Phase.NEW
     search: Search | None = None
     is_searched: bool = False  # ahead of its turn. There may have been nothing to search for
@@ -45,12 +47,21 @@ class Tracked:
     matched_keys: int = 0  # what we last said that we would load
     unproven_steps: int = 0
     stored: int = 0  # leading keys that the sidecar has, or has been sent
+    saves_in_flight: int = 0
+    was_kept: bool = False  # its keep, if it has one, has been issued
     sources: kvring.Sources | None = None  # of its load
 
-    @property
-    def loadable_end(self) -> int:
-        """One token is always left to compute, since the next is sampled from it."""
-        return self.keys.count_within(self.request.num_tokens - 1) if self.may_load else 0
+    def loadable_end(self, first: int) -> int:
+        """For a load from key `first`. One token is left to compute, to sample the next from."""
+        tokens = self.request.num_tokens - 1
+        if self.hints.max_load_tokens is not None:
+            tokens = min(tokens, first * self.keys.key_tokens + self.hints.max_load_tokens)
+        return self.keys.count_within(tokens) if self.may_load else 0
+
+    def savable(self, tokens: int) -> int:
+        """How many of so many leading tokens may be saved."""
+        most = self.hints.max_offload_tokens
+        return tokens if most is None else min(tokens, most)
 
     def ask(self, local_tokens: int) -> None:
         if self.phase is not Phase.ASKING:

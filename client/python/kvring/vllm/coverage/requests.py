@@ -50,8 +50,9 @@ _REQUEST = table(
     harmless(
         "it names, routes, orders or traces the request",
         """request_id external_req_id session_id client_index current_wave data_parallel_rank
-        arrival_time priority trace_headers abort_immediately kv_hints""",
+        arrival_time priority trace_headers abort_immediately""",
     ),
+    harmless("it steers which blocks are loaded, saved and kept, and not their bytes", "kv_hints"),
     harmless("it steers only which tokens are sampled", "reasoning_ended reasoning_parser_kwargs"),
     harmless("it is the engine's own, and the namespace names its algorithm", "block_hasher"),
 )
