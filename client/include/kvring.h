@@ -210,8 +210,8 @@ struct kvr_request {
     uint32_t first_key;
     struct kvr_lease lease;
     /*
-     * Lookup: how long the SSD and peers may take; default 0.5 s. Prefetch and hint: the same; 10
-     * s. Probe: how long the directory may take; default 0.5 s. The client gives up 0.25 s later.
+     * Lookup, and prefetch or hint: how long the SSD and peers may take; default 0.5 s, and 10 s.
+     * Probe: how long the directory may take; default 0.5 s. The client gives up 0.25 s later.
      * Save and load: how long the copy may take to start; default 5 s. A started copy runs on.
      */
     int64_t timeout_ns;
@@ -267,8 +267,7 @@ struct kvr_result {
      * for a staged copy with the library's part. 0 from a sidecar of release 0.1.
      */
     int64_t elapsed_ns;
-    /* Lookup, prefetch and hint: `count`, or more if reads were late or failed or a keep was cut.
-     */
+    /* Lookup, prefetch, hint: `count`, or more if reads were late or failed, or a keep is cut. */
     uint32_t found;
     uint32_t ram_count;  /* probe: the hit from RAM alone */
     int64_t expected_ns; /* probe: how long the reads of the rest should take */

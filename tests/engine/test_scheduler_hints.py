@@ -1,9 +1,9 @@
 """A request's hints, and why its answer ended."""
 
-import types
-
 import pytest
+import tokenizers
 import torch
+import transformers
 from vllm.v1 import kv_cache_interface as kv
 
 import kvring
@@ -30,12 +30,12 @@ def sent(monkeypatch):
     return made
 
 
-@pytest.fixture
-def vocabulary(monkeypatch):
-    words = {}
-    tokenizer = types.SimpleNamespace(get_vocab=lambda: words)
-    monkeypatch.setattr("kvring.vllm.endings.cached_tokenizer_from_config", lambda _: tokenizer)
-    return words
+def with_tokenizer(folder, marker):
+    """The options of an engine in whose vocabulary `marker` is <tool_call>."""
+    words = {"<tool_call>" if token == marker else f"word{token}": token for token in range(1000)}
+    model = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "word1"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=model).save_pretrained(folder / "words")
+    return {"tokenizer": str(folder / "words"), "skip_tokenizer_init": False}
 
 
 def await_kept(sidecar, keeps, blocks):
@@ -154,12 +154,11 @@ def test_kv_hints_carry_the_same_names(sidecar, rigs, said):
     ],
 )
 def test_why_an_answer_ended_is_passed_on_if_it_can_be_told(
-    sidecar, rigs, sent, vocabulary, marker, stops, ended
+    sidecar, rigs, sent, folder, marker, stops, ended
 ):
     answer = continuation(TEXT, 4)
     tokens = {"in the answer": answer[1], "in the prompt": min(set(TEXT) - set(answer))}
-    vocabulary |= {"<tool_call>": tokens[marker]} if marker in tokens else {"word": answer[1]}
-    rigs(sidecar).ask(TEXT, stops=stops)
+    rigs(sidecar, **with_tokenizer(folder, tokens.get(marker))).ask(TEXT, stops=stops)
     assert sent == ([(5, {"ended": ended})] if ended else [])
     eventually(lambda: sidecar["hints"] == len(sent))
 
@@ -235,10 +234,9 @@ def test_a_mamba_state_is_kept_with_its_prompt_and_not_saved_beyond_the_limit(si
 
 
 def test_with_a_sidecar_of_the_first_release_limits_hold_and_the_rest_does_nothing(
-    sidecars, rigs, said, vocabulary
+    sidecars, rigs, said, folder
 ):
-    vocabulary["<tool_call>"] = 0
-    rig = rigs(sidecars(build=release.built()))
+    rig = rigs(sidecars(build=release.built()), **with_tokenizer(folder, 0))
     rig.ask(TEXT, stops=True, transfer_params={"max_offload_tokens": BLOCK, "kvring_over": True})
     assert said == []
     assert [rig.ask(TEXT, transfer_params=KEEP), rig.ask(TEXT)] == [BLOCK, HIT]

@@ -247,8 +247,8 @@ class Rig:
     def add(
         self, tokens, count=4, name=None, meaning=None, transfer_params=None, stops=False, **options
     ):
-        """`meaning` is whatever else decides its KV in the model. If it `stops`, its last token is a
-        stop token."""
+        """`meaning` is whatever else decides its KV in the model. If it `stops`, its last token is
+        a stop token."""
         extra = {"kv_transfer_params": transfer_params} if transfer_params else None
         parameters = SamplingParams(max_tokens=count, ignore_eos=True, extra_args=extra)
         parameters.stop_token_ids = continuation(tokens, count)[-1:] if stops else []

@@ -165,7 +165,7 @@ class KvringConnector(KVConnectorBase_V1, SupportsHMA):
         return bool(self._scheduler and self._scheduler.frees_blocks_soon())
 
     def has_pending_push_work(self) -> bool:
-        """Keeps an idle engine stepping until its saves and lookups have ended, and its hints are sent."""
+        """Keeps an idle engine stepping while it has saves, lookups or unsent hints."""
         return bool(self._scheduler and self._scheduler.needs_more_steps())
 
     def reset_cache(self) -> bool:
