@@ -72,7 +72,8 @@ int main(int argc, char **argv)
         {"eviction", OPTION_CHOICE, &chosen.eviction, EVICTION_NAMES, DEFAULT_EVICTION,
          "replay, cluster, size, index: as for kvringd."},
         {"ssd-write", OPTION_CHOICE, &chosen.write_mode, WRITE_MODE_NAMES, "auto",
-         "replay, cluster, size: as for kvringd. auto is on-evict, and gives replay a pool file."},
+         "size: as for kvringd with a pool file. replay, cluster: on-evict gives each sidecar "
+         "one."},
         {"pool-sizes", OPTION_LIST, &chosen.pool_sizes, "SIZE,...", NULL,
          "size: the sizes of RAM. Default: seven that suit the trace."},
         {"ssd-sizes", OPTION_LIST, &chosen.ssd_sizes, "SIZE,...", NULL,

@@ -105,7 +105,7 @@ static void stop_ssd(struct sidecar *sidecar)
 {
     struct error error;
     json_t *nothing;
-    if (action_flush(&sidecar->admin, clock_now_ns() + FLUSH_TIMEOUT_NS, &error) != 0)
+    if (action_flush_while_it_moves(&sidecar->admin, FLUSH_TIMEOUT_NS, &error) != 0)
         log_warning("stopping all the same: %s", error.text);
     if (admin_task_run(&sidecar->admin, take_tier_away, NULL, &nothing, &error) != 0 ||
         !ssd_stop(&sidecar->ssd, clock_now_ns() + STOP_TIMEOUT_NS))

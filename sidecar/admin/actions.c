@@ -19,7 +19,8 @@ static json_t *begin_flush(struct admin *admin, void *unused)
     return json_null();
 }
 
-int action_flush(struct admin *admin, int64_t deadline_ns, struct error *error)
+/* Each change in the count of writes puts the deadline `patience_ns` away. */
+static int flush(struct admin *admin, int64_t deadline_ns, int64_t patience_ns, struct error *error)
 {
     uint64_t waiting = 0;
     json_t *nothing;
@@ -27,15 +28,28 @@ int action_flush(struct admin *admin, int64_t deadline_ns, struct error *error)
     if (code != 0)
         return code;
     for (int64_t pause_ns = 50 * MICROSECOND;; pause_ns = MIN(pause_ns * 5 / 4, 5 * MILLISECOND)) {
+        uint64_t before = waiting;
         code = admin_task_run(admin, count_writes, &waiting, &nothing, error);
         if (code != 0 || waiting == 0)
             return code;
+        if (patience_ns && waiting != before)
+            deadline_ns = clock_now_ns() + patience_ns;
         if (clock_now_ns() >= deadline_ns)
             return FAIL(error, ETIMEDOUT,
                         "%llu blocks are still waiting for the SSD or for their checksums",
                         (unsigned long long)waiting);
         clock_sleep(pause_ns);
     }
+}
+
+int action_flush(struct admin *admin, int64_t deadline_ns, struct error *error)
+{
+    return flush(admin, deadline_ns, 0, error);
+}
+
+int action_flush_while_it_moves(struct admin *admin, int64_t patience_ns, struct error *error)
+{
+    return flush(admin, NEVER, patience_ns, error);
 }
 
 struct emptying {

@@ -17,6 +17,9 @@ static const struct metric of_status[] = {
     {"blocks", "kvring_blocks", "Published blocks in RAM."},
     {"incomplete_blocks", "kvring_incomplete_blocks", "Blocks that are being filled."},
     {"pins", "kvring_pins", "Pins on blocks."},
+    {"keeps", "kvring_keeps", "Prefixes that hints keep in RAM."},
+    {"kept_blocks", "kvring_kept_blocks", "Blocks that keeps hold."},
+    {"kept_bytes", "kvring_kept_bytes", "RAM that keeps hold."},
     {"leases", "kvring_leases", "Hits that have not been released."},
     {"loans", "kvring_loans", "Remote reads: sets of blocks that peers are reading."},
     {"instances", "kvring_instances", "Attached engines."},
@@ -47,6 +50,9 @@ static const struct metric of_counters[] = {
     {"lookups", "kvring_requests_total", "Requests that reached the store.", "op=\"lookup\""},
     {"saves", .label = "op=\"save\""},
     {"loads", .label = "op=\"load\""},
+    {"hints", .label = "op=\"hint\""},
+    {"cut_keeps", "kvring_cut_keeps_total", "Keeps cut short for lack of budget or room."},
+    {"expired_keeps", "kvring_expired_keeps_total", "Keeps whose time ended."},
     {"refused_lookups", "kvring_refused_lookups_total",
      "Lookups of a client that holds too many leases."},
     {"late_lookups", "kvring_late_lookups_total",
@@ -70,12 +76,14 @@ static const struct metric of_counters[] = {
     {"erased_blocks", "kvring_erased_blocks_total", "Blocks in RAM that were erased or dropped."},
     {"outlived_blocks", "kvring_outlived_blocks_total", "Blocks in RAM whose time to live ended."},
     {"dropped_saves", "kvring_dropped_saves_total", "Saves cut short for lack of room."},
+    {"declined_saves", "kvring_declined_saves_total",
+     "Saves cut short, as worth less than what they would evict."},
     {"ssd_dropped_writes", "kvring_ssd_dropped_writes_total",
      "Blocks that were not written to the SSD."},
     {"ssd_skipped_writes", "kvring_ssd_skipped_writes_total",
-     "Blocks evicted unwritten, as unlikely to come back."},
+     "Blocks not written, as unlikely to come back."},
     {"ssd_limited_writes", "kvring_ssd_limited_writes_total",
-     "Blocks evicted unwritten, because of the daily limit."},
+     "Blocks not written, because of the daily limit."},
     {"loaded_blocks", "kvring_loaded_blocks_total", "Blocks copied to engines."},
     {"failed_loads", "kvring_failed_loads_total", "Loads that failed or were cancelled."},
     {"evicted_blocks", "kvring_evicted_blocks_total", "Blocks evicted from RAM."},
@@ -115,6 +123,8 @@ static const struct metric of_tenants[] = {
     {"pool_bytes", "kvring_tenant_room_bytes",
      "The quota, or what the tenants without one have in common."},
     {"used_bytes", "kvring_tenant_used_bytes", "RAM that the tenant's blocks hold."},
+    {"kept_bytes", "kvring_tenant_kept_bytes", "RAM that the tenant's keeps hold."},
+    {"keep_budget_bytes", "kvring_tenant_keep_budget_bytes", "The most that its keeps may hold."},
     {"evicted_blocks", "kvring_tenant_evicted_blocks_total",
      "The tenant's blocks that were evicted from RAM."},
     {0},
@@ -296,7 +306,7 @@ static void write_estimate(FILE *out, const struct admin *admin)
 
 static void write_latencies(FILE *out, const struct journal *journal)
 {
-    static const unsigned timed[] = {OP_LOOKUP, OP_SAVE, OP_LOAD, OP_PROBE, OP_PREFETCH};
+    static const unsigned timed[] = {OP_LOOKUP, OP_SAVE, OP_LOAD, OP_PROBE, OP_PREFETCH, OP_HINT};
     for (size_t i = 0; i < COUNT_OF(timed); i++) {
         unsigned op = timed[i];
         char label[32];

@@ -90,6 +90,8 @@ static void put_tenant(json_t *object, json_t *counters, const struct admin *adm
     json_object_set_new(object, "has_quota", json_boolean(config->quota_pages));
     json_put_count(object, "pool_bytes", view.room_bytes);
     json_put_count(object, "used_bytes", view.used_bytes);
+    json_put_count(object, "kept_bytes", view.kept_bytes);
+    json_put_count(object, "keep_budget_bytes", view.keep_budget_bytes);
     json_put_count(object, "blocks", view.blocks);
     json_put_count(object, "namespaces", view.namespaces);
     json_put_count(counters, "evicted_blocks", view.evicted_blocks);

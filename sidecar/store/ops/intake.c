@@ -9,6 +9,7 @@
 #include <stdlib.h>
 
 #include "sidecar/store/ops/checks.h"
+#include "sidecar/store/ops/keep.h"
 #include "sidecar/store/ops/stale.h"
 
 #define READ_COST 12
@@ -151,7 +152,8 @@ static bool evict_oldest_passing(struct intake *intake, int *budget)
     const struct block *block = follow(intake, ref);
     if (block) {
         struct block_name name = block_name_of(&store->blocks, block);
-        if (block->flags & BLOCK_QUEUED || (block->pins && store->writes_out))
+        if (block->flags & BLOCK_QUEUED ||
+            (block->pins > block_is_kept(store, ref->id) && store->writes_out))
             return false;
         if (!block->pins && is_on_ssd(store, &name))
             block_evict(store, intake->space->share, ref->id, budget);

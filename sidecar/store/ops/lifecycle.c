@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "sidecar/store/ops/checks.h"
 #include "sidecar/store/ops/fill.h"
+#include "sidecar/store/ops/keep.h"
 #include "sidecar/store/ops/overwrite.h"
 
 #define EVICTION_COST 8
@@ -235,6 +236,8 @@ void block_adopt(struct store *store, struct chain *chain, uint32_t id)
     if (block->parent && block_state(block_at(blocks, block->parent)) != BLOCK_DROPPED)
         return;
     block_leave_parent(store, id);
+    if (block_is_kept(store, id) && !block_is_kept(store, chain->last))
+        return; /* or the keep would hold that one for free */
     if (!chain->ancestor || chain->relinks != store->relinks)
         *chain = (struct chain){chain->last, chain->last, store->relinks};
     while (block->children && block_at(blocks, chain->ancestor)->parent)

@@ -36,8 +36,8 @@ struct member;
     X(failed_loads)                                                                                \
     X(evicted_blocks)                                                                              \
     X(evicted_bytes)                                                                               \
-    X(ssd_skipped_writes) /* evicted unwritten, as unlikely to come back */                        \
-    X(ssd_limited_writes) /* evicted unwritten, because of the daily limit */                      \
+    X(ssd_skipped_writes) /* as unlikely to come back */                                           \
+    X(ssd_limited_writes) /* because of the daily limit */                                         \
     X(ssd_dropped_writes)                                                                          \
     X(restored_blocks)  /* from the pool file */                                                   \
     X(damaged_blocks)   /* in the pool file, and left out */                                       \

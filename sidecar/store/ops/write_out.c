@@ -1,6 +1,7 @@
 #include "sidecar/store/ops/write_out.h"
 
 #include "sidecar/store/ops/checks.h"
+#include "sidecar/store/ops/keep.h"
 #include "sidecar/store/ops/stale.h"
 
 #define ITEMS_PER_STEP 128
@@ -47,8 +48,8 @@ static bool settle(struct store *store, struct write_out *out, uint32_t at)
     struct block_name name = inventory_name(out->inventory, at);
     uint32_t id = find_in_ram(store, &name), age = age_on_ssd(store, &name);
     const struct block *block = block_at(&store->blocks, id);
-    bool is_being_written =
-        block->write_checked && block->pins && store->writes_out > out->stuck_writes;
+    bool is_being_written = block->write_checked && block->pins > block_is_kept(store, id) &&
+                            store->writes_out > out->stuck_writes;
     check_demand(store, id);
     if (id && age >= REWRITE_AGE_TICKS &&
         (block->flags & BLOCK_QUEUED || block_is_unverified(block) || is_being_written))

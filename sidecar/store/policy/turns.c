@@ -12,8 +12,9 @@
 #define SPARED_DIVISOR 128
 /* In a large share, learning from so many turns of each turnover is enough. */
 #define SAMPLED_TURNS 2048
-#define EXPECTED_TURNS 32 /* pages that were expected and do not come are forgotten over so many   \
-                           */
+#define EXPECTED_TURNS                                                                             \
+    32 /* pages that were expected and do not come are forgotten over so many                      \
+        */
 #define FORGOTTEN_AT_ONCE 64
 /* So much of the pages that missed may be lost to LRU. It is also the unit of a share's lead. */
 #define ALLOWANCE_DIVISOR 1024
@@ -32,13 +33,15 @@ bool has_learnt(const struct policy *policy, const struct share_policy *share)
 
 /* ---- LRU's view ---- */
 
+/* What is pinned, such as by a keep, would be no room for LRU either. */
 static void follow_lru(struct share_policy *share)
 {
+    uint32_t room =
+        share->share->page_limit - MIN(share->share->pinned_pages, share->share->page_limit / 2);
     for (unsigned i = 0; i < FORGOTTEN_AT_ONCE && share->lru_oldest < share->line.now; i++) {
         const struct turn *oldest = timeline_turn(&share->line, share->lru_oldest);
         uint32_t pages = oldest ? oldest->waiting_pages : 0;
-        if (pages && share->lru_pages - pages < share->share->page_limit &&
-            turnover_of(share) < share->line.mask)
+        if (pages && share->lru_pages - pages < room && turnover_of(share) < share->line.mask)
             return;
         share->lru_pages -= pages;
         share->lru_oldest++;
