@@ -56,7 +56,8 @@ def main() -> None:
     if "eviction" in options.only:
         rewrite(page, "workloads", eviction.on_workloads())
     if "eviction" in options.only and options.traces:
-        rewrite(page, "trace", eviction.on_trace(options.traces[0]))
+        rewrite(page, "trace", eviction.on_traces(options.traces))
+        rewrite(page, "replays", eviction.through_sidecars(options.traces))
         bench("size", "--trace", options.traces[0], "--plot", options.docs / "sizes.svg")
     if "estimate" in options.only and options.traces:
         rewrite(options.docs / "sizing.md", "estimate", estimate.beside_replays(options.traces))

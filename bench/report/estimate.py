@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import bz2
 import contextlib
-import gzip
 import itertools
 import json
-import lzma
 import subprocess
 import tempfile
 import time
@@ -17,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from report.tables import bench, judged, table
+from report.traces import BLOCK_TOKENS, name_of, read
 
 _BLOCK_BYTES = 4096
-_BLOCK_TOKENS = 512
 _RECORD_BYTES = _BLOCK_BYTES + 4096
 _TIMES = (0.5, 1, 2, 4)
 MAX_POINTS_OFF = 3
@@ -59,12 +56,10 @@ def _sidecar(case: Case) -> Iterator[Path]:
 
 
 def _split(trace: Path, parts: int, into: Path) -> Path:
-    openers: dict[str, Any] = {".gz": gzip.open, ".xz": lzma.open, ".bz2": bz2.open}
-    with openers.get(trace.suffix, open)(trace, "rb") as lines, into.open("w") as out:
-        for request in map(json.loads, filter(bytes.strip, lines)):
-            whole = request["hash_ids"][: request["input_length"] // _BLOCK_TOKENS]
+    with into.open("w") as out:
+        for whole in read(trace):
             ids = [block * parts + part for block in whole for part in range(parts)]
-            print(json.dumps({"input_length": _BLOCK_TOKENS * len(ids), "hash_ids": ids}), file=out)
+            print(json.dumps({"input_length": BLOCK_TOKENS * len(ids), "hash_ids": ids}), file=out)
     return into
 
 
@@ -107,5 +102,5 @@ def beside_replays(traces: Sequence[Path], cases: Sequence[Case] = CASES) -> str
         for trace, case in itertools.product(traces, cases):
             played = _split(trace, case.parts, Path(folder, "trace")) if case.parts > 1 else trace
             sizes = (f"{case.ram_blocks:,}", f"{case.ssd_blocks:,}")
-            rows.append([trace.name.split(".")[0], *sizes, *_cells(played, case)])
+            rows.append([name_of(trace), *sizes, *_cells(played, case)])
     return table([*heading, "Worst"], rows)

@@ -1,4 +1,4 @@
-"""`--eviction reuse` beside LRU, in the real store."""
+"""`--eviction reuse` beside LRU and the optimum, in the real store."""
 
 from __future__ import annotations
 
@@ -6,12 +6,13 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from report import workloads
+from report import traces, workloads
 from report.tables import bench, judged, table
 
 _BLOCK_BYTES = 16 << 10
-_TRACE_BLOCKS = (1000, 2000, 5000, 10_000, 20_000, 40_000, 80_000)
-_TARGETS = {2000: 8.5, 5000: 16.5}
+_TRACE_BLOCKS = (500, 1000, 2000, 5000, 10_000, 20_000, 40_000, 80_000)
+_SIDECARS = ((2000, 0), (5000, 0), (10_000, 0), (5000, 10_000))  # blocks in RAM, and on SSD
+_TARGETS = {"conversation_trace": (11, 17.5, 24.8, 27), "agent_trace": (20, 43, 68, 72)}
 MAX_POINTS_LOST = 0.5
 
 
@@ -27,14 +28,35 @@ def gains(trace: Path, pool_blocks: Sequence[int]) -> list[float]:
     return [ours - theirs for ours, theirs in zip(reuse, lru, strict=True)]
 
 
-def on_trace(trace: Path) -> str:
-    lru, reuse = (hit_percents(trace, policy, _TRACE_BLOCKS) for policy in ("lru", "reuse"))
-    ours = [
-        judged(f"{value:.1f}%", value >= _TARGETS.get(blocks, least - MAX_POINTS_LOST))
-        for blocks, least, value in zip(_TRACE_BLOCKS, lru, reuse, strict=True)
-    ]
-    heading = ["Blocks in RAM", *(f"{blocks:,}" for blocks in _TRACE_BLOCKS)]
-    return table(heading, [["`lru`", *(f"{value:.1f}%" for value in lru)], ["`reuse`", *ours]])
+def on_traces(paths: Sequence[Path]) -> str:
+    rows = []
+    for trace in paths:
+        lru, reuse = (hit_percents(trace, policy, _TRACE_BLOCKS) for policy in ("lru", "reuse"))
+        requests = traces.read(trace)
+        best = (traces.optimum_percent(requests, blocks) for blocks in _TRACE_BLOCKS)
+        ours = (
+            judged(f"{value:.1f}%", value > least - MAX_POINTS_LOST)
+            for least, value in zip(lru, reuse, strict=True)
+        )
+        rows += [
+            [traces.name_of(trace), "`lru`", *(f"{value:.1f}%" for value in lru)],
+            ["", "`reuse`", *ours],
+            ["", "Optimum", *(f"{value:.1f}%" for value in best)],
+        ]
+    return table(["Trace", "Blocks in RAM", *(f"{blocks:,}" for blocks in _TRACE_BLOCKS)], rows)
+
+
+def through_sidecars(paths: Sequence[Path]) -> str:
+    rows = []
+    for trace in paths:
+        name = traces.name_of(trace)
+        targets = _TARGETS.get(name, (0,) * len(_SIDECARS))
+        for (ram, ssd), target in zip(_SIDECARS, targets, strict=True):
+            flags = ("--ssd-blocks", ssd, "--ssd-write", "on-evict") if ssd else ()
+            percent = bench("replay", "--trace", trace, "--blocks", ram, *flags)["hit_percent"]
+            hit = judged(f"{percent:.1f}%", percent >= target)
+            rows.append([name, f"{ram:,}", f"{ssd:,}", hit, f"{target}%" if target else "-"])
+    return table(["Trace", "Blocks in RAM", "On SSD", "Hit", "Target"], rows)
 
 
 def on_workloads() -> str:

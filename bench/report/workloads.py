@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import itertools
 import json
 import random
@@ -77,6 +78,22 @@ def _reversing(author: _Author) -> Iterator[Request]:
                 yield waiting.pop(author.random.randrange(20))
 
 
+def _agents(author: _Author) -> Iterator[Request]:
+    """Long conversations behind one preamble, each at a pace of its own."""
+    preamble, waiting = author.prompt(4), list[tuple[float, int, float, Request]]()
+    for number in range(40):
+        waiting.append((author.random.random(), number, 0, []))
+    waiting.sort()
+    for _ in range(5000):
+        now, number, pace, prompt = heapq.heappop(waiting)
+        if not prompt or author.random.random() < 0.04:
+            pace = author.random.lognormvariate(0, 1)
+            prompt = preamble + author.prompt(author.random.randint(10, 60))
+        yield (prompt := prompt + author.prompt(author.random.randint(1, 2)))
+        gap = pace * author.random.lognormvariate(0, 0.5)
+        heapq.heappush(waiting, (now + gap, number, pace, prompt))
+
+
 WORKLOADS: dict[str, Callable[[_Author], Iterator[Request]]] = {
     "scan": _scan,
     "loop": _loop,
@@ -85,13 +102,16 @@ WORKLOADS: dict[str, Callable[[_Author], Iterator[Request]]] = {
     "shifting, even": _shifting_even,
     "drifting": _drifting,
     "reversing": _reversing,
+    "agents": _agents,
 }
 POOL_BLOCKS = (100, 250, 500, 1000, 1500, 2000, 3000, 5000)
 
 
+def requests(name: str, seed: int = 1) -> list[Request]:
+    return list(WORKLOADS[name](_Author(seed)))
+
+
 def write(name: str, path: Path, seed: int = 1) -> Path:
-    lines = (
-        {"input_length": 512 * len(ids), "hash_ids": ids} for ids in WORKLOADS[name](_Author(seed))
-    )
+    lines = ({"input_length": 512 * len(ids), "hash_ids": ids} for ids in requests(name, seed))
     path.write_text("".join(json.dumps(line) + "\n" for line in lines))
     return path

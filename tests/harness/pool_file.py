@@ -59,8 +59,8 @@ class PoolFile:
         struct.pack_into("I", header, 16, version)
         if section:
             end = self.path.stat().st_size
-            struct.pack_into("Q", header, 32, 4)
-            struct.pack_into("IIQQ", header, 40 + 3 * 24, *section, end, PAGE)
+            struct.pack_into("Q", header, 32, 5)
+            struct.pack_into("IIQQ", header, 40 + 4 * 24, *section, end, PAGE)
             self.write(end, b"x" * PAGE)
         struct.pack_into("Q", header, 0, _xxh3(header[8:]))
         for offset in HEADERS:

@@ -68,6 +68,7 @@ static void boot(struct host *host)
         .page_count = world.page_count,
         .zone_count = 1,
         .eviction = world.eviction,
+        .writes = world.writes,
         .lease_timeout_ns = TIMEOUT_NS,
         .shard_timeout_ns = TIMEOUT_NS,
         .seed = below(UINT32_MAX),
@@ -107,6 +108,7 @@ static void wind_down(struct host *host)
         ops_wake_waiting(host);
         quiet = events_rush(host) || had_events ? 0 : quiet + 1;
     }
+    store_forget_tier(host->store);
     engines_detach(host);
     host_tick(host);
     promises_check_exit(host);

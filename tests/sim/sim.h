@@ -45,6 +45,7 @@ struct world {
     } odds;
     uint32_t read_latency_ns; /* of disks and peers. A long one makes searches queue. */
     uint32_t host_count, ring_count, page_count, quota_pages, eviction;
+    struct write_config writes;
 };
 
 // clang-format off

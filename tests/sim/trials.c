@@ -49,6 +49,15 @@ static void settle(void)
         continue;
 }
 
+static void write_out(struct host *host)
+{
+    store_flush(host->store);
+    host_tick(host);
+    settle();
+    for (unsigned i = 0; i < 8 && store_stats(host->store).ssd_pending_writes; i++)
+        settle(); /* a write at the end of an extent waits for its summary */
+}
+
 static void empty_ram(struct host *host)
 {
     while (store_evict_some(host->store, &(uint64_t){0}))
@@ -69,7 +78,7 @@ static void load_and_release(struct host *host, struct question prompt, const st
 }
 
 /* A chunk at a time and without parents, so that it need not fit the pool. */
-static void store_prompt(struct host *host, struct question prompt)
+static void save_prompt(struct host *host, struct question prompt)
 {
     struct question chunk = prompt;
     for (chunk.first = 0; chunk.first < prompt.end; chunk.first = chunk.end) {
@@ -78,8 +87,14 @@ static void store_prompt(struct host *host, struct question prompt)
             begin(host, SAVE, chunk, NULL);
         await(host);
         if (world.ring_count)
-            settle();
+            write_out(host);
     }
+}
+
+/* For where there is room for it, or an SSD. */
+static void store_prompt(struct host *host, struct question prompt)
+{
+    save_prompt(host, prompt);
     PROGRESS(search_expected_hit(host, &prompt, world.ring_count ? ON_SSD : IN_RAM) == prompt.end,
              "a save was not kept, though nothing fails");
 }
@@ -210,7 +225,7 @@ static void try_keeping(struct host *host)
     PROGRESS(prompt.end == keys || model_hit_pages(&models[m], prompt.end + step) > budget_pages,
              "a keep was cut short of its budget");
     for (uint32_t i = 0; i < 3; i++)
-        store_prompt(host, new_prompt(m, step * MAX(keys / step / 2, 1)));
+        save_prompt(host, new_prompt(m, step * MAX(keys / step / 2, 1)));
     PROGRESS(search_expected_hit(host, &prompt, IN_RAM) == prompt.end, "a kept block was evicted");
     empty_ram(host);
     counts.keep_trials += prompt.end > 0;
@@ -222,7 +237,10 @@ void trials_run(void)
     last_chain = CHAINS;
     for (uint32_t i = 0; i < world.host_count; i++)
         engines_attach(&hosts[i]);
-    if (world.ring_count && below(2))
+    /* These need more than a pool's worth on the SSD, which flushes would write round and round. */
+    if (world.ring_count && (world.writes.mode == WRITE_ON_EVICT || world.writes.daily_bytes))
+        empty_ram(host);
+    else if (world.ring_count && below(2))
         try_a_large_read(host);
     else if (below(4) == 0)
         try_retiring(host);

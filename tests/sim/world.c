@@ -109,6 +109,8 @@ static void choose_setting(void)
     world.page_count = 24 + below(POOL_PAGES - 24 + 1);
     world.quota_pages = below(2) * world.page_count / 3;
     world.eviction = below(2) ? EVICTION_reuse : EVICTION_lru;
+    world.writes =
+        (struct write_config){below(4) ? WRITE_AT_ONCE : WRITE_ON_EVICT, below(8) ? 0 : 64 * MIB};
 }
 
 static void come_to_rest(void)

@@ -158,15 +158,19 @@ def test_the_peer_and_directory_benchmarks_run(folder):
     assert bench("meta", "--rounds", 1, "--blocks", 20_480)
 
 
-@pytest.mark.parametrize("policy", ["lru", "reuse"])
-def test_sizing_agrees_with_a_real_sidecar_and_draws_a_plot(folder, sidecars, policy):
+@pytest.mark.parametrize(
+    ("policy", "writes"), [("lru", "at-once"), ("reuse", "at-once"), ("lru", "on-evict")]
+)
+def test_sizing_agrees_with_a_real_sidecar_and_draws_a_plot(folder, sidecars, policy, writes):
     (folder / "trace").write_text("\n".join(as_lines(make_chats(600))))
     common = ("--trace", folder / "trace", "--block-size", "16KiB", "--eviction", policy)
+    common += ("--ssd-write", writes)
     sizes = ("--pool-sizes", "1600KiB,800KiB", "--ssd-sizes", "0,4MiB", "--plot", folder / "plot")
     small, large, with_ssd, _ = bench("size", *common, *sizes)["sizes"]
     assert (small["ram_blocks"], large["ram_blocks"], with_ssd["ssd_bytes"]) == (50, 100, 4 << 20)
     assert large["hit_percent"] == bench("replay", *common, "--blocks", 100)["hit_percent"]
     sizes = ("--pool-size", "800KiB", "--ssd-dir", folder, "--ssd-size", "4MiB")
+    sizes += ("--ssd-write", writes)
     real = bench("replay", *common, "--socket", sidecars(*sizes, "--eviction", policy).socket)
     assert (
         small["hit_percent"] + 10

@@ -9,7 +9,15 @@ import pytest
 from harness.sidecar import BUILD, ROOT
 
 IS_PLAIN = BUILD.name not in ("asan", "tsan")
-LIBRARIES = ["-lsodium", "-lxxhash", "-lurcu-cds", "-lurcu-memb", "-lurcu-common", "-ljansson"]
+LIBRARIES = [
+    "-lm",
+    "-lsodium",
+    "-lxxhash",
+    "-lurcu-cds",
+    "-lurcu-memb",
+    "-lurcu-common",
+    "-ljansson",
+]
 
 # The file, a line of it, what takes its place, and what the simulator must then say.
 PLANTED = {
@@ -64,7 +72,8 @@ PLANTED = {
     "a prefetch that counts as a use": (
         "sidecar/store/ops/fetch.c",
         "            if (!group->window)\n",
-        "if (*entry < COMING) policy_touch(search->store->policy, &cursor->policy, *entry);"
+        "if (*entry < COMING) policy_touch(search->store->policy,"
+        "&(struct policy_cursor){policy_begin_for_peer(search->store->policy, search->space)}, *entry);"
         "if (!group->window)",
         "safety .* a prefetch counted as a use",
     ),

@@ -34,6 +34,7 @@ int main(void)
         {"remote", add_remote_tests},
         {"reads", add_read_tests},
         {"slices", add_slice_tests},
+        {"policy", add_policy_tests},
         {"plan", add_plan_tests},
         {"restore", add_restore_tests},
         {"checks", add_check_tests},

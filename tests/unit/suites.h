@@ -15,6 +15,7 @@ void add_store_property_tests(TCase *tests);
 void add_remote_tests(TCase *tests);
 void add_read_tests(TCase *tests);
 void add_slice_tests(TCase *tests);
+void add_policy_tests(TCase *tests);
 void add_plan_tests(TCase *tests);
 void add_restore_tests(TCase *tests);
 void add_check_tests(TCase *tests);

@@ -132,6 +132,8 @@ static void finish(struct store *store, struct request *request)
     if (request->count == 0)
         memset(request->hit_blocks, 0, sizeof request->hit_blocks);
     miss_note(store, request, known_cause(search));
+    if (request->count > 0 && request->count < request->key_count) /* its hit may be saved too */
+        policy_expect_save(store->policy, search->space, search->turn, request->keys[0]);
     if (request->count < request->key_count)
         policy_expect_save(store->policy, search->space, search->turn,
                            request->keys[request->count]);

@@ -9,9 +9,15 @@
 #define JOINING_DIVISOR 8
 #define AVERAGED_GAPS 4
 
-static uint32_t mark_of(struct key key)
+/* Engines of two namespaces have the same keys. */
+static uint64_t hash_of(const struct space *space, struct key key)
 {
-    return (uint32_t)(key.low >> 32);
+    return mix64(key.low ^ space->first_kind);
+}
+
+static uint32_t mark_of(const struct space *space, struct key key)
+{
+    return (uint32_t)(hash_of(space, key) >> 32);
 }
 
 static uint8_t size_class(uint32_t key_count)
@@ -59,7 +65,7 @@ static uint64_t last_use(const struct policy *policy, const struct space *space,
     uint32_t id = index_find(&policy->blocks->index, space_kind(space, group), key);
     const struct history_entry *entry = id ? NULL : recall_evicted(policy, space, group, key);
     if (entry)
-        return recalled_turn(&policy->shares[space->share->number], entry);
+        return turn_near(&policy->shares[space->share->number], entry->used_at);
     return id ? block_at(policy->blocks, id)->used_at : 0;
 }
 
@@ -91,12 +97,13 @@ static struct traits traits_of(const struct policy *policy, struct prompt prompt
     set_sizes(&traits, prompt.key_count, known.key_count);
     if (!before)
         return traits;
-    bool is_repeated = known.key_count < prompt.key_count &&
-                       before->last_mark == mark_of(prompt.keys[prompt.key_count - 1]);
+    bool is_repeated =
+        known.key_count < prompt.key_count &&
+        before->last_mark == mark_of(prompt.space, prompt.keys[prompt.key_count - 1]);
     if (is_repeated)
         return before->traits;
     if (2 * known.key_count < before->key_count &&
-        before->last_mark != mark_of(prompt.keys[known.key_count - 1]))
+        before->last_mark != mark_of(prompt.space, prompt.keys[known.key_count - 1]))
         return traits;
     if (before->traits.kind != TURN_PREFETCH) {
         follow(&traits, &before->traits, line->now + 1 - known.turn);
@@ -110,22 +117,59 @@ static struct traits traits_of(const struct policy *policy, struct prompt prompt
 
 /* ---- Beginning ---- */
 
-static struct expected_save *expected_at(struct share_policy *share, struct key key)
+/* What a save is recognised by. */
+enum sign {
+    SIGN_FIRST_KEY, /* the first that a lookup missed */
+    SIGN_PARENT,    /* the last key of the chunk before */
+    SIGN_BOTH_ENDS, /* of the same chunk from another shard */
+};
+
+static uint64_t sign_of(const struct space *space, enum sign sign, struct key first,
+                        struct key last)
 {
-    return &share->expected_saves[key.low % EXPECTED_SAVES];
+    return mix64(hash_of(space, first) + last.low + sign);
+}
+
+static struct expected_save *find_expected(struct share_policy *share, uint64_t sign)
+{
+    struct expected_save *set = share->expected_saves[sign % EXPECTED_SETS];
+    for (unsigned way = 0; way < EXPECTED_WAYS; way++) {
+        if (set[way].mark == (uint32_t)(sign >> 32))
+            return &set[way];
+    }
+    return NULL;
+}
+
+/* The newest is first in its set, and the oldest makes way. */
+static void expect(struct share_policy *share, uint64_t sign, uint64_t turn)
+{
+    struct expected_save *set = share->expected_saves[sign % EXPECTED_SETS];
+    const struct expected_save *same = find_expected(share, sign);
+    memmove(set + 1, set, (same ? (size_t)(same - set) : EXPECTED_WAYS - 1) * sizeof *set);
+    *set = (struct expected_save){(uint32_t)(sign >> 32), (uint32_t)turn};
+}
+
+/* Each sign serves once, so that prompts with a common head do not all join one turn. */
+static struct turn *take_expected(struct share_policy *share, uint64_t sign)
+{
+    struct expected_save *expected = find_expected(share, sign);
+    if (!expected)
+        return NULL;
+    expected->mark = 0;
+    return timeline_turn(&share->line, turn_near(share, expected->turn));
 }
 
 void policy_expect_save(struct policy *policy, const struct space *space, uint64_t turn,
                         struct key first)
 {
-    *expected_at(&policy->shares[space->share->number], first) =
-        (struct expected_save){mark_of(first), (uint32_t)turn};
+    expect(&policy->shares[space->share->number], sign_of(space, SIGN_FIRST_KEY, first, first),
+           turn);
 }
 
 static void set_prompt(struct turn *turn, struct prompt prompt, uint32_t key_count)
 {
     turn->key_count = key_count;
-    turn->last_mark = mark_of(prompt.keys[prompt.key_count - 1]);
+    turn->last_mark = mark_of(prompt.space, prompt.keys[prompt.key_count - 1]);
 }
 
 static uint64_t begin(struct policy *policy, struct prompt prompt, enum turn_kind kind,
@@ -140,10 +184,7 @@ static uint64_t begin(struct policy *policy, struct prompt prompt, enum turn_kin
 
 uint64_t policy_begin_lookup(struct policy *policy, struct prompt prompt)
 {
-    uint64_t number =
-        begin(policy, prompt, TURN_LOOKUP, traits_of(policy, prompt), prompt.key_count);
-    policy_expect_save(policy, prompt.space, number, prompt.keys[0]);
-    return number;
+    return begin(policy, prompt, TURN_LOOKUP, traits_of(policy, prompt), prompt.key_count);
 }
 
 uint64_t policy_begin_prefetch(struct policy *policy, struct prompt prompt)
@@ -157,13 +198,6 @@ uint64_t policy_begin_for_peer(struct policy *policy, const struct space *space)
                       (struct traits){TURN_PEER, .tenant = tenant_of(policy, space)});
 }
 
-static bool can_be_joined(const struct policy *policy, const struct share_policy *share,
-                          const struct turn *turn)
-{
-    uint64_t young = policy->eviction->learn ? turnover_of(share) / JOINING_DIVISOR : 0;
-    return turn->traits.kind <= TURN_SAVE && timeline_age(&share->line, turn) <= young;
-}
-
 /* An engine looks up only what its own cache lacks, so the save may be the first to show more. */
 static void link_late(struct share_policy *share, struct turn *turn, const struct turn *before)
 {
@@ -174,40 +208,56 @@ static void link_late(struct share_policy *share, struct turn *turn, const struc
         timeline_enqueue(&share->line, turn, QUEUE_UNVALUED);
 }
 
-static struct turn *expected_turn(struct share_policy *share, struct key first)
+/* The turn that the chunk belongs to, or NULL. `*may_join` says whether that is still young. */
+static struct turn *turn_of_chunk(struct policy *policy, struct prompt chunk,
+                                  const struct key *parent, const struct turn *before,
+                                  bool *may_join)
 {
-    const struct expected_save *expected = expected_at(share, first);
-    uint32_t age = (uint32_t)share->line.now - expected->turn;
-    return expected->mark == mark_of(first) ? timeline_turn(&share->line, share->line.now - age)
-                                            : NULL;
+    const struct space *space = chunk.space;
+    struct share_policy *share = &policy->shares[space->share->number];
+    struct key first = chunk.keys[0], last = chunk.keys[chunk.key_count - 1];
+    uint64_t young = policy->eviction->learn ? turnover_of(share) : 0;
+    struct turn *turn = take_expected(share, sign_of(space, SIGN_FIRST_KEY, first, first));
+    if (turn)
+        link_late(share, turn, before);
+    else if (space->geometry->shard_count > 1 &&
+             (turn = take_expected(share, sign_of(space, SIGN_BOTH_ENDS, first, last))))
+        young *= JOINING_DIVISOR; /* shards must be declined alike */
+    else if (parent)
+        turn = take_expected(share, sign_of(space, SIGN_PARENT, *parent, *parent));
+    *may_join = turn && timeline_age(&share->line, turn) <= young / JOINING_DIVISOR;
+    return turn;
 }
 
 uint64_t policy_begin_save(struct policy *policy, struct prompt chunk, const struct key *parent)
 {
-    struct share_policy *share = &policy->shares[chunk.space->share->number];
+    const struct space *space = chunk.space;
+    struct share_policy *share = &policy->shares[space->share->number];
     struct timeline *line = &share->line;
-    uint32_t group = chained_group(chunk.space->geometry);
-    struct turn *before =
-        parent ? timeline_turn(line, last_use(policy, chunk.space, group, *parent)) : NULL;
-    struct turn *turn = expected_turn(share, chunk.keys[0]);
-    if (turn)
-        link_late(share, turn, before);
-    else
-        turn = before;
+    struct key last = chunk.keys[chunk.key_count - 1];
+    uint32_t group = chained_group(space->geometry);
+    const struct turn *before =
+        parent ? timeline_turn(line, last_use(policy, space, group, *parent)) : NULL;
+    bool may_join;
+    struct turn *turn = turn_of_chunk(policy, chunk, parent, before, &may_join);
+    const struct turn *like = turn ? turn : before;
 
     /* A chunk that begins at the end of the prompt was generated, and makes it longer. */
-    bool is_generated = turn && parent && turn->last_mark == mark_of(*parent);
-    uint32_t key_count = turn ? turn->key_count + is_generated * chunk.key_count : chunk.key_count;
-    uint64_t number = turn ? line->now - timeline_age(line, turn) : 0;
-    if (!turn || !can_be_joined(policy, share, turn)) {
-        bool is_declined = turn && turn == before && turn->is_declined;
-        struct traits traits = turn && parent ? turn->traits : traits_of(policy, chunk);
-        number = begin(policy, chunk, TURN_SAVE, traits, key_count);
+    bool is_generated = like && parent && like->last_mark == mark_of(space, *parent);
+    uint32_t key_count = like ? like->key_count + is_generated * chunk.key_count : chunk.key_count;
+    uint64_t number = may_join ? line->now - timeline_age(line, turn) : 0;
+    if (!may_join) {
+        bool is_declined = before && before->is_declined &&
+                           !index_find(&policy->blocks->index, space_kind(space, group), *parent);
+        number = begin(policy, chunk, TURN_SAVE, like ? like->traits : traits_of(policy, chunk),
+                       key_count);
         timeline_turn(line, number)->is_declined = is_declined;
     } else if (is_generated) {
         set_prompt(turn, chunk, key_count);
     }
-    policy_expect_save(policy, chunk.space, number, chunk.keys[0]);
+    expect(share, sign_of(space, SIGN_PARENT, last, last), number);
+    if (space->geometry->shard_count > 1)
+        expect(share, sign_of(space, SIGN_BOTH_ENDS, chunk.keys[0], last), number);
     return number;
 }
 

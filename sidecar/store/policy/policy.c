@@ -148,7 +148,7 @@ void policy_admit(struct policy *policy, uint64_t turn, uint32_t id)
     struct history_entry *past = policy->eviction->learn || block->flags & BLOCK_FROM_PEER
                                      ? recall_evicted(policy, space, block_group(block), block->key)
                                      : NULL;
-    uint64_t used_at = past ? recalled_turn(share, past) : 0;
+    uint64_t used_at = past ? turn_near(share, past->used_at) : 0;
     if (block->flags & BLOCK_FROM_PEER)
         block->flags |=
             past && share->line.now - used_at <= MAX(turnover_of(share), MIN_PROMOTION_AGE)
@@ -170,7 +170,7 @@ void policy_note_declined(struct policy *policy, const struct space *space, uint
     struct share_policy *share = &policy->shares[space->share->number];
     uint32_t pages = space->geometry->groups[group].pages;
     const struct history_entry *past = recall_evicted(policy, space, group, key);
-    uint64_t used_at = past ? recalled_turn(share, past) : 0;
+    uint64_t used_at = past ? turn_near(share, past->used_at) : 0;
     if (used_at >= turn)
         return; /* another shard has said so */
     turn_give(share, turn, pages);

@@ -6,7 +6,8 @@
 #include "sidecar/store/policy/timeline.h"
 #include "sidecar/store/policy/write_limit.h"
 
-#define EXPECTED_SAVES 1024
+#define EXPECTED_SETS 512
+#define EXPECTED_WAYS 4
 
 /* What a share has learnt. docs/format-pool.md describes it. */
 struct learnt {
@@ -30,10 +31,10 @@ struct share_policy {
     uint64_t lru_oldest, lru_pages;
     int64_t lead; /* over LRU, in hits; see turns.c */
 
-    /* The turn that a save belongs to, by the save's first key. */
+    /* The turn that a save belongs to, by what the save will show. */
     struct expected_save {
         uint32_t mark, turn;
-    } expected_saves[EXPECTED_SAVES];
+    } expected_saves[EXPECTED_SETS][EXPECTED_WAYS];
     /* The last value that was worked out for each age. */
     struct valuation {
         uint64_t until;
@@ -101,10 +102,10 @@ static inline uint64_t turnover_of(const struct share_policy *share)
 struct history_entry *recall_evicted(const struct policy *policy, const struct space *space,
                                      uint32_t group, struct key key);
 
-static inline uint64_t recalled_turn(const struct share_policy *share,
-                                     const struct history_entry *entry)
+/* The latest turn whose number has these low bits. */
+static inline uint64_t turn_near(const struct share_policy *share, uint32_t low_bits)
 {
-    return share->line.now - (uint32_t)((uint32_t)share->line.now - entry->used_at);
+    return share->line.now - (uint32_t)((uint32_t)share->line.now - low_bits);
 }
 
 /* ---- learnt.c ---- */
