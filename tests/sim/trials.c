@@ -53,9 +53,8 @@ static void write_out(struct host *host)
 {
     store_flush(host->store);
     host_tick(host);
+    host_wake_threads(host);
     settle();
-    for (unsigned i = 0; i < 8 && store_stats(host->store).ssd_pending_writes; i++)
-        settle(); /* a write at the end of an extent waits for its summary */
 }
 
 static void empty_ram(struct host *host)
