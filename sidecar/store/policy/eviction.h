@@ -44,6 +44,11 @@ struct traits {
     uint8_t new_eighths;
 };
 
+struct worth {
+    float value;        /* hits for each turn of time that a block is kept */
+    unsigned last_step; /* up to this age step, the value does not fall below that */
+};
+
 /* A policy that leaves all of this zero is LRU. So is any other, until blocks have come back. */
 struct eviction {
     /* Each share has a state. The pool file keeps it, so a damaged one must only cost hits. */
@@ -57,8 +62,7 @@ struct eviction {
     void (*learn)(void *state, const struct traits *traits, unsigned step, float waiting,
                   float returned);
 
-    /* Hits for each turn of time that a block of that age is kept. */
-    float (*value)(const void *state, const struct traits *traits, unsigned step);
+    struct worth (*value)(const void *state, const struct traits *traits, unsigned step);
 
     /* That a block of age `age` comes back before it is `end` old. */
     float (*chance)(const void *state, const struct traits *traits, uint64_t age, uint64_t end);

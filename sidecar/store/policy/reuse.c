@@ -60,7 +60,9 @@ struct selection {
     const struct model *model;
     const struct row *rows[TRAIT_ROWS], *hint;
     const struct weight *gaps[2]; /* by step; NULL for a first turn */
-    float prior, hint_prior;
+    float always, hint_prior;     /* the part of the log-odds that is the same at every age */
+    unsigned doubling;            /* for which `by_doubling` is worked out */
+    float by_doubling;
 };
 
 struct terms {
@@ -87,11 +89,11 @@ static bool is_sound(const void *state)
     return true;
 }
 
-static struct selection select_for(const struct model *model, const struct traits *traits)
+static inline struct selection select_for(const struct model *model, const struct traits *traits)
 {
     bool is_later = traits->earlier_turns > 0;
     unsigned usual_gap = traits->usual_gap / GAP_FRACTIONS;
-    return (struct selection){
+    struct selection chosen = {
         model,
         {&model->kinds[traits->kind], &model->tenants[traits->tenant],
          &model->earlier_turns[bit_count_of(traits->earlier_turns)],
@@ -104,26 +106,31 @@ static struct selection select_for(const struct model *model, const struct trait
          is_later ? &model->from_usual_gap[AGE_STEPS - usual_gap] : NULL},
         PRIOR_LOG_ODDS + (traits->kind == TURN_PREFETCH ? ANNOUNCED_LOG_ODDS : 0),
         traits->hint == TURN_NEEDED_SOON ? ANNOUNCED_LOG_ODDS : 0,
+        DOUBLINGS,
     };
-}
-
-static float row_sum(const struct row *row, unsigned step)
-{
-    return row->always.mean + row->by_doubling[step / 2].mean;
-}
-
-static float unhinted_log_odds(const struct selection *chosen, unsigned step)
-{
-    float sum =
-        chosen->prior + row_sum(&chosen->model->base, step) + chosen->model->by_step[step].mean;
+    chosen.always += model->base.always.mean;
     for (unsigned i = 0; i < TRAIT_ROWS; i++)
-        sum += row_sum(chosen->rows[i], step);
+        chosen.always += chosen.rows[i]->always.mean;
+    return chosen;
+}
+
+static inline float unhinted_log_odds(struct selection *chosen, unsigned step)
+{
+    if (chosen->doubling != step / 2) {
+        chosen->doubling = step / 2;
+        float sum = chosen->model->base.by_doubling[step / 2].mean;
+        for (unsigned i = 0; i < TRAIT_ROWS; i++)
+            sum += chosen->rows[i]->by_doubling[step / 2].mean;
+        chosen->by_doubling = sum;
+    }
+    float sum = chosen->always + chosen->by_doubling + chosen->model->by_step[step].mean;
     return chosen->gaps[0] ? sum + chosen->gaps[0][step].mean + chosen->gaps[1][step].mean : sum;
 }
 
 static float hint_log_odds(const struct selection *chosen, unsigned step)
 {
-    return chosen->hint ? chosen->hint_prior + row_sum(chosen->hint, step) : 0;
+    const struct row *row = chosen->hint;
+    return row ? chosen->hint_prior + row->always.mean + row->by_doubling[step / 2].mean : 0;
 }
 
 static float chance_of(float log_odds)
@@ -131,7 +138,7 @@ static float chance_of(float log_odds)
     return 1 / (1 + expf(-log_odds));
 }
 
-static float hazard(const struct selection *chosen, unsigned step)
+static inline float hazard(struct selection *chosen, unsigned step)
 {
     return chance_of(unhinted_log_odds(chosen, step) + hint_log_odds(chosen, step));
 }
@@ -193,16 +200,18 @@ static void learn(void *state, const struct traits *traits, unsigned step, float
 /* ---- Estimating ---- */
 
 /* The best ratio of hits to time that keeping the block for any further while gives. */
-static float value(const void *state, const struct traits *traits, unsigned step)
+static struct worth value(const void *state, const struct traits *traits, unsigned step)
 {
     struct selection chosen = select_for(state, traits);
-    float waiting = 1, time = 0, best = 0;
+    struct worth best = {0, step};
+    float waiting = 1, time = 0;
     /* Even if all the rest came back at once, it could not beat `best`. */
-    for (; step < AGE_STEPS && best * time < 1; step++) {
+    for (; step < AGE_STEPS && best.value * time < 1; step++) {
         float returning = waiting * hazard(&chosen, step);
         time += (float)(step_start(step + 1) - step_start(step)) * (waiting - returning / 2);
         waiting -= returning;
-        best = 1 - waiting > best * time ? (1 - waiting) / time : best;
+        if (1 - waiting > best.value * time)
+            best = (struct worth){(1 - waiting) / time, step};
     }
     return best;
 }

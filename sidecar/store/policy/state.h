@@ -35,10 +35,11 @@ struct share_policy {
     struct expected_save {
         uint32_t mark, turn;
     } expected_saves[EXPECTED_SETS][EXPECTED_WAYS];
+    uint64_t winner, loser; /* the turns of the last save and victim that were compared */
     /* The last value that was worked out for each age. */
     struct valuation {
         uint64_t until;
-        float value;
+        struct worth worth;
         struct traits traits;
     } valuations[AGE_STEPS];
 

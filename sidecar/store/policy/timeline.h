@@ -42,6 +42,8 @@ struct turn {
     uint32_t key_count, last_mark; /* of its prompt, as far as that has been saved */
     uint16_t queue : 15;
     uint16_t is_declined : 1; /* the rest of its prompt is not stored */
+    uint8_t valued_step,
+        last_step; /* its queue is exact in the first, and a floor up to the last */
     struct traits traits;
 };
 

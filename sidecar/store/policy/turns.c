@@ -1,6 +1,6 @@
 /*
  * The clock, and what becomes of each turn's blocks. Whenever a turn reaches a new age step, the
- * eviction policy learns how much of it came back, and the turn is due to be valued again.
+ * eviction policy learns how much of it came back, and the turn may be due to be valued again.
  *
  * The same counts say what LRU would hold, and so whether it would have hit. A share that has
  * fallen behind LRU evicts as LRU does, until an allowance has made up for that.
@@ -133,7 +133,7 @@ static void end_steps(const struct eviction *eviction, struct share_policy *shar
         uint32_t returned = turn->returned_pages, waiting = turn->waiting_pages + returned;
         if (!waiting)
             continue;
-        if (turn->queue > QUEUE_UNVALUED)
+        if (turn->queue > QUEUE_UNVALUED && step >= turn->last_step)
             timeline_enqueue(line, turn, QUEUE_UNVALUED);
         turn->returned_pages = 0;
         if (step == 0 || mix64(number) & skipped)

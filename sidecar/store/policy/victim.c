@@ -22,28 +22,30 @@ static bool is_of_idle_model(const struct policy *policy, const struct share_pol
            share->share->page_limit;
 }
 
-static float learnt_value(const struct policy *policy, struct share_policy *share,
-                          const struct traits *traits, unsigned step)
+static struct worth learnt_value(const struct policy *policy, struct share_policy *share,
+                                 const struct traits *traits, unsigned step)
 {
     struct valuation *last = &share->valuations[step];
     if (share->line.now >= last->until || memcmp(&last->traits, traits, sizeof *traits) != 0)
         *last = (struct valuation){share->line.now + 1 + turnover_of(share) / VALUE_LIFE_DIVISOR,
                                    policy->eviction->value(share->learnt->state, traits, step),
                                    *traits};
-    return last->value;
+    return last->worth;
 }
 
-static float value_of(struct policy *policy, struct share_policy *share, const struct block *block)
+static struct worth value_of(struct policy *policy, struct share_policy *share,
+                             const struct block *block)
 {
     const struct turn *turn = timeline_turn(&share->line, block->used_at);
     uint64_t age = share->line.now - block->used_at;
     bool is_unwritten = !policy->writes.is_on_evict && block->flags & BLOCK_ONLY_IN_RAM;
     if (is_incomplete(block))
-        return INFINITY; /* its other shards are on their way, or --shard-timeout ends it */
+        return (struct worth){
+            INFINITY}; /* its other shards are on their way, or --shard-timeout ends it */
     if (!turn || block->place == PLACE_FINISHED || is_of_idle_model(policy, share, block))
-        return 0;
+        return (struct worth){0};
     if (age <= (is_unwritten ? turnover_of(share) / UNWRITTEN_DIVISOR : spared_age(share)))
-        return INFINITY;
+        return (struct worth){INFINITY};
     return learnt_value(policy, share, &turn->traits, age_step(age));
 }
 
@@ -51,7 +53,7 @@ float policy_value(struct policy *policy, uint32_t id)
 {
     const struct block *block = block_at(policy->blocks, id);
     struct share_policy *share = share_policy_of(policy, block);
-    return has_learnt(policy, share) ? value_of(policy, share, block) : 0;
+    return has_learnt(policy, share) ? value_of(policy, share, block).value : 0;
 }
 
 /* A float's exponent and three more bits are its logarithm. No value is above 2. */
@@ -68,9 +70,14 @@ static unsigned queue_for(float value)
 
 static void revalue(struct policy *policy, struct share_policy *share, struct turn *turn)
 {
-    const struct block *tail = block_at(policy->blocks, turn->blocks.coldest);
-    timeline_enqueue(&share->line, turn,
-                     turn->blocks.coldest ? queue_for(value_of(policy, share, tail)) : QUEUE_NONE);
+    if (!turn->blocks.coldest) {
+        timeline_enqueue(&share->line, turn, QUEUE_NONE);
+        return;
+    }
+    struct worth worth = value_of(policy, share, block_at(policy->blocks, turn->blocks.coldest));
+    turn->valued_step = (uint8_t)age_step(timeline_age(&share->line, turn));
+    turn->last_step = (uint8_t)worth.last_step;
+    timeline_enqueue(&share->line, turn, queue_for(worth.value));
 }
 
 /* Turns are valued only here, so a share that evicts nothing pays nothing for it. */
@@ -91,6 +98,7 @@ struct block_order *least_valuable(struct policy *policy, struct share_policy *s
             return oldest;
         struct turn *turn = &line->turns[next - 1];
         if (turn->queue != QUEUE_UNVALUED && turn->blocks.coldest &&
+            turn->valued_step == age_step(timeline_age(line, turn)) &&
             !is_incomplete(block_at(policy->blocks, turn->blocks.coldest)))
             return &turn->blocks;
         revalue(policy, share, turn);
@@ -139,15 +147,19 @@ bool policy_declines(struct policy *policy, const struct space *space, uint64_t 
     uint32_t id = next_victim(policy, share, false, budget);
     const struct block *victim = block_at(policy->blocks, id);
     const struct turn *other = timeline_turn(&share->line, victim->used_at);
+    if (share->winner == number && share->loser == victim->used_at)
+        return false;
     if (!id || !other || is_expendable(victim) ||
         (policy->writes.ids && !(victim->flags & BLOCK_ONLY_IN_RAM)) ||
-        value_of(policy, share, victim) == 0)
+        value_of(policy, share, victim).value == 0)
         return false;
-    float lost =
+    struct worth lost =
         learnt_value(policy, share, &other->traits, age_step(timeline_age(&share->line, other)));
-    float gained =
+    struct worth gained =
         learnt_value(policy, share, &turn->traits, age_step(timeline_age(&share->line, turn) + 1));
-    turn->is_declined = queue_for(gained) < queue_for(lost);
+    turn->is_declined = queue_for(gained.value) < queue_for(lost.value);
+    share->winner = number;
+    share->loser = victim->used_at;
     return turn->is_declined;
 }
 
