@@ -12,10 +12,9 @@ static json_t *count_writes(struct admin *admin, void *count)
     return json_null();
 }
 
-static json_t *begin_flush(struct admin *admin, void *unused)
+static json_t *begin_flush(struct admin *admin, void *deadline_ns)
 {
-    (void)unused;
-    store_flush(admin->store);
+    store_flush(admin->store, *(const int64_t *)deadline_ns);
     return json_null();
 }
 
@@ -24,7 +23,7 @@ static int flush(struct admin *admin, int64_t deadline_ns, int64_t patience_ns, 
 {
     uint64_t waiting = 0;
     json_t *nothing;
-    int code = admin_task_run(admin, begin_flush, NULL, &nothing, error);
+    int code = admin_task_run(admin, begin_flush, &deadline_ns, &nothing, error);
     if (code != 0)
         return code;
     for (int64_t pause_ns = 50 * MICROSECOND;; pause_ns = MIN(pause_ns * 5 / 4, 5 * MILLISECOND)) {

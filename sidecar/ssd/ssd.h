@@ -61,7 +61,7 @@ struct ssd {
     /* The control thread's own. */
     struct holder holders[OPTION_LIST_MAX]; /* one for each disk */
     uint64_t max_pinned_bytes;              /* by the writes of one ring */
-    uint64_t submitted_bytes;
+    uint64_t submitted_bytes, submitted_by_share[MAX_SSD_SHARES];
     struct stripe {
         uint32_t disk;
         uint64_t bytes; /* sent there since it was chosen */

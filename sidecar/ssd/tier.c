@@ -85,14 +85,18 @@ static struct tier_share measure_share(struct tier *tier, const char *tenant)
 {
     const struct ssd *ssd = ssd_of(tier);
     struct tier_share share = {0};
+    uint64_t all_bytes = 0;
     for (uint32_t disk = 0; disk < ssd->disk_count; disk++) {
         const struct ssd_ring *ring = ring_at(ssd, share_of(ssd, tenant), disk);
+        all_bytes += ring->lap_bytes;
         if (room_in(ssd, ring) == TIER_DOWN)
             continue;
         share.bytes += ring->lap_bytes;
         share.free_bytes += ring->free_bytes;
         share.slack_bytes += MIN(slack_of(ring) + ring->pinned_bytes, ring->free_bytes);
     }
+    uint64_t submitted = ssd->submitted_by_share[share_of(ssd, tenant)];
+    share.clock = (uint32_t)(1 + submitted * SSD_CLOCK_TICKS / MAX(all_bytes, 1));
     return share;
 }
 
@@ -242,6 +246,7 @@ static bool write_block(struct tier *tier, const struct tier_write *write)
     ring->pinned_bytes += spec.pages * PAGE_BYTES;
     ssd->stripes[share].bytes += bytes;
     ssd->submitted_bytes += bytes;
+    ssd->submitted_by_share[share] += bytes;
     ssd_ring_post_job(job);
     return true;
 }

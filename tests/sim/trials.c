@@ -51,7 +51,7 @@ static void settle(void)
 
 static void write_out(struct host *host)
 {
-    store_flush(host->store);
+    store_flush(host->store, NEVER);
     host_tick(host);
     host_wake_threads(host);
     settle();

@@ -96,8 +96,9 @@ def test_a_prompt_that_was_declined_is_stored_once_its_kind_comes_back(sidecars,
     assert hits[-4:] == [22] * 4
 
 
-def test_chunks_from_an_engine_with_a_cache_of_its_own_make_one_conversation(sidecars, engines):
-    """It looks up only the new keys, and saves them one by one. Every fourth turn it asks for all."""
+@pytest.mark.parametrize("saves_all", [False, True])
+def test_an_engine_with_a_cache_of_its_own_keeps_its_chats(sidecars, engines, saves_all):
+    """It looks up only the new keys, but for every fourth turn, and saves in chunks."""
     sidecar = sidecars("--pool-size", "600KiB")
     engine, hits = engines(sidecar), []
     for number in range(400):
@@ -106,6 +107,8 @@ def test_chunks_from_an_engine_with_a_cache_of_its_own_make_one_conversation(sid
         first = 0 if turn % 4 == 3 else 2 * turn
         hit = first + engine.fetch(keys[first:])
         hits += [hit == 2 * turn] * (turn % 4 == 3)
+        if saves_all and first:
+            hit = engine.save(keys[:-1])
         for at in range(hit, len(keys)):
             engine.save(keys[at : at + 1], parent=keys[at - 1] if at else None)
         visit(engine, chain(("once", number), 40))

@@ -1,5 +1,8 @@
 """When blocks go to the SSD: on eviction, by their worth, and within a daily limit."""
 
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
 import pytest
 
 from harness.engine import chain
@@ -33,6 +36,7 @@ def visit(sidecar, engine, name, count=16):
     keys = chain(name, count)
     hit = engine.fetch(keys)
     if hit < count:
+        settle(sidecar)  # as while an engine computes
         engine.save(keys[hit:], parent=keys[hit - 1] if hit else None)
     settle(sidecar)
     return hit
@@ -88,6 +92,30 @@ def test_what_only_ram_holds_is_written_when_the_operator_asks(host, shm, way, l
     assert [engine.fetch(chain(("filler", n), 16)) for n in range(56, 72)] == [16] * 16
 
 
+def test_a_flush_also_writes_what_is_saved_while_it_waits(host):
+    sidecar, engine = host(ssd_blocks=1000)
+    fill(sidecar, engine, 72)
+    with ThreadPoolExecutor() as threads:
+        with sidecar.stuck("ssd"):
+            evicting = threads.submit(sidecar.ctl, "evict")
+            eventually(lambda: sidecar["ssd_pending_writes"] > 16)
+            assert engine.save(chain("meanwhile", 4)) == 4
+        assert evicting.result()["blocks_in_use"] == 0
+    assert engine.fetch(chain("meanwhile", 4)) == engine.sources.ssd == 4
+
+
+def test_a_busy_neighbour_does_not_make_a_tenants_blocks_look_worthless(host, engines, folder):
+    other = SimpleNamespace(socket=str(folder / "other"))
+    quota = ("--tenant", f"other={other.socket}:2MiB", "--tenant-ssd", "other=2MiB")
+    sidecar, engine = host(*quota, ssd_blocks=700)
+    busy, hits = engines(other, piece=PIECE), []
+    for number in range(100):
+        hits.append(serve(sidecar, engine, [number], gap=12))
+        for part in range(2):
+            visit(sidecar, busy, ("flood", number, part), 64)
+    assert all(hits[-30:])
+
+
 def test_blocks_of_an_earlier_process_are_written_when_they_are_evicted(host):
     sidecar, engine = host()
     fill(sidecar, engine)
@@ -107,13 +135,13 @@ def test_no_save_waits_for_a_disk_that_hangs(host):
     assert engine.fetch(chain(("burst", 39), 16)) == 16
 
 
-def serve(sidecar, engine, rounds):
+def serve(sidecar, engine, rounds, gap=40):
     """Long prompts never come back. Short ones do once, when RAM alone could no longer hold them."""
     hits = 0
     for number in rounds:
         visit(sidecar, engine, ("once", number), 32)
         visit(sidecar, engine, ("twice", number), 8)
-        hits += number >= 40 and visit(sidecar, engine, ("twice", number - 40), 8) == 8
+        hits += number >= gap and visit(sidecar, engine, ("twice", number - gap), 8) == 8
     return hits
 
 

@@ -10,6 +10,7 @@ enum room {
     ROOM_READY,
     ROOM_LATER, /* the budget ran out */
     ROOM_NONE,
+    ROOM_DECLINED, /* to a save, by the policy */
 };
 
 /* Evicts until the share has so many pages free. */

@@ -70,7 +70,7 @@ void store_destroy(struct store *store);
 int64_t store_tick(struct store *store, int64_t now_ns);
 
 /* Has ticks write what only RAM holds. `ssd_pending_writes` is 0 once they have. */
-void store_flush(struct store *store);
+void store_flush(struct store *store, int64_t until_ns);
 
 /* Evicts blocks that are not in use, and adds them to `*count`. True while there may be more. */
 bool store_evict_some(struct store *store, uint64_t *count);

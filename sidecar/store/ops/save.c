@@ -37,7 +37,7 @@ struct save {
     struct block_stamp stamp;
     int64_t deadline_ns, began_ns;
     bool awaits_check;
-    bool is_declined; /* by the policy, from some block on */
+    bool is_declined; /* some block was */
     struct chain chain;
     struct policy_cursor cursor;
     uint32_t block_count;
@@ -222,11 +222,8 @@ static enum room find_or_reserve(struct store *store, struct request *request, u
     if (block_is_unverified(block_at(&store->blocks, id)))
         return await_check(store, request, g, key, budget);
     if (!id && policy_declines(store->policy, space, request->state.save->cursor.turn, group->pages,
-                               budget)) {
-        request->state.save->is_declined = true;
-        store->stats.declined_saves++;
-        return ROOM_NONE;
-    }
+                               budget))
+        return ROOM_DECLINED;
     if (!id || block_is_being_read(block_at(&store->blocks, id))) {
         enum room room = block_make_room(store, space->share, group->pages, budget);
         if (room == ROOM_LATER)
@@ -288,7 +285,9 @@ static void pass_over_block(const struct store *store, struct request *request, 
 static enum room decline_block(struct store *store, struct request *request, uint32_t g,
                                const struct key *key, int *budget)
 {
-    const struct save *save = request->state.save;
+    struct save *save = request->state.save;
+    store->stats.declined_saves += !save->is_declined;
+    save->is_declined = true;
     policy_note_declined(store->policy, request_space(request), save->cursor.turn, g, *key);
     request->count = MIN(request->count, save->groups[g].first_key);
     --*budget;
@@ -308,9 +307,9 @@ static void reserve_key(struct store *store, struct request *request, int *budge
         enum room room = ROOM_READY;
         if (*group->engine_block == NO_BLOCK)
             pass_over_block(store, request, g, key);
-        else if (!request->state.save->is_declined)
+        else
             room = reserve_block(store, request, g, key, budget);
-        if (request->state.save->is_declined && *group->engine_block != NO_BLOCK)
+        if (room == ROOM_DECLINED)
             room = decline_block(store, request, g, key, budget);
         if (room == ROOM_NONE)
             cut_short(store, request, group->first_key);

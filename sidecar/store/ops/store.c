@@ -114,8 +114,7 @@ int64_t store_tick(struct store *store, int64_t now_ns)
         tidy_index,     overwrite_some,       check_some,
     };
     store->now_ns = store->reads.now_ns = now_ns;
-    policy_learn(store->policy);
-    int64_t soonest_ns = NEVER;
+    int64_t soonest_ns = policy_learn(store->policy, now_ns, store->transfers > 0);
     for (size_t i = 0; i < COUNT_OF(steps); i++) {
         int64_t due_ns = steps[i](store);
         soonest_ns = MIN(soonest_ns, due_ns);

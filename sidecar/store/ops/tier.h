@@ -43,6 +43,7 @@ enum tier_room {
 /* The part of the tier that a tenant writes to. */
 struct tier_share {
     uint64_t bytes, free_bytes;
+    uint32_t clock;       /* as that of the whole tier; 0 to go by that one */
     uint64_t slack_bytes; /* so much can be free although the tier is full */
 };
 

@@ -17,7 +17,7 @@ struct store_stats store_stats(const struct store *store)
     stats.ssd_pending_reads = store->reads.pending_blocks[false];
     stats.peer_pending_blocks = store->reads.pending_blocks[true];
     stats.unfetched_blocks = store->reads.failed_blocks[true];
-    stats.ssd_pending_writes = policy.queued_writes + store->writes_out;
+    stats.ssd_pending_writes = policy.queued_writes + MAX(store->writes_out, policy.is_flushing);
     stats.ssd_dropped_writes = policy.dropped_writes;
     stats.ssd_skipped_writes = policy.skipped_writes;
     stats.ssd_limited_writes = policy.limited_writes;

@@ -60,21 +60,25 @@ static const char *tenant_of(const struct store *store, uint32_t id)
     return space_of(&store->blocks, block_at(&store->blocks, id))->record->tenant;
 }
 
-void store_flush(struct store *store)
+void store_flush(struct store *store, int64_t until_ns)
 {
-    policy_flush(store->policy);
+    policy_flush(store->policy, until_ns);
 }
 
-static bool has_unused_room(const struct store *store, uint32_t id)
+/* It matters only where the policy chooses among writes. */
+static struct write_offer offer_for(const struct store *store, uint32_t id, uint32_t clock)
 {
     struct tier *tier = store->config.tier;
-    if (store->config.writes.mode != WRITE_ON_EVICT || !tier->share)
-        return false;
-    struct tier_share share = tier->share(tier, tenant_of(store, id));
-    return share.free_bytes > share.slack_bytes;
+    const struct write_config *writes = &store->config.writes;
+    struct tier_share share = {0};
+    if (tier->share && (writes->mode == WRITE_ON_EVICT || writes->daily_bytes))
+        share = tier->share(tier, tenant_of(store, id));
+    return (struct write_offer){UINT32_MAX, share.clock ? share.clock : clock,
+                                share.free_bytes > share.slack_bytes};
 }
 
-static void write_if_needed(struct store *store, uint32_t id, enum tier_room room, bool is_spacious)
+static void write_if_needed(struct store *store, uint32_t id, enum tier_room room,
+                            struct write_offer offer)
 {
     struct tier *tier = store->config.tier;
     const struct block *block = block_at(&store->blocks, id);
@@ -83,7 +87,8 @@ static void write_if_needed(struct store *store, uint32_t id, enum tier_room roo
     if (tier->claim)
         tier->claim(tier, &name, tenant_of(store, id));
     bool found = tier->find(tier, &name, &copy);
-    struct write_offer offer = {found && copy.holder ? copy.age_ticks : UINT32_MAX, is_spacious};
+    if (found && copy.holder)
+        offer.age_ticks = copy.age_ticks;
     if (policy_decide_write(store->policy, id, offer) &&
         !block_is_stale(store, space_of(&store->blocks, block), id) &&
         (room == TIER_DOWN || !start_write(store, id, found ? &copy.generation : NULL)))
@@ -95,22 +100,24 @@ int64_t write_some(struct store *store)
     struct tier *tier = store->config.tier;
     if (!tier)
         return NEVER;
+    uint32_t clock = tier->clock(tier);
     int budget = TICK_BUDGET;
-    bool is_prepared =
-        policy_prepare_writes(store->policy, tier->clock(tier), store->now_ns, &budget);
+    bool is_prepared = policy_prepare_writes(store->policy, clock, store->now_ns, &budget);
     uint64_t busy_lanes = 0;
     budget = TICK_BUDGET;
     for (uint32_t id; (id = policy_next_write(store->policy, busy_lanes, &budget));
          budget -= WRITE_COST) {
-        bool is_spacious = has_unused_room(store, id);
-        if (policy_postpone_write(store->policy, id, is_spacious))
+        struct write_offer offer = offer_for(store, id, clock);
+        if (policy_postpone_write(store->policy, id, offer.has_unused_room))
             continue;
         enum tier_room room = tier->room_to_write(tier, tenant_of(store, id));
         if (room == TIER_BUSY)
             busy_lanes |= UINT64_C(1) << policy_write_lane(store->policy, id);
         else
-            write_if_needed(store, id, room, is_spacious);
+            write_if_needed(store, id, room, offer);
     }
+    if (!store->writes_out && !policy_note_writes_ended(store->policy, tier->clock(tier)))
+        return store->now_ns;
     return budget <= 0 || !is_prepared ? store->now_ns
            : busy_lanes                ? store->now_ns + BUSY_RETRY_NS
                                        : NEVER;

@@ -208,6 +208,25 @@ static void link_late(struct share_policy *share, struct turn *turn, const struc
         timeline_enqueue(&share->line, turn, QUEUE_UNVALUED);
 }
 
+/* An engine saves from the first key, though it looked up only those after its own hit. */
+static struct turn *lookup_within(struct policy *policy, struct prompt chunk)
+{
+    struct share_policy *share = &policy->shares[chunk.space->share->number];
+    struct known_prefix known = conversation_find(policy, chunk);
+    struct turn *last = timeline_turn(&share->line, known.turn), *turn = NULL;
+    if (last && known.key_count < chunk.key_count) {
+        struct key next = chunk.keys[known.key_count];
+        turn = take_expected(share, sign_of(chunk.space, SIGN_FIRST_KEY, next, next));
+    }
+    if (turn)
+        link_late(share, turn, last);
+    else if (last && last->traits.kind == TURN_LOOKUP &&
+             timeline_age(&share->line, last) <= turnover_of(share) / JOINING_DIVISOR &&
+             last->last_mark == mark_of(chunk.space, chunk.keys[known.key_count - 1]))
+        turn = last;
+    return turn;
+}
+
 /* The turn that the chunk belongs to, or NULL. `*may_join` says whether that is still young. */
 static struct turn *turn_of_chunk(struct policy *policy, struct prompt chunk,
                                   const struct key *parent, const struct turn *before,
@@ -225,6 +244,8 @@ static struct turn *turn_of_chunk(struct policy *policy, struct prompt chunk,
         young *= JOINING_DIVISOR; /* shards must be declined alike */
     else if (parent)
         turn = take_expected(share, sign_of(space, SIGN_PARENT, *parent, *parent));
+    else if (policy->eviction->learn)
+        turn = lookup_within(policy, chunk);
     *may_join = turn && timeline_age(&share->line, turn) <= young / JOINING_DIVISOR;
     return turn;
 }
@@ -239,6 +260,7 @@ uint64_t policy_begin_save(struct policy *policy, struct prompt chunk, const str
     const struct turn *before =
         parent ? timeline_turn(line, last_use(policy, space, group, *parent)) : NULL;
     bool may_join;
+    turns_catch_up(policy);
     struct turn *turn = turn_of_chunk(policy, chunk, parent, before, &may_join);
     const struct turn *like = turn ? turn : before;
 

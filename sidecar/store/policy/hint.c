@@ -69,15 +69,15 @@ static bool refresh(struct policy *policy, struct hinted *hinted, int *budget)
     struct prompt prompt = {hinted->space, hinted->keys, hinted->key_count};
     struct timeline *line = &policy->shares[hinted->space->share->number].line;
     uint32_t groups = hinted->space->geometry->group_count;
-    if (!hinted->turn) {
-        hinted->turn = policy_begin_prefetch(policy, prompt);
-        timeline_turn(line, hinted->turn)->traits.hint = TURN_NEEDED_SOON;
-    }
     for (; hinted->done < hinted->key_count; hinted->done++) {
         if (*budget <= 0)
             return false;
         for (uint32_t g = 0; g < groups; g++, --*budget) {
             uint32_t id = block_ending_at(policy, hinted, g, hinted->done);
+            if (id && !hinted->turn) {
+                hinted->turn = policy_begin_prefetch(policy, prompt);
+                timeline_turn(line, hinted->turn)->traits.hint = TURN_NEEDED_SOON;
+            }
             if (id)
                 policy_touch(policy, &(struct policy_cursor){hinted->turn}, id);
         }

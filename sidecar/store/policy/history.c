@@ -8,7 +8,7 @@
 /* Between these, an entry for each page: 0.2% of the pool. */
 #define MIN_ENTRIES (1U << 18)
 #define MAX_ENTRIES (1U << 24)
-#define MARK_MASK ((1U << 30) - 1)
+#define MARK_MASK ((1U << 29) - 1)
 
 static size_t mapped_bytes(const struct history *history)
 {

@@ -1,6 +1,6 @@
 /*
  * What became of blocks that are no longer in RAM, in a fixed amount of memory. It is a hint: the
- * oldest entries make way, and about one unknown key in a hundred million is taken for another.
+ * oldest entries make way, and about one unknown key in sixty million is taken for another.
  * For the control thread.
  */
 #pragma once
@@ -9,9 +9,10 @@
 #include <stdint.h>
 
 struct history_entry {
-    uint32_t mark : 30; /* of its hash; 0 is an empty entry */
-    uint32_t loss : 2;  /* an enum loss */
-    uint32_t used_at;   /* the low bits of the block's */
+    uint32_t mark : 29;        /* of its hash; 0 is an empty entry */
+    uint32_t loss : 2;         /* an enum loss */
+    uint32_t was_given_up : 1; /* before the eviction policy chose it */
+    uint32_t used_at;          /* the low bits of the block's */
 };
 
 struct history {

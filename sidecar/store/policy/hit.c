@@ -39,7 +39,7 @@ static void note_hit(struct policy *policy, struct share_policy *share, const st
                      uint64_t used_at, uint32_t pages)
 {
     policy->active_at[block->kind >> GROUP_BITS] = share->admitted_pages;
-    turn_note_return(share, used_at, pages, true);
+    turn_note_return(share, used_at, pages, FOUND_IN_RAM);
 }
 
 /* Requesters evict their copies first, so to the owner a peer's use is as good as its own. */

@@ -68,6 +68,7 @@ struct policy_stats policy_stats(const struct policy *policy)
                                  writes->limited,
                                  write_limit_daily_rate(&writes->limit),
                                  sizeof *policy};
+    stats.is_flushing = writes->flush.sweeps > 0;
     /* Blocks that have yet to reach the queue wait for the SSD too. */
     if (writes->ids)
         stats.queued_writes +=
@@ -108,7 +109,10 @@ void policy_note_loss(struct policy *policy, uint32_t id, enum loss loss)
 {
     struct block *block = block_at(policy->blocks, id);
     struct share_policy *share = share_policy_of(policy, block);
-    struct history_entry entry = {.loss = loss & 3U, .used_at = (uint32_t)block->used_at};
+    struct history_entry entry = {.loss = loss & 3U,
+                                  .was_given_up =
+                                      is_reclaimable(block) || block->place == PLACE_FINISHED,
+                                  .used_at = (uint32_t)block->used_at};
     history_put(&share->history,
                 hash_of(policy, space_of(policy->blocks, block), block_group(block), block->key),
                 entry, (uint32_t)share->line.now);
@@ -157,7 +161,8 @@ void policy_admit(struct policy *policy, uint64_t turn, uint32_t id)
     turn_take(share, turn, id);
     turn_note_new(share, pages);
     if (past) {
-        turn_note_return(share, used_at, pages, false);
+        turn_note_return(share, used_at, pages,
+                         past->was_given_up ? FOUND_GIVEN_UP : FOUND_EVICTED);
         past->mark = 0;
     }
     policy->active_at[space_position(space)] = share->admitted_pages += pages;
@@ -175,7 +180,7 @@ void policy_note_declined(struct policy *policy, const struct space *space, uint
         return; /* another shard has said so */
     turn_give(share, turn, pages);
     turn_note_new(share, pages);
-    turn_note_return(share, used_at, pages, false);
+    turn_note_return(share, used_at, pages, FOUND_EVICTED);
     policy->active_at[space_position(space)] = share->admitted_pages += pages;
     history_put(&share->history, hash_of(policy, space, group, key),
                 (struct history_entry){.loss = LOSS_EVICTED, .used_at = (uint32_t)turn},
@@ -187,6 +192,7 @@ void policy_note_published(struct policy *policy, uint32_t id)
     struct block *block = block_at(policy->blocks, id);
     if (!policy->writes.ids || block->flags & BLOCK_FROM_SOURCE)
         return;
+    block->must_write = policy->writes.flush.sweeps > 0;
     write_queue_add(policy, id);
     block->flags |= block->flags & BLOCK_QUEUED ? BLOCK_ONLY_IN_RAM : 0;
 }
@@ -227,7 +233,7 @@ void policy_note_restored(struct policy *policy, uint32_t id)
     block->is_branch = block->must_write = false;
     /* Whatever a damaged count says, the clock has room to run. */
     block->used_at = MIN(MAX((uint64_t)block->used_at, 1), USED_AT_MASK / 2) & USED_AT_MASK;
-    share->learnt_until = share->line.now = MAX(share->line.now, (uint64_t)block->used_at);
+    share->line.now = MAX(share->line.now, (uint64_t)block->used_at);
 }
 
 void policy_list_restored(struct policy *policy, uint32_t id)

@@ -46,6 +46,7 @@ void policy_destroy(struct policy *policy);
 struct policy_stats {
     uint64_t queued_writes, dropped_writes, skipped_writes, limited_writes;
     uint64_t daily_write_bytes, bytes;
+    bool is_flushing; /* so more writes may follow those under way */
 };
 
 struct policy_stats policy_stats(const struct policy *policy);
@@ -70,8 +71,8 @@ uint64_t policy_begin_save(struct policy *policy, struct prompt chunk, const str
 void policy_expect_save(struct policy *policy, const struct space *space, uint64_t turn,
                         struct key first);
 
-/* Does now, when nobody waits, what the next turn would have to begin with. */
-void policy_learn(struct policy *policy);
+/* Does, when nobody waits, what the next turn would have to begin with. Returns when it is due. */
+int64_t policy_learn(struct policy *policy, int64_t now_ns, bool is_copying);
 
 /* A request's way through its blocks. Each is evicted sooner than the one before. */
 struct policy_cursor {

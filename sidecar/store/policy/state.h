@@ -4,7 +4,7 @@
 #include "sidecar/store/policy/history.h"
 #include "sidecar/store/policy/policy.h"
 #include "sidecar/store/policy/timeline.h"
-#include "sidecar/store/policy/write_limit.h"
+#include "sidecar/store/policy/write_queue.h"
 
 #define EXPECTED_SETS 512
 #define EXPECTED_WAYS 4
@@ -24,7 +24,7 @@ struct share_policy {
     struct history history;
     struct learnt *learnt;
     bool is_on_file; /* that is */
-    uint64_t learnt_until, admitted_pages;
+    uint64_t admitted_pages;
     uint64_t expected_pages; /* that searches have found missing, and that have yet to come */
 
     /* LRU would hold the waiting pages of the turns from this one on. */
@@ -42,45 +42,14 @@ struct share_policy {
         struct worth worth;
         struct traits traits;
     } valuations[AGE_STEPS];
-
-    struct ssd_outlook {
-        uint32_t clock;
-        uint64_t ticked_at, turns_per_tick; /* of the SSD's clock */
-        float price;                        /* the chance of a hit that a write pushes out */
-        /* The last choice. It holds for the blocks like it. */
-        uint64_t turn, decided_at;
-        uint32_t age_ticks;
-        enum write_verdict {
-            WRITE_WANTED,
-            WRITE_NEEDLESS, /* the SSD has it */
-            WRITE_UNLIKELY,
-            WRITE_LIMITED,
-        } verdict;
-        float gain, loss;
-    } ssd;
-};
-
-struct write_queue {
-    uint32_t *ids; /* NULL without an SSD */
-    struct write_lane {
-        uint32_t first, length;
-    } lanes[MAX_TENANTS];
-    uint32_t length;        /* of them all */
-    uint32_t lane, written; /* whose turn it is, and the blocks that it has had */
-    uint32_t ssd_clock;
-    uint32_t sweep_from; /* the slots from here down have yet to be looked at */
-    bool is_flushing;    /* that sweep is */
-    bool is_on_evict;
-    bool may_choose; /* the next victims, since a share has changed */
-    struct write_limit limit;
-    uint64_t queued, dropped, skipped, limited;
 };
 
 struct policy {
     struct blocks *blocks;
     const struct eviction *eviction;
     struct write_queue writes;
-    struct share_policy *latest; /* that began a turn */
+    struct share_policy *latest; /* that began a turn, and has yet to learn from that */
+    int64_t learning_due_ns;
     /* Each namespace's last hit or new block, in its share's `admitted_pages`. */
     uint64_t active_at[MAX_NAMESPACES];
     struct share_policy shares[];
@@ -116,6 +85,7 @@ void learnt_close(struct share_policy *share);
 
 /* ---- turns.c ---- */
 
+void turns_catch_up(struct policy *policy);
 uint64_t turn_begin(struct policy *policy, struct share_policy *share, struct traits traits);
 
 /* For a block that is in no list. Its pages no longer wait in its earlier turn. */
@@ -125,7 +95,15 @@ void turn_give(struct share_policy *share, uint64_t number, uint32_t pages);
 
 /* Pages that have not come back, and whose return would not be seen. */
 void turn_withdraw(struct share_policy *share, uint64_t number, uint32_t pages);
-void turn_note_return(struct share_policy *share, uint64_t number, uint32_t pages, bool is_in_ram);
+
+enum whereabouts {
+    FOUND_IN_RAM,
+    FOUND_EVICTED,
+    FOUND_GIVEN_UP, /* by a hint or as reclaimable, as it would be under LRU too */
+};
+
+void turn_note_return(struct share_policy *share, uint64_t number, uint32_t pages,
+                      enum whereabouts where);
 
 /* No younger turn is evicted while an older one is left. */
 uint64_t spared_age(const struct share_policy *share);
@@ -152,8 +130,6 @@ struct block_order *least_valuable(struct policy *policy, struct share_policy *s
 
 /* ---- write_queue.c and write_choice.c ---- */
 
-bool write_queue_init(struct write_queue *queue, struct write_config config);
-void write_queue_free(struct write_queue *queue);
 void write_queue_add(struct policy *policy, uint32_t id);
 void write_queue_remove(struct policy *policy, struct block *block);
 

@@ -5,6 +5,7 @@
  * The same counts say what LRU would hold, and so whether it would have hit. A share that has
  * fallen behind LRU evicts as LRU does, until an allowance has made up for that.
  */
+#include "base/clock.h"
 #include "sidecar/store/policy/state.h"
 
 #define TRUSTED_RETURNS 32
@@ -20,6 +21,8 @@
 #define ALLOWANCE_DIVISOR 1024
 /* Of the share. Keeping an old block costs a hit now and pays later, so there must be credit. */
 #define CREDIT_DIVISOR 32
+#define DEBT_DIVISOR 8
+#define LEARNING_DELAY_NS (50 * MICROSECOND)
 
 uint64_t spared_age(const struct share_policy *share)
 {
@@ -58,10 +61,11 @@ static uint32_t pages_that_lru_hits(const struct share_policy *share, uint64_t n
     return (uint32_t)MIN(pages, waiting - MIN(excess, waiting));
 }
 
-/* An old lead must not excuse a long loss, so it is capped. */
+/* An old lead must not excuse a long loss, nor one bad spell end the learning for good. */
 static void add_lead(struct share_policy *share, int64_t amount)
 {
-    share->lead = MIN(share->lead + amount, (int64_t)share->share->page_limit * ALLOWANCE_DIVISOR);
+    int64_t most = (int64_t)share->share->page_limit * ALLOWANCE_DIVISOR;
+    share->lead = MAX(MIN(share->lead + amount, most), -most / DEBT_DIVISOR);
 }
 
 bool is_behind_lru(const struct share_policy *share)
@@ -106,14 +110,16 @@ void turn_withdraw(struct share_policy *share, uint64_t number, uint32_t pages)
     share->lru_pages -= number >= share->lru_oldest ? pages : 0;
 }
 
-void turn_note_return(struct share_policy *share, uint64_t number, uint32_t pages, bool is_in_ram)
+void turn_note_return(struct share_policy *share, uint64_t number, uint32_t pages,
+                      enum whereabouts where)
 {
     struct turn *turn = timeline_turn(&share->line, number);
     if (!turn)
         return;
     pages = MIN(pages, turn->waiting_pages);
-    add_lead(share, ALLOWANCE_DIVISOR * ((int64_t)(is_in_ram ? pages : 0) -
-                                         pages_that_lru_hits(share, number, pages)));
+    int64_t gain =
+        (int64_t)(where == FOUND_IN_RAM ? pages : 0) - pages_that_lru_hits(share, number, pages);
+    add_lead(share, where == FOUND_GIVEN_UP ? 0 : ALLOWANCE_DIVISOR * gain);
     if (age_step(share->line.now - number) >= age_step(spared_age(share)))
         turn->returned_pages += pages;
     turn_withdraw(share, number, pages);
@@ -145,24 +151,29 @@ static void end_steps(const struct eviction *eviction, struct share_policy *shar
     }
 }
 
-static void catch_up(const struct policy *policy, struct share_policy *share)
+void turns_catch_up(struct policy *policy)
 {
-    if (share->learnt_until == share->line.now)
-        return;
-    share->learnt_until = share->line.now;
-    if (policy->eviction->learn)
+    struct share_policy *share = policy->latest;
+    policy->latest = NULL;
+    policy->learning_due_ns = 0;
+    if (share && policy->eviction->learn)
         end_steps(policy->eviction, share);
 }
 
-void policy_learn(struct policy *policy)
+/* A lookup's load comes at once, and its copy hides this. */
+int64_t policy_learn(struct policy *policy, int64_t now_ns, bool is_copying)
 {
-    if (policy->latest)
-        catch_up(policy, policy->latest);
+    if (!policy->learning_due_ns)
+        policy->learning_due_ns = now_ns + LEARNING_DELAY_NS;
+    if (!policy->latest || !policy->eviction->learn || is_copying ||
+        now_ns >= policy->learning_due_ns)
+        turns_catch_up(policy);
+    return policy->latest ? policy->learning_due_ns : NEVER;
 }
 
 uint64_t turn_begin(struct policy *policy, struct share_policy *share, struct traits traits)
 {
-    policy_learn(policy);
+    turns_catch_up(policy);
     follow_lru(share);
     policy->latest = share;
     share->expected_pages -= divide_up(share->expected_pages, EXPECTED_TURNS);

@@ -88,7 +88,7 @@ struct block_order *least_valuable(struct policy *policy, struct share_policy *s
     if (!oldest || oldest == &line->ancient || !has_learnt(policy, share) || is_behind_lru(share) ||
         is_of_idle_model(policy, share, block_at(policy->blocks, oldest->coldest)))
         return oldest;
-    policy_learn(policy);
+    turns_catch_up(policy);
     for (; *budget > 0; *budget -= VALUE_COST) {
         uint32_t next = line->queues[QUEUE_UNVALUED].first;
         while (!next && line->lowest_queue < QUEUE_SPARED &&

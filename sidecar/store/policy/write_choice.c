@@ -13,6 +13,8 @@
 /* Of the share: so much is chosen early, and more while blocks are expected. */
 #define LEAST_LEAVING_DIVISOR 8
 #define MOST_LEAVING_DIVISOR 2
+/* A share whose blocks never come back has learnt that after so many turns. */
+#define TRUSTED_TURNS 4096
 #define CHOICE_COST 4
 #define LEAST_GAIN (1.0F / 128) /* that is worth the disk's wear */
 #define PRICE_MEMORY_DIVISOR 4  /* the price follows the writes of so much of a share */
@@ -52,14 +54,13 @@ bool choose_leaving(struct policy *policy, struct share_policy *share, int *budg
                 return *budget > 0;
             block = block_at(policy->blocks, id = order->coldest);
         }
-        if (!block_is_published(block) && !block->pins)
-            return true; /* it waits for its shards, and nothing else is left */
         order_remove(line, id);
         if (block->pins || block->children > (id == parent))
             continue;
         block->place = PLACE_LEAVING;
         order_insert_colder_than(line, id, 0);
-        write_queue_add(policy, id);
+        if (block_is_published(block))
+            write_queue_add(policy, id);
     }
     return true;
 }
@@ -79,9 +80,9 @@ bool policy_postpone_write(struct policy *policy, uint32_t id, bool has_unused_r
 /* ---- Whether ---- */
 
 /* In turns. 0 until the SSD's clock has ticked twice. */
-static uint64_t ring_lifetime(struct share_policy *share, uint32_t clock)
+static uint64_t ring_lifetime(const struct share_policy *share, struct ssd_outlook *ssd,
+                              uint32_t clock)
 {
-    struct ssd_outlook *ssd = &share->ssd;
     uint64_t passed = share->line.now - ssd->ticked_at;
     if (clock > ssd->clock) {
         uint64_t turns = divide_up(passed, clock - ssd->clock);
@@ -95,19 +96,19 @@ static uint64_t ring_lifetime(struct share_policy *share, uint32_t clock)
     return ssd->turns_per_tick ? SSD_CLOCK_TICKS * MAX(ssd->turns_per_tick, passed) : 0;
 }
 
-static void weigh(struct policy *policy, struct share_policy *share, const struct block *block,
-                  uint32_t age_ticks)
+/* False if the gain is only a guess. */
+static bool weigh(struct policy *policy, struct share_policy *share, struct ssd_outlook *ssd,
+                  const struct turn *turn, struct write_offer offer)
 {
-    struct ssd_outlook *ssd = &share->ssd;
-    const struct turn *turn = timeline_turn(&share->line, block->used_at);
-    uint64_t life = ring_lifetime(share, policy->writes.ssd_clock);
-    ssd->gain = age_ticks == UINT32_MAX || age_ticks >= SSD_CLOCK_TICKS / 2;
+    uint64_t life = ring_lifetime(share, ssd, offer.clock);
+    uint32_t age_ticks = offer.age_ticks;
+    ssd->gain = LEAST_GAIN;
     ssd->loss = 0;
-    if (!turn || !has_learnt(policy, share))
-        return;
+    if (!turn || !policy->eviction->chance)
+        return false;
     /* The ring's lifetime is unknown while it is longer than all that was seen. */
     life = life ? life : SSD_CLOCK_TICKS * MIN(share->line.now, share->line.mask);
-    uint64_t age = share->line.now - block->used_at;
+    uint64_t age = timeline_age(&share->line, turn);
     uint64_t safe = age_ticks < SSD_CLOCK_TICKS
                         ? life * (2 * (SSD_CLOCK_TICKS - age_ticks) - 1) / SSD_CLOCK_TICKS / 2
                         : 0;
@@ -118,13 +119,14 @@ static void weigh(struct policy *policy, struct share_policy *share, const struc
             policy->eviction->chance(share->learnt->state, &turn->traits, age, age + ends[i]);
     ssd->gain = chances[1] - chances[0];
     ssd->loss = 2 * (chances[3] - chances[2]);
+    return has_learnt(policy, share) || share->line.now >= TRUSTED_TURNS;
 }
 
 /* A prefix is of use only whole, so the blocks of a turn get one verdict. */
 static enum write_verdict judge(struct policy *policy, struct share_policy *share,
-                                const struct block *block, struct write_offer offer)
+                                struct ssd_outlook *ssd, const struct block *block,
+                                struct write_offer offer, uint64_t bytes)
 {
-    struct ssd_outlook *ssd = &share->ssd;
     if (ssd->turn == block->used_at && ssd->age_ticks == offer.age_ticks &&
         share->line.now - ssd->decided_at <= spared_age(share))
         return ssd->verdict;
@@ -132,22 +134,22 @@ static enum write_verdict judge(struct policy *policy, struct share_policy *shar
     ssd->turn = block->used_at;
     ssd->age_ticks = offer.age_ticks;
     ssd->decided_at = share->line.now;
-    weigh(policy, share, block, offer.age_ticks);
-    bool is_choosy = policy->writes.is_on_evict && !offer.has_unused_room;
-    if (is_choosy && ssd->gain < MAX(ssd->price, LEAST_GAIN))
+    bool is_worthless = weigh(policy, share, ssd, turn, offer)
+                            ? ssd->gain < MAX(ssd->price, LEAST_GAIN)
+                            : offer.age_ticks < SSD_CLOCK_TICKS / 2;
+    if (is_worthless && policy->writes.is_on_evict && !offer.has_unused_room)
         return ssd->verdict = offer.age_ticks == UINT32_MAX ? WRITE_UNLIKELY : WRITE_NEEDLESS;
-    return ssd->verdict = write_limit_admits(&policy->writes.limit, ssd->gain,
-                                             turn ? turn->waiting_pages * PAGE_BYTES : 0)
+    uint64_t blocks = turn ? turn->waiting_pages / (bytes / PAGE_BYTES - 1) : 0;
+    return ssd->verdict = write_limit_admits(&policy->writes.limit, ssd->gain, blocks * bytes)
                               ? WRITE_WANTED
                               : WRITE_LIMITED;
 }
 
 /* Blocks that are declined lower it slowly, or a price that is too high would never fall. */
-static void follow_price(struct share_policy *share, enum write_verdict verdict, uint64_t bytes)
+static void follow_price(const struct share_policy *share, struct ssd_outlook *ssd, uint64_t bytes)
 {
-    struct ssd_outlook *ssd = &share->ssd;
     float part = (float)bytes / (float)(share->share->page_limit * PAGE_BYTES);
-    if (verdict == WRITE_WANTED)
+    if (ssd->verdict == WRITE_WANTED)
         ssd->price += MIN(part * PRICE_MEMORY_DIVISOR, 1) * (ssd->loss - ssd->price);
     else
         ssd->price -= MIN(part / PRICE_MEMORY_DIVISOR, 1) * ssd->price;
@@ -166,11 +168,12 @@ static enum write_verdict choose(struct policy *policy, uint32_t id, struct writ
         return WRITE_WANTED;
     if (is_leaving && offer.has_unused_room && offer.age_ticks != UINT32_MAX)
         return WRITE_NEEDLESS;
-    enum write_verdict verdict = judge(policy, share, block, offer);
-    follow_price(share, verdict, bytes);
+    struct ssd_outlook *ssd = &queue->lanes[policy_write_lane(policy, id)].outlook;
+    enum write_verdict verdict = judge(policy, share, ssd, block, offer, bytes);
+    follow_price(share, ssd, bytes);
     if (verdict != WRITE_WANTED && verdict != WRITE_LIMITED)
         return verdict;
-    write_limit_note_offer(&queue->limit, share->ssd.gain, bytes);
+    write_limit_note_offer(&queue->limit, ssd->gain, bytes);
     return write_limit_has_room(&queue->limit, bytes) ? verdict : WRITE_LIMITED;
 }
 

@@ -41,7 +41,7 @@ bool write_limit_admits(const struct write_limit *limit, float gain, uint64_t by
     double half = bucket_bytes(limit) / 2, left = 2 * half - limit->spent_bytes, better = 0;
     for (unsigned class = class_of(gain) + 1; class < GAIN_CLASSES; class ++)
         better += limit->offered_bytes[class];
-    return left >= MIN((double)bytes, half) && better * half <= left * limit->all_offered_bytes;
+    return left >= MIN((double)bytes, 2 * half) && better * half <= left * limit->all_offered_bytes;
 }
 
 void write_limit_note_offer(struct write_limit *limit, float gain, uint64_t bytes)
@@ -64,7 +64,7 @@ bool write_limit_has_room(const struct write_limit *limit, uint64_t bytes)
 
 void write_limit_spend(struct write_limit *limit, uint64_t bytes)
 {
-    limit->spent_bytes += limit->daily_bytes ? (double)bytes : 0;
+    limit->spent_bytes = MIN(limit->spent_bytes + (double)bytes, (double)limit->daily_bytes);
     limit->written_bytes[limit->now_ns / MINUTE % RATE_MINUTES] += bytes;
 }
 

@@ -14,7 +14,8 @@
 
 struct write_limit {
     uint64_t daily_bytes; /* 0 for none */
-    double spent_bytes;   /* of the bucket. Writes that an operator asked for may overdraw it. */
+    double spent_bytes;   /* of the bucket. Writes that an operator asked for may overdraw it, by a
+                             day. */
     int64_t now_ns;
     double offered_bytes[GAIN_CLASSES], all_offered_bytes; /* lately */
     uint64_t written_bytes[RATE_MINUTES];

@@ -11,6 +11,7 @@
 
 #define QUEUE_BYTES (sizeof(uint32_t) * QUEUE_BLOCKS * MAX_TENANTS) /* mostly never touched */
 #define BLOCKS_PER_TURN 64
+#define MAX_FLUSH_SWEEPS 3
 
 bool write_queue_init(struct write_queue *queue, struct write_config config)
 {
@@ -76,14 +77,38 @@ void policy_note_verified(struct policy *policy, uint32_t id)
         queue->sweep_from = MAX(queue->sweep_from, id);
 }
 
+static void begin_flush_sweep(struct policy *policy)
+{
+    struct write_queue *queue = &policy->writes;
+    queue->sweep_from = blocks_slot_count(policy->blocks) - 1;
+    queue->flush.swept_at = queue->ssd_clock;
+    queue->flush.sweeps++;
+}
+
 /* Otherwise every block has been queued already. */
-void policy_flush(struct policy *policy)
+void policy_flush(struct policy *policy, int64_t until_ns)
 {
     struct write_queue *queue = &policy->writes;
     if (!queue->ids || (!queue->is_on_evict && !queue->limit.daily_bytes))
         return;
-    queue->sweep_from = blocks_slot_count(policy->blocks) - 1;
-    queue->is_flushing = true;
+    queue->flush = (struct flush){.began_at = queue->ssd_clock,
+                                  .until_ns = MAX(until_ns, queue->flush.until_ns)};
+    begin_flush_sweep(policy);
+}
+
+/* A flush can write over copies that it had counted on. After a whole lap, RAM does not fit. */
+bool policy_note_writes_ended(struct policy *policy, uint32_t ssd_clock)
+{
+    struct write_queue *queue = &policy->writes;
+    if (!queue->flush.sweeps || queue->length || queue->sweep_from)
+        return true;
+    queue->ssd_clock = ssd_clock;
+    if (ssd_clock == queue->flush.swept_at || queue->flush.sweeps == MAX_FLUSH_SWEEPS ||
+        ssd_clock - queue->flush.began_at >= SSD_CLOCK_TICKS)
+        queue->flush = (struct flush){0};
+    else
+        begin_flush_sweep(policy);
+    return !queue->flush.sweeps;
 }
 
 /* Blocks from before a restart may be unwritten. */
@@ -92,12 +117,11 @@ static void sweep_some(struct policy *policy, int *budget)
     struct write_queue *queue = &policy->writes;
     for (; *budget > 0 && queue->sweep_from > 0; --*budget, queue->sweep_from--) {
         struct block *block = block_at(policy->blocks, queue->sweep_from);
-        if (!block_is_published(block) || (block->write_checked && !queue->is_flushing))
+        if (!block_is_published(block) || (block->write_checked && !queue->flush.sweeps))
             continue;
-        block->must_write |= queue->is_flushing && !(block->flags & BLOCK_FROM_PEER);
+        block->must_write |= queue->flush.sweeps && !(block->flags & BLOCK_FROM_PEER);
         write_queue_add(policy, queue->sweep_from);
     }
-    queue->is_flushing &= queue->sweep_from > 0;
 }
 
 /* A slot may have gone to another tenant since it was queued. */
@@ -138,11 +162,14 @@ bool policy_prepare_writes(struct policy *policy, uint32_t ssd_clock, int64_t no
     struct write_queue *queue = &policy->writes;
     queue->ssd_clock = ssd_clock;
     write_limit_set_time(&queue->limit, now_ns);
+    if (now_ns > queue->flush.until_ns)
+        queue->flush = (struct flush){0};
     /* So that a flush reaches its blocks before they are judged by their worth. */
-    if (queue->is_flushing && queue->length < QUEUE_BLOCKS / 2)
+    if (queue->flush.sweeps && queue->length < QUEUE_BLOCKS / 2)
         sweep_some(policy, budget);
     for (uint32_t i = 0; queue->may_choose && i < policy->blocks->share_count; i++) {
-        if (!choose_leaving(policy, &policy->shares[i], budget))
+        queue->last_share = (queue->last_share + 1) % policy->blocks->share_count;
+        if (!choose_leaving(policy, &policy->shares[queue->last_share], budget))
             return false;
     }
     queue->may_choose = false;

@@ -28,6 +28,9 @@ void policy_expect_keys(struct policy *policy, const struct space *space, uint32
 /* Before each round of the calls below. False if the budget ran out first. */
 bool policy_prepare_writes(struct policy *policy, uint32_t ssd_clock, int64_t now_ns, int *budget);
 
+/* After a round that left no write under way. False if that has made more work. */
+bool policy_note_writes_ended(struct policy *policy, uint32_t ssd_clock);
+
 /*
  * The next block that may need writing, outside the lanes whose bit is set in `busy_lanes`. 0 if
  * there is none, or if the budget ran out first. Each tenant has a lane, and they take turns.
@@ -40,6 +43,7 @@ bool policy_postpone_write(struct policy *policy, uint32_t id, bool has_unused_r
 
 struct write_offer {
     uint32_t age_ticks;   /* of a readable copy, or else UINT32_MAX */
+    uint32_t clock;       /* of the rings that its tenant writes to */
     bool has_unused_room; /* so the write would push out nothing */
 };
 
@@ -48,5 +52,8 @@ bool policy_decide_write(struct policy *policy, uint32_t id, struct write_offer 
 void policy_note_write(struct policy *policy, uint32_t id);
 void policy_note_failed_write(struct policy *policy, uint32_t id);
 
-/* Queues what only RAM holds, whatever it is worth and whatever the limit. */
-void policy_flush(struct policy *policy);
+/*
+ * Queues what only RAM holds, whatever it is worth and whatever the limit. So it does for new
+ * blocks, until the SSD has caught up or that time has come.
+ */
+void policy_flush(struct policy *policy, int64_t until_ns);
