@@ -12,7 +12,9 @@
 #define QUEUE_BYTES (32 * MIB)
 #define NICENESS 10 /* a tenth of a processor that another thread wants */
 #define TURN_NS (5 * MILLISECOND)
-#define REST_PER_WORK 3 /* so it takes at most a quarter of an idle one */
+/* So it takes a sixteenth of an idle one, or a quarter once its queue is half full. */
+#define REST_PER_WORK 15
+#define HURRIED_REST_PER_WORK 3
 #define MIN_REST_NS (10 * MILLISECOND)
 #define FADE_PERIOD_NS (10 * MINUTE)
 #define FADE 0.89
@@ -168,6 +170,12 @@ static void sleep_until_fed(struct estimator *estimator)
     estimator->sleeps = false;
 }
 
+static int64_t rest_per_work(const struct estimator *estimator)
+{
+    uint64_t queued_bytes = (estimator->queue.written - estimator->queue.read) * sizeof(uint64_t);
+    return queued_bytes < QUEUE_BYTES / 2 ? REST_PER_WORK : HURRIED_REST_PER_WORK;
+}
+
 /* While traffic flows it polls, so that the control thread seldom has to wake it. */
 static void *run(void *argument)
 {
@@ -179,8 +187,9 @@ static void *run(void *argument)
         if (!take_turn(estimator))
             sleep_until_fed(estimator);
         else if (!estimator->waiters)
-            clock_sleep(MAX(REST_PER_WORK * (clock_read_ns(CLOCK_THREAD_CPUTIME_ID) - began_ns),
-                            MIN_REST_NS));
+            clock_sleep(
+                MAX(rest_per_work(estimator) * (clock_read_ns(CLOCK_THREAD_CPUTIME_ID) - began_ns),
+                    MIN_REST_NS));
     }
     return NULL;
 }
