@@ -13,6 +13,7 @@ _BLOCK_BYTES = 16 << 10
 _TRACE_BLOCKS = (500, 1000, 2000, 5000, 10_000, 20_000, 40_000, 80_000)
 _SIDECARS = ((2000, 0), (5000, 0), (10_000, 0), (5000, 10_000))  # blocks in RAM, and on SSD
 _TARGETS = {"conversation_trace": (11, 17.5, 24.8, 27), "agent_trace": (20, 43, 68, 72)}
+_SSD_RUNS = 3  # the disk's pace moves the result
 MAX_POINTS_LOST = 0.5
 
 
@@ -53,8 +54,13 @@ def through_sidecars(paths: Sequence[Path]) -> str:
         targets = _TARGETS.get(name, (0,) * len(_SIDECARS))
         for (ram, ssd), target in zip(_SIDECARS, targets, strict=True):
             flags = ("--ssd-blocks", ssd, "--ssd-write", "on-evict") if ssd else ()
-            percent = bench("replay", "--trace", trace, "--blocks", ram, *flags)["hit_percent"]
-            hit = judged(f"{percent:.1f}%", percent >= target)
+            percents = sorted(
+                bench("replay", "--trace", trace, "--blocks", ram, *flags)["hit_percent"]
+                for _ in range(_SSD_RUNS if ssd else 1)
+            )
+            median = percents[len(percents) // 2]
+            spread = f" ({percents[0]:.1f} to {percents[-1]:.1f})" if ssd else ""
+            hit = judged(f"{median:.1f}%{spread}", median >= target)
             rows.append([name, f"{ram:,}", f"{ssd:,}", hit, f"{target}%" if target else "-"])
     return table(["Trace", "Blocks in RAM", "On SSD", "Hit", "Target"], rows)
 
