@@ -33,7 +33,7 @@ services:
       - seccomp=./seccomp.json
     ulimits:
       memlock: -1
-    stop_grace_period: 30s
+    stop_grace_period: 10m
     environment:
       KVRING_POOL_SIZE: ${POOL_SIZE:-8GiB}
       KVRING_POOL_FILE: /pool/kvring.pool

@@ -42,6 +42,8 @@ spec:
             - {name: socket, mountPath: /run/kvring}
             - {name: pool, mountPath: /pool}
             - {name: ssd, mountPath: /var/lib/kvring}
+      # A stop writes what only RAM holds to the SSD.
+      terminationGracePeriodSeconds: 600
       containers:
         - name: kvringd
           image: kvring:0.1.0

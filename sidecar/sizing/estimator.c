@@ -16,6 +16,7 @@
 #define REST_PER_WORK 15
 #define HURRIED_REST_PER_WORK 3
 #define MIN_REST_NS (10 * MILLISECOND)
+#define MAX_NAP_NS (100 * MILLISECOND)
 #define FADE_PERIOD_NS (10 * MINUTE)
 #define FADE 0.89
 
@@ -176,6 +177,13 @@ static int64_t rest_per_work(const struct estimator *estimator)
     return queued_bytes < QUEUE_BYTES / 2 ? REST_PER_WORK : HURRIED_REST_PER_WORK;
 }
 
+static void rest(const struct estimator *estimator, int64_t worked_ns)
+{
+    int64_t until_ns = clock_now_ns() + MAX(rest_per_work(estimator) * worked_ns, MIN_REST_NS);
+    while (!estimator->stopping && !estimator->waiters && clock_now_ns() < until_ns)
+        clock_sleep(MIN(until_ns - clock_now_ns(), MAX_NAP_NS));
+}
+
 /* While traffic flows it polls, so that the control thread seldom has to wake it. */
 static void *run(void *argument)
 {
@@ -186,10 +194,8 @@ static void *run(void *argument)
         int64_t began_ns = clock_read_ns(CLOCK_THREAD_CPUTIME_ID);
         if (!take_turn(estimator))
             sleep_until_fed(estimator);
-        else if (!estimator->waiters)
-            clock_sleep(
-                MAX(rest_per_work(estimator) * (clock_read_ns(CLOCK_THREAD_CPUTIME_ID) - began_ns),
-                    MIN_REST_NS));
+        else
+            rest(estimator, clock_read_ns(CLOCK_THREAD_CPUTIME_ID) - began_ns);
     }
     return NULL;
 }
