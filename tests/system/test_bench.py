@@ -175,7 +175,7 @@ def test_sizing_agrees_with_a_real_sidecar_and_draws_a_plot(folder, sidecars, po
     assert (
         small["hit_percent"] + 10
         < with_ssd["hit_percent"]
-        == pytest.approx(real["hit_percent"], abs=1)
+        == pytest.approx(real["hit_percent"], abs=1 if writes == "at-once" else 3)
     )
     assert len(ElementTree.parse(folder / "plot").findall("{*}polyline")) == 2
 

@@ -73,7 +73,8 @@ PLANTED = {
         "sidecar/store/ops/fetch.c",
         "            if (!group->window)\n",
         "if (*entry < COMING) policy_touch(search->store->policy,"
-        "&(struct policy_cursor){policy_begin_for_peer(search->store->policy, search->space)}, *entry);"
+        "&(struct policy_cursor){policy_begin_for_peer(search->store->policy, search->space)},"
+        "*entry);"
         "if (!group->window)",
         "safety .* a prefetch counted as a use",
     ),

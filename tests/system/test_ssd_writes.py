@@ -136,7 +136,7 @@ def test_no_save_waits_for_a_disk_that_hangs(host):
 
 
 def serve(sidecar, engine, rounds, gap=40):
-    """Long prompts never come back. Short ones do once, when RAM alone could no longer hold them."""
+    """Long prompts never come back. Short ones do once, later than RAM alone could hold them."""
     hits = 0
     for number in rounds:
         visit(sidecar, engine, ("once", number), 32)

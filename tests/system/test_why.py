@@ -1,5 +1,8 @@
 """`ipcctl why` names what ended each hit."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -131,6 +134,12 @@ def test_comparing_many_namespaces_is_cut_short_and_one_instance_is_still_explai
     for number in range(64):
         factors = {f"factor {i}": "x" * 100 + str(number) for i in range(128)}
         engines(sidecar, instance=f"e{number}", factors=factors).fetch(KEYS)
-    assert "too many namespaces" in run("ipcctl", "why", "--socket", sidecar.socket).stdout
+    with ThreadPoolExecutor() as threads:
+        asking = threads.submit(run, "ipcctl", "why", "--socket", sidecar.socket)
+        for _ in range(8):  # so that its second runs out on any machine
+            time.sleep(0.02)
+            with sidecar.frozen():
+                time.sleep(0.2)
+    assert "too many namespaces" in asking.result().stdout
     engines(sidecar, instance="e", factors={"model": "m"}).fetch(KEYS)
     assert "never saved" in run("ipcctl", "why", "e", "--socket", sidecar.socket).stdout

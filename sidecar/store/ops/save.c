@@ -97,6 +97,8 @@ static bool begin(struct store *store, struct request *request)
     store->stats.saves++;
     if (!request_space(request) || request->key_count == 0)
         return false;
+    struct prompt chunk = {request_space(request), request->keys, request->key_count};
+    uint64_t turn = policy_begin_save(store->policy, chunk, request->parent);
     const struct geometry *geometry = request_space(request)->geometry;
     size_t capacity = 0;
     for (uint32_t g = 0; g < geometry->group_count; g++)
@@ -106,10 +108,8 @@ static bool begin(struct store *store, struct request *request)
         request->outcome = OUTCOME_NO_MEMORY;
         return false;
     }
-    save->block_count = save->parent = 0;
-    save->chain = (struct chain){0};
+    *save = (struct save){.cursor = {turn}};
     save->began_ns = store->now_ns;
-    save->awaits_check = save->is_declined = false;
     store->transfers++;
     save->deadline_ns =
         MIN(request->deadline_ns, clock_after(store->now_ns, store->config.shard_timeout_ns));
@@ -128,8 +128,6 @@ static bool begin(struct store *store, struct request *request)
     request->count = request->key_count;
     if (request->parent)
         find_parent(store, request);
-    struct prompt chunk = {request_space(request), request->keys, request->key_count};
-    save->cursor = (struct policy_cursor){policy_begin_save(store->policy, chunk, request->parent)};
     return true;
 }
 

@@ -267,8 +267,8 @@ uint64_t policy_begin_save(struct policy *policy, struct prompt chunk, const str
     /* A chunk that begins at the end of the prompt was generated, and makes it longer. */
     bool is_generated = like && parent && like->last_mark == mark_of(space, *parent);
     uint32_t key_count = like ? like->key_count + is_generated * chunk.key_count : chunk.key_count;
-    uint64_t number = may_join ? line->now - timeline_age(line, turn) : 0;
-    if (!may_join) {
+    uint64_t number = turn ? line->now - timeline_age(line, turn) : 0;
+    if (!turn || !may_join) {
         bool is_declined = before && before->is_declined &&
                            !index_find(&policy->blocks->index, space_kind(space, group), *parent);
         number = begin(policy, chunk, TURN_SAVE, like ? like->traits : traits_of(policy, chunk),
