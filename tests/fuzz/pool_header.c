@@ -17,7 +17,7 @@
 #define KEYS 4
 #define SLOTS 8
 #define PREFIX_BYTES 16 /* the word after these only makes the start wait */
-#define HEADER_BYTES offsetof(struct pool_header, sections[4])
+#define HEADER_BYTES offsetof(struct pool_header, sections[5])
 #define MAX_FILE_BYTES (32 * MIB)
 
 enum {
@@ -129,6 +129,7 @@ bool fuzz_example(unsigned number, struct writer *out)
 {
     static const uint8_t choices[] = {4 * SIZE_UNIT, FIXES_CHECKSUMS, 100 * SIZE_UNIT,
                                       4 * SIZE_UNIT};
+    static const struct pool_header no_headers[2];
     char path[] = "/dev/shm/kvring-fuzz-XXXXXX";
     if (number >= COUNT_OF(choices))
         return false;
@@ -136,6 +137,7 @@ bool fuzz_example(unsigned number, struct writer *out)
     MUST(fd >= 0 && use_pool(path, FUZZ_POOL_PAGES) == 0);
     if (number == COUNT_OF(choices) - 1)
         MUST(pwrite(fd, "\1", 1, offsetof(struct pool_front, version)) == 1 &&
+             pwrite(fd, no_headers, sizeof no_headers, offsetof(struct pool_front, headers)) > 0 &&
              ftruncate(fd, (off_t)layout_slots_end(layout_for(FUZZ_POOL_PAGES))) == 0);
     write_bytes(out, &choices[number], 1);
     read_parts(fd, out);
