@@ -23,8 +23,8 @@ struct share_policy {
     struct timeline line;
     struct history history;
     struct learnt *learnt;
-    bool is_on_file; /* that is */
-    uint64_t admitted_pages;
+    bool is_on_file;                    /* that is */
+    uint64_t admitted_pages, missed_at; /* the last turn with a new block */
     uint64_t expected_pages; /* that searches have found missing, and that have yet to come */
 
     /* LRU would hold the waiting pages of the turns from this one on. */

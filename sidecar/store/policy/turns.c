@@ -16,6 +16,9 @@
 #define EXPECTED_TURNS                                                                             \
     32 /* pages that were expected and do not come are forgotten over so many                      \
         */
+/* After so many turns that only hit nothing is being evicted, and one turn in so many is enough. */
+#define CALM_TURNS 256
+#define CALM_SAMPLE 8
 #define FORGOTTEN_AT_ONCE 64
 /* So much of the pages that missed may be lost to LRU. It is also the unit of a share's lead. */
 #define ALLOWANCE_DIVISOR 1024
@@ -88,6 +91,7 @@ void turn_give(struct share_policy *share, uint64_t number, uint32_t pages)
 void turn_note_new(struct share_policy *share, uint32_t pages)
 {
     add_lead(share, pages);
+    share->missed_at = share->line.now;
     share->expected_pages -= MIN(pages, share->expected_pages);
 }
 
@@ -132,6 +136,7 @@ static void end_steps(const struct eviction *eviction, struct share_policy *shar
 {
     struct timeline *line = &share->line;
     uint64_t skipped = (UINT64_C(1) << bit_count_of(turnover_of(share) / SAMPLED_TURNS / 2)) - 1;
+    skipped |= line->now - share->missed_at > CALM_TURNS ? CALM_SAMPLE - 1 : 0;
     uint64_t oldest = MIN(line->now - 1, line->mask);
     for (unsigned step = age_step(spared_age(share)); step_start(step + 1) <= oldest; step++) {
         uint64_t number = line->now - step_start(step + 1);
