@@ -234,36 +234,31 @@ class Probe(Operation[Estimate]):
         return self._estimate
 
 
-class Prefetch(Operation[int]):
+class _Fetching(Operation[int]):
+    """A count of keys, beside the count that the cache has anywhere."""
+
+    found = 0
+
+    def _end(self, result: _native.Result) -> None:
+        self.found = result.found
+        super()._end(result)
+
+    def _value(self) -> int:
+        return self._count
+
+
+class Prefetch(_Fetching):
     """`wait()` gives the number of leading keys that were in RAM when it ended.
 
     `found` is then more than that if reads were still under way at the timeout, or failed.
     """
 
-    found = 0
 
-    def _end(self, result: _native.Result) -> None:
-        self.found = result.found
-        super()._end(result)
-
-    def _value(self) -> int:
-        return self._count
-
-
-class Hint(Operation[int]):
+class Hint(_Fetching):
     """`wait()` gives the number of leading keys that are now kept, or in RAM after `soon` alone.
 
     `found` is then the number that the cache has anywhere, unless the tenant may keep nothing.
     """
-
-    found = 0
-
-    def _end(self, result: _native.Result) -> None:
-        self.found = result.found
-        super()._end(result)
-
-    def _value(self) -> int:
-        return self._count
 
 
 class Lookup(Operation[Hit]):

@@ -83,6 +83,12 @@ static inline struct space *space_of(const struct blocks *blocks, const struct b
     return blocks->spaces[block->kind >> GROUP_BITS];
 }
 
+/* 0 also if its tenant is gone. */
+static inline uint8_t space_tenant_number(const struct blocks *blocks, const struct space *space)
+{
+    return space->tenant ? (uint8_t)(space->tenant - blocks->tenants) : 0;
+}
+
 static inline uint32_t block_group(const struct block *block)
 {
     return block->kind % MAX_GROUPS;

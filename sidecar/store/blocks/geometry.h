@@ -54,3 +54,13 @@ static inline bool geometry_is_complete(const struct geometry *geometry)
 {
     return geometry->shard_count && geometry->known_shards == geometry_all_shards(geometry);
 }
+
+/* The last group without a window, whose block ends a key's part of the chain; or else the first.
+ */
+static inline uint32_t geometry_chained_group(const struct geometry *geometry)
+{
+    uint32_t group = geometry->group_count - 1;
+    while (group > 0 && geometry->groups[group].window)
+        group--;
+    return group;
+}

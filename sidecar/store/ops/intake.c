@@ -108,12 +108,6 @@ static bool is_on_ssd(const struct store *store, const struct block_name *name)
     return tier && tier->find(tier, name, &copy) && copy.holder;
 }
 
-/* With the header of its record. */
-static uint64_t ssd_bytes_of(uint32_t pages)
-{
-    return (pages + UINT64_C(1)) * PAGE_BYTES;
-}
-
 static uint64_t *ssd_left_bytes(struct intake *intake)
 {
     struct tier *tier = intake->store->config.tier;

@@ -61,14 +61,13 @@ static void find_parent(struct store *store, struct request *request)
 {
     const struct space *space = request_space(request);
     struct key key = *request->parent;
-    uint32_t g = space->geometry->group_count;
-    while (g > 0 && space->geometry->groups[g - 1].window)
-        g--;
-    uint32_t id = g > 0 ? index_find(&store->blocks.index, space_kind(space, g - 1), key) : 0;
+    uint32_t g = geometry_chained_group(space->geometry);
+    bool has_chain = !space->geometry->groups[g].window;
+    uint32_t id = has_chain ? index_find(&store->blocks.index, space_kind(space, g), key) : 0;
     request->state.save->chain.last = request->state.save->parent = id;
     if (id)
         block_pin(&store->blocks, id);
-    else if (g > 0 && key_equal(space->cut_saves[key.low % REMEMBERED_SAVES], key))
+    else if (has_chain && key_equal(space->cut_saves[key.low % REMEMBERED_SAVES], key))
         cut_short(store, request, 0);
 }
 

@@ -25,11 +25,6 @@ static uint8_t size_class(uint32_t key_count)
     return (uint8_t)MIN(bit_count_of(key_count), MAX_SIZE_CLASS);
 }
 
-static uint8_t tenant_of(const struct policy *policy, const struct space *space)
-{
-    return space->tenant ? (uint8_t)(space->tenant - policy->blocks->tenants) : 0;
-}
-
 static void set_sizes(struct traits *traits, uint32_t key_count, uint32_t known)
 {
     traits->size = size_class(key_count);
@@ -49,15 +44,6 @@ static void follow(struct traits *traits, const struct traits *before, uint64_t 
 
 /* ---- Finding the turn before ---- */
 
-/* The last group without a window, or else the first. */
-static uint32_t chained_group(const struct geometry *geometry)
-{
-    uint32_t group = geometry->group_count - 1;
-    while (group > 0 && geometry->groups[group].window)
-        group--;
-    return group;
-}
-
 /* 0 if the block is unknown. */
 static uint64_t last_use(const struct policy *policy, const struct space *space, uint32_t group,
                          struct key key)
@@ -73,7 +59,7 @@ static uint64_t last_use(const struct policy *policy, const struct space *space,
 struct known_prefix conversation_find(const struct policy *policy, struct prompt prompt)
 {
     const struct geometry *geometry = prompt.space->geometry;
-    uint32_t group = chained_group(geometry);
+    uint32_t group = geometry_chained_group(geometry);
     uint32_t span = geometry->groups[group].span, count = prompt.key_count / span;
     uint32_t known = 0, unknown = count + 1;
     uint64_t turn = 0;
@@ -89,7 +75,7 @@ struct known_prefix conversation_find(const struct policy *policy, struct prompt
 static struct traits traits_of(const struct policy *policy, struct prompt prompt)
 {
     const struct timeline *line = &policy->shares[prompt.space->share->number].line;
-    struct traits traits = {.tenant = tenant_of(policy, prompt.space)};
+    struct traits traits = {.tenant = space_tenant_number(policy->blocks, prompt.space)};
     if (!policy->eviction->learn)
         return traits;
     struct known_prefix known = conversation_find(policy, prompt);
@@ -194,8 +180,9 @@ uint64_t policy_begin_prefetch(struct policy *policy, struct prompt prompt)
 
 uint64_t policy_begin_for_peer(struct policy *policy, const struct space *space)
 {
-    return turn_begin(policy, &policy->shares[space->share->number],
-                      (struct traits){TURN_PEER, .tenant = tenant_of(policy, space)});
+    return turn_begin(
+        policy, &policy->shares[space->share->number],
+        (struct traits){TURN_PEER, .tenant = space_tenant_number(policy->blocks, space)});
 }
 
 /* An engine looks up only what its own cache lacks, so the save may be the first to show more. */
@@ -256,7 +243,7 @@ uint64_t policy_begin_save(struct policy *policy, struct prompt chunk, const str
     struct share_policy *share = &policy->shares[space->share->number];
     struct timeline *line = &share->line;
     struct key last = chunk.keys[chunk.key_count - 1];
-    uint32_t group = chained_group(space->geometry);
+    uint32_t group = geometry_chained_group(space->geometry);
     const struct turn *before =
         parent ? timeline_turn(line, last_use(policy, space, group, *parent)) : NULL;
     bool may_join;
@@ -294,7 +281,7 @@ uint32_t traits_pack(const struct traits *traits)
 struct traits traits_unpack(uint32_t packed, const struct policy *policy, const struct space *space,
                             uint32_t key_count)
 {
-    struct traits traits = {.tenant = tenant_of(policy, space),
+    struct traits traits = {.tenant = space_tenant_number(policy->blocks, space),
                             .earlier_turns = (uint8_t)(1U << (packed >> 9 & 7) >> 1)};
     if (traits.earlier_turns) {
         traits.gap = (uint8_t)MIN((packed >> 4 & 31) * 2, AGE_STEPS - 2U);

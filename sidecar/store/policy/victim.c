@@ -39,9 +39,8 @@ static struct worth value_of(struct policy *policy, struct share_policy *share,
     const struct turn *turn = timeline_turn(&share->line, block->used_at);
     uint64_t age = share->line.now - block->used_at;
     bool is_unwritten = !policy->writes.is_on_evict && block->flags & BLOCK_ONLY_IN_RAM;
-    if (is_incomplete(block))
-        return (struct worth){
-            INFINITY}; /* its other shards are on their way, or --shard-timeout ends it */
+    if (is_incomplete(block)) /* its other shards are on their way, or --shard-timeout ends it */
+        return (struct worth){INFINITY};
     if (!turn || block->place == PLACE_FINISHED || is_of_idle_model(policy, share, block))
         return (struct worth){0};
     if (age <= (is_unwritten ? turnover_of(share) / UNWRITTEN_DIVISOR : spared_age(share)))

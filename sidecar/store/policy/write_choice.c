@@ -181,8 +181,7 @@ bool policy_decide_write(struct policy *policy, uint32_t id, struct write_offer 
 {
     struct write_queue *queue = &policy->writes;
     struct block *block = block_at(policy->blocks, id);
-    uint64_t bytes =
-        (block_pages(policy->blocks, id) + UINT64_C(1)) * PAGE_BYTES; /* with a header */
+    uint64_t bytes = ssd_bytes_of(block_pages(policy->blocks, id));
     enum write_verdict verdict = space_of(policy->blocks, block)->is_dropping
                                      ? WRITE_NEEDLESS
                                      : choose(policy, id, offer, bytes);
@@ -197,6 +196,5 @@ bool policy_decide_write(struct policy *policy, uint32_t id, struct write_offer 
 
 void policy_note_write(struct policy *policy, uint32_t id)
 {
-    write_limit_spend(&policy->writes.limit,
-                      (block_pages(policy->blocks, id) + UINT64_C(1)) * PAGE_BYTES);
+    write_limit_spend(&policy->writes.limit, ssd_bytes_of(block_pages(policy->blocks, id)));
 }

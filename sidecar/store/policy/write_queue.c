@@ -30,8 +30,8 @@ void write_queue_free(struct write_queue *queue)
 
 uint32_t policy_write_lane(const struct policy *policy, uint32_t id)
 {
-    const struct tenant *tenant = space_of(policy->blocks, block_at(policy->blocks, id))->tenant;
-    return tenant ? (uint32_t)(tenant - policy->blocks->tenants) : 0;
+    return space_tenant_number(policy->blocks,
+                               space_of(policy->blocks, block_at(policy->blocks, id)));
 }
 
 static uint32_t *place_in(struct write_queue *queue, uint32_t lane, uint32_t i)

@@ -20,6 +20,12 @@ struct write_config {
     uint64_t daily_bytes; /* 0 for no limit */
 };
 
+/* With the header of its record. */
+static inline uint64_t ssd_bytes_of(uint32_t pages)
+{
+    return (pages + UINT64_C(1)) * PAGE_BYTES;
+}
+
 struct policy;
 
 /* So many keys are about to be read or saved, so room for them is written out ahead. */
