@@ -144,7 +144,9 @@ more=()
 [ -z "$rw" ] || more=(-virtfs "local,path=$rw,mount_tag=rw,security_model=none")
 exec 5> >(exec cat); a=$!
 exec 6> >(exec cat >&2); b=$!
-timeout -k 5 "${RXE_TIMEOUT:-300}" qemu-system-x86_64 -accel tcg,thread=multi -cpu "${RXE_CPU:-max}" \
+# One thread runs all the guest's processors. With a thread each, QEMU can go on running its old
+# translation of code that the kernel has just patched, and the guest dies of a stale int3.
+timeout -k 5 "${RXE_TIMEOUT:-300}" qemu-system-x86_64 -accel tcg,thread=single -cpu "${RXE_CPU:-max}" \
 	-smp "${RXE_CPUS:-2}" -m "${RXE_MEM:-2048}" -nodefaults -nic none -display none -no-reboot \
 	-kernel "$k/boot/vmlinuz-$ver" -initrd "$k/initrd" \
 	-append "console=ttyS0 loglevel=5 panic=-1 oops=panic mitigations=off cryptomgr.notests ${RXE_APPEND:-}" \
