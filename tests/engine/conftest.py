@@ -18,7 +18,7 @@ def rigs(sidecars, monkeypatch):
     from harness.vllm_rig import Clock, Rig
 
     made, clock = [], Clock()
-    monkeypatch.setattr("kvring.vllm.clock.now", clock)
+    monkeypatch.setattr("kvring.connector.clock.now", clock)
 
     def make(sidecar, *specs, **options):
         made.append(Rig(sidecar.socket, clock, *specs, **options))

@@ -5,7 +5,7 @@ import pytest
 import kvring
 from harness.sidecar import eventually
 from harness.vllm_rig import BLOCK, continuation, prompt
-from kvring.vllm.costs import Costs
+from kvring.connector.costs import Costs
 
 LONG = {"blocks": 400, "max_model_len": 8192, "max_num_batched_tokens": 8192}
 # As a GPU has them: a step costs as much as 200 tokens.

@@ -9,7 +9,8 @@ import pytest
 import torch
 from vllm.model_executor.models.utils import StageMissingLayer
 
-from kvring.vllm import digest, weights
+from kvring.connector import digest
+from kvring.vllm import weights
 
 COMMIT = "0123456789abcdef0123456789abcdef01234567"
 

@@ -15,7 +15,8 @@ from typing import Any
 
 import torch
 
-from kvring.vllm import clock, digest, hooks
+from kvring.connector import clock, digest
+from kvring.vllm import hooks
 
 logger = logging.getLogger("vllm.kvring")
 

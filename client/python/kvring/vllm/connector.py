@@ -14,6 +14,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 import kvring
+from kvring.connector.stats import Recorder, share_out
 from kvring.vllm import callers, checks, groups, hooks, layout, memory, register, stats
 from kvring.vllm.adapters import HeldAdapters
 from kvring.vllm.identity import identify_engine
@@ -39,7 +40,7 @@ class KvringConnector(KVConnectorBase_V1, SupportsHMA):
         self._instance = f"vllm-{transfer.engine_id}-{vllm_config.instance_id}"
         outer = callers.outermost_transfer_config(transfer)
         self._is_alone = outer is transfer
-        self._recorder = stats.Recorder()
+        self._recorder = Recorder()
         self._scheduler: SchedulerSide | None = None
         self._worker: WorkerSide | None = None
         self._geometry: groups.Geometry | None = None
@@ -77,7 +78,8 @@ class KvringConnector(KVConnectorBase_V1, SupportsHMA):
     # ---- Statistics ----
 
     def get_kv_connector_stats(self) -> stats.Stats | None:
-        return self._recorder.take()
+        data = self._recorder.take()
+        return stats.Stats(data) if data else None
 
     @classmethod
     def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> stats.Stats:
@@ -94,9 +96,7 @@ class KvringConnector(KVConnectorBase_V1, SupportsHMA):
 
         sources = self._scheduler and self._scheduler.sources_of(request)
         tokens: dict[Any, int] = {}
-        for tier, share in stats.share_out(
-            num_external_tokens, sources or kvring.Sources()
-        ).items():
+        for tier, share in share_out(num_external_tokens, sources or kvring.Sources()).items():
             source = CacheHitSource(_VLLM_TIERS[tier])
             tokens[source] = tokens.get(source, 0) + share
         return tokens

@@ -8,11 +8,11 @@ another model's KV. A change to any value empties users' caches; a golden test p
 from __future__ import annotations
 
 import hashlib
-import json
 import os
 from collections.abc import Iterable
 from typing import Any
 
+from kvring.connector.factors import factor_text
 from kvring.vllm.coverage import environment
 from kvring.vllm.coverage.config import DRAFTERS_WITHOUT_KV, added_factors, unknown_settings
 from kvring.vllm.coverage.rules import say_unknown
@@ -24,35 +24,16 @@ _MEDIA_SETTINGS = (
     "video_pruning_method",
     "mm_encoder_attn_dtype",
 )
-_INCIDENTAL_CONFIG = {"_name_or_path", "_commit_hash", "transformers_version"}
-
-
-def _plain(value: Any) -> Any:
-    if hasattr(value, "to_dict"):
-        value = value.to_dict()
-    if isinstance(value, dict):
-        return {str(k): _plain(v) for k, v in value.items() if k not in _INCIDENTAL_CONFIG}
-    if isinstance(value, set | frozenset):
-        return sorted(map(str, value))
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return value if isinstance(value, int | float | None) else str(value)
-
-
-def _text(value: Any) -> str:
-    """Readable if it is short, and a digest if not."""
-    text = json.dumps(_plain(value), sort_keys=True, separators=(",", ":"))
-    return text if len(text) <= 200 else hashlib.sha256(text.encode()).hexdigest()
 
 
 def _unusual_factors(config: Any) -> dict[str, str]:
     factors = added_factors(config) | environment.added_factors()
     if unknown := unknown_settings(config) | environment.unknown_variables():
         # A digest, since one may be a secret.
-        factors["unknown_settings"] = hashlib.sha256(_text(unknown).encode()).hexdigest()
+        factors["unknown_settings"] = hashlib.sha256(factor_text(unknown).encode()).hexdigest()
         if config.parallel_config.rank % config.parallel_config.world_size == 0:
             say_unknown(", ".join(unknown), "it shares blocks only where those are equal")
-    return {name: _text(value) for name, value in factors.items()}
+    return {name: factor_text(value) for name, value in factors.items()}
 
 
 def _rope(model: Any) -> dict[str, Any]:
@@ -80,7 +61,7 @@ def _drafter(config: Any, weights: str | None) -> str:
     if (draft := separate_drafter(config)) is None:
         return f"method {speculative.method}"
     details = [draft.hf_config, draft.dtype, draft.quantization]
-    return f"method {speculative.method}, {weights}, {_text(details)}"
+    return f"method {speculative.method}, {weights}, {factor_text(details)}"
 
 
 def derive_factors(
@@ -92,13 +73,17 @@ def derive_factors(
     return {
         "engine": "vllm",
         "model": weights,
-        "model_config": _text(model.hf_config),
+        "model_config": factor_text(model.hf_config),
         "dtype": str(model.dtype).removeprefix("torch."),
-        "kv_dtype": _text([cache.cache_dtype, getattr(cache, "kv_cache_dtype_skip_layers", [])]),
-        "quantization": _text([model.quantization, getattr(model, "quantization_config", None)]),
-        "rope": _text(_rope(model)),
-        "sliding_window_off": _text(getattr(model, "disable_sliding_window", False)),
-        "multimodal": _text(
+        "kv_dtype": factor_text(
+            [cache.cache_dtype, getattr(cache, "kv_cache_dtype_skip_layers", [])]
+        ),
+        "quantization": factor_text(
+            [model.quantization, getattr(model, "quantization_config", None)]
+        ),
+        "rope": factor_text(_rope(model)),
+        "sliding_window_off": factor_text(getattr(model, "disable_sliding_window", False)),
+        "multimodal": factor_text(
             multimodal and [getattr(multimodal, name, None) for name in _MEDIA_SETTINGS]
         ),
         # Stages may use different back ends; each shard's geometry covers its own.
@@ -114,9 +99,9 @@ def derive_factors(
         "hybrid_manager": "off"
         if config.scheduler_config.disable_hybrid_kv_cache_manager
         else "on",
-        "hash": _text([cache.prefix_caching_hash_algo, os.environ.get("PYTHONHASHSEED")]),
+        "hash": factor_text([cache.prefix_caching_hash_algo, os.environ.get("PYTHONHASHSEED")]),
         "block_size": str(cache.block_size),
-        "hash_tokens": _text(getattr(cache, "prefix_match_unit", None)),
+        "hash_tokens": factor_text(getattr(cache, "prefix_match_unit", None)),
         "drafter": _drafter(config, drafter_weights),
         **_unusual_factors(config),
     }

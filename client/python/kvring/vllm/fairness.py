@@ -13,7 +13,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from kvring.vllm import clock
+from kvring.connector import clock
 
 # vLLM goes on down its queue after each "ask again", at a cost for each request that it meets.
 _MAX_PASSED_A_STEP = 64

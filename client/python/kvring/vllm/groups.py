@@ -41,6 +41,10 @@ class Geometry:
     def hash_tokens(self) -> int:
         return self.key_tokens // self.hashes_per_key
 
+    @property
+    def has_window(self) -> bool:
+        return any(group.window for group in self.groups)
+
     def blocks_of(self, keys: int) -> int:
         """In all groups, what a hit of so many keys loads."""
         return sum(min(keys // group.span, group.window or keys) for group in self.groups)

@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from kvring.vllm import clock
+from kvring.connector import clock
+from kvring.connector.settings import read_switch
 from kvring.vllm.params import OTHER_PARAMS, transfer_params
-from kvring.vllm.settings import read_switch
 
 logger = logging.getLogger("vllm.kvring")
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvring._native import NAME_FACTOR
+from kvring.connector.weights import Identity, UnknownWeightsError
 from kvring.vllm import hooks, weights
 from kvring.vllm.factors import derive_factors, separate_drafter
 from kvring.vllm.settings import Settings
@@ -19,7 +20,7 @@ logger = logging.getLogger("vllm.kvring")
 @dataclass(frozen=True)
 class EngineIdentity:
     config: Any
-    model: weights.Identity
+    model: Identity
     drafter: str | None
 
     def factors(self, backends: Iterable[str]) -> dict[str, str]:
@@ -63,14 +64,14 @@ def watch_loading(vllm_config: Any, *_: Any, **__: Any) -> None:
 def identify_engine(config: Any, settings: Settings, worker: Any, instance: str) -> EngineIdentity:
     """On every rank at once. Weights that cannot be identified get a name that no other has."""
 
-    def identify(model_config: Any, topic: str, getter: str) -> weights.Identity:
+    def identify(model_config: Any, topic: str, getter: str) -> Identity:
         model = None
         with contextlib.suppress(AttributeError, NotImplementedError):
             model = getattr(worker, getter)()
         try:
             load = _load_config(config, model_config)
             return weights.identify(config, model_config, load, model)
-        except weights.UnknownWeightsError as reason:
+        except UnknownWeightsError as reason:
             if config.parallel_config.rank % config.parallel_config.world_size == 0:
                 logger.warning(
                     "kvring: blocks are shared with no other start, since the weights of the %s "
@@ -79,10 +80,10 @@ def identify_engine(config: Any, settings: Settings, worker: Any, instance: str)
                     reason,
                     ". The setting weights_id names them" if topic == "model" else "",
                 )
-            return weights.Identity(f"unknown to {instance}")
+            return Identity(f"unknown to {instance}")
 
     if settings.weights_id:
-        model = weights.Identity(settings.weights_id, is_readable=True)
+        model = Identity(settings.weights_id, is_readable=True)
     else:
         model = identify(config.model_config, "model", "get_model")
     draft = separate_drafter(config)

@@ -7,17 +7,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import kvring
-from kvring.vllm import clock, hooks
-from kvring.vllm.costs import Costs
+from kvring.connector import clock
+from kvring.connector.costs import Costs
+from kvring.connector.lookups import Lookups
+from kvring.connector.search import Search
+from kvring.connector.stats import Recorder
+from kvring.vllm import hooks
 from kvring.vllm.fairness import Reservations
 from kvring.vllm.groups import Geometry
-from kvring.vllm.lookups import Lookups
 from kvring.vllm.messages import LoadCommand, Report
 from kvring.vllm.params import SAVED_TOKENS, transfer_params
 from kvring.vllm.saving import block_ids
-from kvring.vllm.search import Search
 from kvring.vllm.settings import Settings
-from kvring.vllm.stats import Recorder
 from kvring.vllm.tracked import Tracked
 
 _IDLE_WAIT_SECONDS = 0.02  # a request that arrives meanwhile waits for as long
@@ -157,7 +158,7 @@ class Loader:
             if first >= min(end, load.end) or hashes[at] != load.hashes[at]:
                 continue
             shared, now = self._shared_end(load, hashes, end), clock.now()
-            if shared < load.end and any(group.window for group in self._geometry.groups):
+            if shared < load.end and self._geometry.has_window:
                 continue  # it brings no window that ends there
             if now < load.matters_until and lookups.gain(first, shared) > load.is_due_at - now:
                 return load

@@ -12,9 +12,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from kvring.connector.lookups import Lookups
+from kvring.connector.search import Search
 from kvring.vllm.groups import Geometry
-from kvring.vllm.lookups import Lookups
-from kvring.vllm.search import Search
 
 _MAX_REQUESTS = 32  # from the front of the queue
 _MAX_IN_FLIGHT = 4  # they share the disk, so each further one delays the first

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from kvring.vllm import clock
+from kvring.connector import clock
 from kvring.vllm.groups import Geometry
 from kvring.vllm.messages import SaveCommand
 from kvring.vllm.tracked import Tracked

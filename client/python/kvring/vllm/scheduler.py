@@ -8,24 +8,24 @@ from collections.abc import Callable
 from typing import Any
 
 import kvring
+from kvring.connector.costs import Costs, Step
+from kvring.connector.lookups import Lookups
+from kvring.connector.search import Search
+from kvring.connector.stats import Recorder
 from kvring.vllm import hooks
 from kvring.vllm.adapters import KnownAdapters
-from kvring.vllm.costs import Costs, Step
 from kvring.vllm.coverage.requests import RequestRules
 from kvring.vllm.groups import SEVERAL_HOSTS, Geometry
 from kvring.vllm.hinting import Hinter
 from kvring.vllm.hints import Warnings, discard_unreadable_params, hints_of
 from kvring.vllm.keys import Keys, Naming, complete_hashes, describe_lora, hashes_media
 from kvring.vllm.loading import Loader
-from kvring.vllm.lookups import Lookups
 from kvring.vllm.messages import Commands, Report, this_host
 from kvring.vllm.params import SAVED_TOKENS, transfer_params
 from kvring.vllm.prefetching import Prefetcher
 from kvring.vllm.retention import Retention, retention_of
 from kvring.vllm.saving import Saver
-from kvring.vllm.search import Search
 from kvring.vllm.settings import Settings
-from kvring.vllm.stats import Recorder
 from kvring.vllm.tracked import Phase, Tracked
 
 logger = logging.getLogger("vllm.kvring")
@@ -83,7 +83,12 @@ class SchedulerSide:
         self._nonce = nonce
         try:
             self._lookups = Lookups(
-                self._attach(nonce), self._settings, self._geometry, self._costs, self._recorder
+                self._attach(nonce),
+                self._settings,
+                self._geometry,
+                self._costs,
+                self._recorder,
+                logger,
             )
         except kvring.Error as error:
             say_caching_is_off(error)

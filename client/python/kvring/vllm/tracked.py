@@ -16,11 +16,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import kvring
-from kvring.vllm import clock
+from kvring.connector import clock
+from kvring.connector.search import Search
 from kvring.vllm.hints import Hints
 from kvring.vllm.keys import Keys
 from kvring.vllm.retention import Retention
-from kvring.vllm.search import Search
 
 
 class Phase(enum.Enum):

@@ -7,38 +7,29 @@ theirs where nobody can read them. `weights_id` and an intact hub commit stand i
 
 from __future__ import annotations
 
-import itertools
-import json
 import logging
 import weakref
-from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any
 
 import torch
 
-from kvring.vllm import clock, digest, hub
+from kvring.connector import clock, digest
+from kvring.connector.weights import (
+    Identity,
+    UnknownWeightsError,
+    examine_on_each_rank,
+    identity_of,
+    stored_tensors,
+)
+from kvring.vllm import hub
 
 logger = logging.getLogger("vllm.kvring")
 
-_RANKS_MEET_WITHIN = timedelta(minutes=2)
-_RANKS_HAVE_READ_WITHIN = timedelta(hours=1)
 _METHODS_WITH_MATRICES = {"LinearMethodBase", "FusedMoEMethodBase"}
 _NO_MODEL = "no model"
 
-_meetings = itertools.count()
 # By module, since a drafter swaps some of its own for the model's after loading.
 _as_loaded: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
-
-
-class UnknownWeightsError(Exception):
-    """Says why nothing proves which weights these are."""
-
-
-@dataclass(frozen=True)
-class Identity:
-    value: str
-    is_readable: bool = False  # people can tell the model from it
 
 
 # ---- One rank's tensors ----
@@ -57,12 +48,7 @@ def _without_padding(module: Any, name: str, tensor: Any) -> Any:
 
 
 def _own_tensors(module: Any) -> list[tuple[str, Any]]:
-    """Buffers that no checkpoint holds follow from the configuration, or are scratch space. A
-    tensor on the meta device has no bytes: it belongs to a part of the model that is turned off."""
-    derived = module._non_persistent_buffers_set
-    buffers = [pair for pair in module.named_buffers(recurse=False) if pair[0] not in derived]
-    pairs = sorted([*module.named_parameters(recurse=False), *buffers], key=lambda pair: pair[0])
-    return [(name, _without_padding(module, name, one)) for name, one in pairs if not one.is_meta]
+    return [(name, _without_padding(module, name, one)) for name, one in stored_tensors(module)]
 
 
 def _check_is_readable(name: str, module: Any) -> None:
@@ -90,13 +76,12 @@ def _record(model: Any) -> None:
     for name, module in unread:
         _check_is_readable(name, module)
     by_module = {module: _own_tensors(module) for _, module in unread}
-    tensors = {id(tensor): tensor for listed in by_module.values() for _, tensor in listed}
     began = clock.now()
-    digests = dict(zip(tensors, digest.digest_each(list(tensors.values())), strict=True))
+    digests = digest.digest_by_id(tensor for listed in by_module.values() for _, tensor in listed)
     for module, listed in by_module.items():
         described = [(name, digests[id(tensor)]) for name, tensor in listed]
         _as_loaded[module] = digest.digest_of(described) if listed else ""
-    if tensors:
+    if digests:
         logger.info("kvring: read every byte of the weights in %.2f s", clock.now() - began)
 
 
@@ -141,37 +126,17 @@ def _is_elastic(config: Any) -> bool:
     return bool(getattr(config.parallel_config, "enable_elastic_ep", False))
 
 
-def _gather(own: dict[str, str], rank: int, ranks: int, timeout: timedelta) -> list[dict[str, str]]:
-    """Through torch's store, which unlike a collective can give up on a rank and go on."""
-    if ranks == 1:
-        return [own]
-    store = torch.distributed.group.WORLD.get_group_store()
-    meeting = next(_meetings)
-    keys = [f"kvring/{meeting}/{other}" for other in range(ranks)]
-    store.set(keys[rank], json.dumps(own))
-    try:
-        store.wait(keys, timeout)
-    except RuntimeError:
-        raise UnknownWeightsError(
-            "a rank did not answer; give all the same connector settings"
-        ) from None
-    return [json.loads(store.get(key)) for key in keys]
-
-
 def _examine(model: Any, commit: hub.Commit | None, rank: int, ranks: int) -> dict[str, str]:
     """This rank's part of the proof: its share of the commit's files, or its tensors."""
-    try:
-        if commit is None:
-            return {"digest": _NO_MODEL if model is None else _digest(model)}
-        with digest.threads() as pool:
-            files, began = commit.files[rank::ranks], clock.now()
-            for file, is_intact in zip(files, pool.map(hub.is_intact, files), strict=True):
-                if not is_intact:
-                    return {"problem": f"{file} was changed after it was downloaded"}
-        logger.info("kvring: read every byte of the weights in %.2f s", clock.now() - began)
-        return {"commit": commit.name}
-    except Exception as error:  # the other ranks wait for an answer, and the engine must start
-        return {"problem": str(error)}
+    if commit is None:
+        return {"digest": _NO_MODEL if model is None else _digest(model)}
+    with digest.threads() as pool:
+        files, began = commit.files[rank::ranks], clock.now()
+        for file, is_intact in zip(files, pool.map(hub.is_intact, files), strict=True):
+            if not is_intact:
+                raise UnknownWeightsError(f"{file} was changed after it was downloaded")
+    logger.info("kvring: read every byte of the weights in %.2f s", clock.now() - began)
+    return {"commit": commit.name}
 
 
 def identify(config: Any, model_config: Any, load: Any, model: Any) -> Identity:
@@ -183,10 +148,7 @@ def identify(config: Any, model_config: Any, load: Any, model: Any) -> Identity:
     if commit is None and _is_elastic(config):
         raise UnknownWeightsError("with elastic expert parallelism, no rank sees all the weights")
     rank, ranks = _place(config)
-    _gather({}, rank, ranks, _RANKS_MEET_WITHIN)
-    parts = _gather(_examine(model, commit, rank, ranks), rank, ranks, _RANKS_HAVE_READ_WITHIN)
-    if problems := [part["problem"] for part in parts if "problem" in part]:
-        raise UnknownWeightsError(problems[0])
+    parts = examine_on_each_rank(lambda: _examine(model, commit, rank, ranks), rank, ranks)
     if any(part.keys() != parts[0].keys() for part in parts) or (
         commit and parts != parts[:1] * ranks
     ):
@@ -195,4 +157,4 @@ def identify(config: Any, model_config: Any, load: Any, model: Any) -> Identity:
         return Identity(commit.name, is_readable=True)
     if all(part["digest"] == _NO_MODEL for part in parts):
         raise UnknownWeightsError("no worker shows them")
-    return Identity("sha256 " + digest.digest_of([part["digest"] for part in parts]))
+    return identity_of([part["digest"] for part in parts])

@@ -12,11 +12,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import kvring
-from kvring.vllm import clock, retention
+from kvring.connector import clock
+from kvring.connector.stats import Recorder, tier_of
+from kvring.vllm import retention
 from kvring.vllm.adapters import Adapter, HeldAdapters
 from kvring.vllm.memory import Memory
 from kvring.vllm.messages import Commands, LoadCommand, Report, SaveCommand, this_host
-from kvring.vllm.stats import Recorder, tier_of
 
 logger = logging.getLogger("vllm.kvring")
 

@@ -2,7 +2,7 @@
 
 - A probe decides. It reads nothing, so a hit that is declined costs the SSD and peers nothing.
 - A prefetch reads. A request that could run waits for it only while that pays.
-- A lookup in RAM pins the hit, at the moment when vLLM has found room for the request. Each
+- A lookup in RAM pins the hit, at the moment when the engine has found room for the request. Each
   admitted request makes one, also if it loads nothing, since the sidecar counts hits and misses
   by lookups.
 
@@ -16,19 +16,14 @@ import errno
 import logging
 import math
 from collections import defaultdict, deque
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import kvring
-from kvring.vllm import clock
-from kvring.vllm.costs import Costs
-from kvring.vllm.search import ANSWER_LIFE_SECONDS, ReadWait, Search
-from kvring.vllm.stats import LATE, Recorder, tier_of
-
-if TYPE_CHECKING:
-    from kvring.vllm.groups import Geometry
-    from kvring.vllm.settings import Settings
-
-logger = logging.getLogger("vllm.kvring")
+from kvring.connector import clock
+from kvring.connector.costs import Costs
+from kvring.connector.search import ANSWER_LIFE_SECONDS, ReadWait, Search
+from kvring.connector.settings import CommonSettings
+from kvring.connector.stats import LATE, Recorder, tier_of
 
 # Shares of the time to compute a prompt.
 _RISKED_SHARE = 0.02  # on the directory, and on reads before their estimate is checked
@@ -47,15 +42,30 @@ _MAX_UNANSWERED = 32
 _MAX_ADMITTED = 256
 
 
+class Geometry(Protocol):
+    """What the choice needs to know of an engine's blocks."""
+
+    @property
+    def key_tokens(self) -> int: ...
+
+    @property
+    def has_window(self) -> bool: ...
+
+    def blocks_of(self, keys: int) -> int:
+        """In all groups, what a hit of so many keys loads."""
+
+
 class Lookups:
     def __init__(
         self,
         cache: kvring.Cache,
-        settings: Settings,
+        settings: CommonSettings,
         geometry: Geometry,
         costs: Costs,
         recorder: Recorder,
+        logger: logging.Logger,
     ) -> None:
+        self._logger = logger
         self.cache, self._geometry, self._costs, self._recorder = cache, geometry, costs, recorder
         self._cap = settings.lookup_timeout or _MAX_TIMEOUT_SECONDS
         self.blind_timeout = settings.lookup_timeout or _BLIND_TIMEOUT_SECONDS
@@ -186,13 +196,13 @@ class Lookups:
         if error and is_counted:
             self._recorder.add("failed_lookups", "", 1)
         if not error and not self.is_connected:
-            logger.info("kvring: the sidecar answers again")
+            self._logger.info("kvring: the sidecar answers again")
         elif error and self.is_connected:
             problem = self.cache.status().problem or "the sidecar did not answer in time"
-            logger.warning("kvring: serving without the cache for now: %s", problem)
+            self._logger.warning("kvring: serving without the cache for now: %s", problem)
         self.is_connected = not error
 
-    # ---- A request that vLLM has reached ----
+    # ---- A request that the engine has reached ----
 
     def is_full(self) -> bool:
         return len(self._unanswered) >= _MAX_UNANSWERED
@@ -271,13 +281,12 @@ class Lookups:
         return search.prefetch is None
 
     def pin(self, search: Search, end: int) -> bool:
-        """For the moment when vLLM has found room. Whether the keys up to `end` can be loaded."""
+        """For the moment when there is room. Whether the keys up to `end` can be loaded."""
         if search.lookup is None:
             self._look_up(search)
         self._await_lookup(search)
         # A window's blocks are pinned only where the hit ends.
-        has_window = any(group.window for group in self._geometry.groups)
-        return search.hit_end == end if has_window else search.hit_end >= end
+        return search.hit_end == end if self._geometry.has_window else search.hit_end >= end
 
     def settle(self, search: Search, used_end: int, is_loaded: bool) -> None:
         """The request goes on, with the keys up to `used_end` from one cache or the other."""
@@ -297,6 +306,17 @@ class Lookups:
     def drop(self, search: Search) -> None:
         search.cancel()
         self._pinning.discard(search)
+
+    def find(self, search: Search) -> int:
+        """All of that at once, for an engine that has nothing else to do meanwhile. Returns how
+        many keys to load from `search.hit`, which the caller then releases."""
+        while (keys := self.keys_to_load(search, search.first)) is None or (
+            keys and not self.pin(search, search.first + keys)
+        ):
+            self.end_step()
+        self.settle(search, search.first + keys, bool(keys))
+        self.end_step()
+        return keys
 
     # ---- Each step ----
 
@@ -322,7 +342,7 @@ class Lookups:
         self._step += 1
 
     def _is_pin_stale(self, search: Search) -> bool:
-        """The answer came too late for its step, and since then vLLM has had no room."""
+        """The answer came too late for its step, and since then there has been no room."""
         if search.cannot_probe:  # only a lookup can answer again
             return clock.now() - search.answered_at > ANSWER_LIFE_SECONDS
         return search.answer_step + 1 < self._step

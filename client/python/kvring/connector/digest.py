@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -68,6 +68,12 @@ def digest_each(tensors: Sequence[Any]) -> list[bytes]:
             ).digest()
             for listed, futures in zip(parts, hashing, strict=True)
         ]
+
+
+def digest_by_id(tensors: Iterable[Any]) -> dict[int, bytes]:
+    """A tensor that is listed twice is read once."""
+    distinct = {id(tensor): tensor for tensor in tensors}
+    return dict(zip(distinct, digest_each(list(distinct.values())), strict=True))
 
 
 def digest_of(description: object) -> str:

@@ -10,8 +10,8 @@ import statistics
 from collections import deque
 from dataclasses import dataclass
 
-from kvring.vllm import clock
-from kvring.vllm.fit import Fit
+from kvring.connector import clock
+from kvring.connector.fit import Fit
 
 _IDLE_PAUSE_SECONDS = 0.001  # vLLM sleeps this long after a step that computes nothing
 # A declined load teaches nothing, so after a slow spell loads need another try.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvring.vllm import clock
+from kvring.connector import clock
 
 _SAMPLES_A_CLASS = 5
 _REFIT_SECONDS = 1.0

@@ -10,7 +10,7 @@ import math
 from dataclasses import dataclass
 
 import kvring
-from kvring.vllm import clock
+from kvring.connector import clock
 
 # A request that waits is asked about anew this often, well within a lease's life.
 ANSWER_LIFE_SECONDS = 2.0
@@ -33,7 +33,7 @@ class Search:
     prefetched: int | None = None  # what the last one left in RAM
     was_evicted: bool = False  # some of that, before the request's turn
 
-    asked_at: float | None = None  # when vLLM first reached the request
+    asked_at: float | None = None  # when the engine first reached the request
     read_wait: ReadWait | None = None
     decided_at: float | None = None  # from then on, it waits for no read
 

@@ -1,0 +1,9 @@
+"""What the connectors of all engines share. Nothing here imports an engine.
+
+- Identity: `weights`, `digest`, `factors`, `ranks`
+- Settings: `settings`
+- Load or compute: `costs`, `fit`, `lookups`, `search`, `clock`
+- Statistics: `stats`
+
+`digest`, `weights` and `ranks` need torch, and `fit` needs numpy, which every engine brings.
+"""
