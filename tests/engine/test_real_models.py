@@ -1,5 +1,6 @@
 """Real vLLM on the CPU with tiny models of random weights: the same tokens from the cache."""
 
+import itertools
 import json
 import os
 import random
@@ -41,12 +42,12 @@ def expected(llama, tmp_path_factory):
 
 @pytest.fixture
 def start(sidecar, folder, llama):
+    numbers = itertools.count()
+
     def start(model=llama, settings=None, transfer=None, cached=True, **options):
         settings = ALWAYS_LOAD | (settings or {})
         connector = with_connector(sidecar.socket, settings, **transfer or {}) if cached else {}
-        return Vllm(
-            folder / f"log{len(os.listdir(folder))}", model=model, **SMALL | connector | options
-        )
+        return Vllm(folder / f"log{next(numbers)}", model=model, **SMALL | connector | options)
 
     return start
 
@@ -75,6 +76,43 @@ def test_the_same_tokens_as_without_the_connector(sidecar, start, expected, opti
         assert computed_then_loaded(engine, sidecar) == (expected[:1] * 2, loads)
         assert engine.generate(*PROMPTS, *PROMPTS) == expected * 2
         assert "kvring: loading in the background" not in engine.log
+
+
+def test_engines_of_other_tp_sizes_load_each_others_blocks(sidecar, start, expected):
+    """The model has two KV heads, and is known by its tensors alone."""
+    by_head = {"settings": {"share_across_tp": True}}
+    one, two = start(**by_head), start(tensor_parallel_size=2, **by_head, **TWO_WORKERS)
+    with one, two:
+        for number, (saver, loader) in enumerate([(one, two), (two, one)]):
+            assert saver.generate(PROMPTS[number]) == [expected[number]]
+            eventually(lambda number=number: sidecar["blocks"] == (number + 1) * BLOCKS)
+            assert sidecar["loaded_blocks"] == number * 2 * BLOCKS
+            assert loader.generate(PROMPTS[number]) == [expected[number]]
+        assert (sidecar["loaded_blocks"], len(sidecar.ask("namespaces"))) == (4 * BLOCKS, 1)
+
+
+def test_an_engine_on_two_nodes_hits_what_both_of_their_sidecars_hold(
+    sidecar, sidecars, start, expected
+):
+    far = sidecars()
+    spread = {"tensor_parallel_size": 2, "nnodes": 2, "master_port": free_port(), **TWO_WORKERS}
+    later = start(node_rank=1, settings={"socket": far.socket}, **spread)
+    with start(**spread) as engine, later:
+
+        def loads():
+            before = [node["loaded_blocks"] for node in (sidecar, far)]
+            assert engine.generate(TEXT) == expected[:1]
+            return [sidecar["loaded_blocks"] - before[0], far["loaded_blocks"] - before[1]]
+
+        assert [loads(), loads()] == [[0, 0], [BLOCKS] * 2]
+        with far.frozen():
+            assert engine.generate(TEXT) == expected[:1]
+        far.kill()
+        assert engine.generate(TEXT) == expected[:1]
+        far.start()
+        eventually(lambda: far["clients"] == 2, "the worker and its relay attach again")
+        engine.generate(TEXT[: 2 * 128 + 1])
+        assert [loads(), loads()] == [[2, 2], [BLOCKS] * 2]
 
 
 def test_a_drafters_layer_is_cached_with_the_models(sidecar, start, folder, expected):

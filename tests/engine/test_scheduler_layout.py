@@ -20,6 +20,7 @@ WINDOW = kv.SlidingWindowSpec(**ATTENTION, sliding_window=2 * BLOCK)
 LATENT = kv.MLAAttentionSpec(block_size=64, num_kv_heads=1, head_size=40, dtype=torch.float16)
 LARGE_BLOCKS = dataclasses.replace(FULL, block_size=256)
 STATE = kv.MambaSpec(block_size=BLOCK, shapes=((3, 16),), dtypes=(torch.float16,))
+BY_HEAD = {"settings": {"share_across_tp": True}}
 ASKED = {"settings": {"block_major": True}}
 
 
@@ -52,6 +53,10 @@ def chosen(monkeypatch, specs=(FULL,), supported=ANY, settings=None, gpu=True, m
         ({"specs": (LATENT,)}, "LBNHC"),
         ({"specs": (LARGE_BLOCKS,)}, "LBNHC"),
         ({"supported": ["LBNHC", "BLHNC"]}, "LBNHC"),
+        (BY_HEAD, "BLHNC"),
+        ({"specs": (LARGE_BLOCKS,)} | BY_HEAD, "LBHNC"),
+        ({"supported": ["LBNHC", "BLNHC"]} | BY_HEAD, "BLNHC"),
+        ({"multi": True} | BY_HEAD, "LBNHC"),
     ],
     ids=str,
 )

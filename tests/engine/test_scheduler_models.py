@@ -163,11 +163,6 @@ def test_other_axis_orders_and_kernel_blocks_share_nothing_wrongly(sidecar, rigs
     assert [rigs(sidecar, **options).ask(TEXT) for options in engines] == [0, 0, 0]
 
 
-def several_hosts(config):
-    config.parallel_config.nnodes = 2
-    config.parallel_config.data_parallel_size_local = 1
-
-
 def old_ray(config):
     config.parallel_config.distributed_executor_backend = "ray"
 
@@ -182,7 +177,6 @@ def cut_short(rank, tensors):
         (layers(dataclasses.replace(FULL, non_causal=True)), {}, "not causal"),
         (layers(FULL), {"enable_chunked_prefill": False}, "unable to go on from a computed prefix"),
         (layers(kv.RSWASpec(**ATTENTION, rswa_window=512)), {}, "the kind RSWASpec"),
-        (layers(FULL), {"tensor_parallel_size": 2, "adjust": several_hosts}, "several hosts"),
         (layers(FULL, FULL), {"pipeline_parallel_size": 2, "adjust": old_ray}, "compiled graph"),
         (layers(FULL), {"tensor_parallel_size": 2, "tamper": cut_short}, "is not 64 blocks of"),
     ],
@@ -202,11 +196,11 @@ def test_mamba_without_states_at_boundaries_names_the_flags(sidecar, rigs, said)
     assert ["--mamba-cache-mode align" in warning for warning in said] == [True]
 
 
-def test_a_rank_that_turns_out_to_be_on_another_host_turns_caching_off(
-    sidecar, rigs, said, monkeypatch
-):
-    hosts = iter(["another host"])
-    monkeypatch.setattr("kvring.vllm.worker.this_host", lambda: next(hosts, "and a third"))
-    rig = rigs(sidecar, tensor_parallel_size=2)
-    assert [rig.ask(TEXT), rig.ask(TEXT), len(said)] == [0, 0, 1]
-    assert "several hosts" in said[0]
+@pytest.mark.parametrize("model", MODELS)
+def test_ranks_on_two_hosts_load_what_they_computed(sidecars, rigs, said, model):
+    specs, options, blocks = MODELS[model]
+    nodes = [sidecars(), sidecars()]
+    options = {"tensor_parallel_size": 2, "nodes": nodes, "as_on_a_gpu": True} | options
+    assert [rigs(nodes[0], specs, **options).ask(TEXT) for _ in range(2)] == [0, blocks * BLOCK]
+    assert [(node["loads"] > 0, node["failed_loads"]) for node in nodes] == [(True, 0)] * 2
+    assert said == []

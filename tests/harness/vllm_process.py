@@ -128,6 +128,19 @@ def generate(llm, prompts, tokens, adapter):
     }
 
 
+def run_workers(connection, options):
+    """What `vllm serve --headless` does on a later node."""
+    from vllm import EngineArgs
+    from vllm.v1.executor.multiproc_executor import MultiprocExecutor
+
+    config = EngineArgs(**options).create_engine_config(headless=True)
+    executor = MultiprocExecutor(config, monitor_workers=False)
+    connection.send(None)
+    with contextlib.suppress(EOFError):
+        connection.recv()
+    executor.shutdown()
+
+
 def serve(connection, log_path, env, options):
     from vllm import LLM
 
@@ -135,6 +148,9 @@ def serve(connection, log_path, env, options):
     os.environ.update(env)
     with log_path.open("w") as log:
         os.dup2(log.fileno(), 1), os.dup2(log.fileno(), 2)
+    if options.get("node_rank"):
+        run_workers(connection, options)
+        return
     llm = LLM(**options)
     connection.send(None)
     try:

@@ -89,12 +89,17 @@ class Rank:
     def __init__(self, rig, config, number, kv_config):
         self.rig, self.groups = rig, kv_config.kv_cache_groups
         self.shard = 0 if rig.replicated else number
+        self.first_head = number % rig.tp * (rig.heads or 0) // rig.tp
         config = copy.copy(config)
         config.parallel_config = copy.copy(config.parallel_config)
         config.parallel_config.rank = number
+        if rig.nodes:
+            node = config.parallel_config.node_rank = number * len(rig.nodes) // rig.world
+            config.kv_transfer_config = copy.deepcopy(config.kv_transfer_config)
+            config.kv_transfer_config.kv_connector_extra_config["socket"] = rig.nodes[node].socket
         kernel = [rig.kernel_block or group.kv_cache_spec.block_size for group in self.groups]
         self.tensors = allocate_kv_cache(kv_config, torch.device("cpu"), rig.layout, kernel)
-        self.worker = Worker(config, kv_config, rig.tamper(number, self.tensors))
+        self.worker = Worker(config, kv_config, rig.tamper(number, self.tensors), rig.heads)
         self.connector = self.worker.connector
         self.pages = {
             name: tensor.view(torch.uint8).unflatten(0, (kv_config.num_blocks, -1)).numpy()
@@ -102,11 +107,21 @@ class Rank:
         }
 
     def content(self, name, tokens, salt):
-        seed = zlib.crc32(
-            repr((name, self.shard, self.rig.weights, salt, hash(tuple(tokens)))).encode()
-        )
+        def noise(part, shape):
+            seed = zlib.crc32(
+                repr((name, part, self.rig.weights, salt, hash(tuple(tokens)))).encode()
+            )
+            return (
+                np.random.SFC64(seed).random_raw(np.prod(shape) // 8).view(np.uint8).reshape(shape)
+            )
+
         shape = self.pages[name].shape[1:]
-        return np.random.SFC64(seed).random_raw(np.prod(shape) // 8).view(np.uint8).reshape(shape)
+        if not self.rig.heads:
+            return noise(self.shard, shape)
+        kernel_blocks, heads, *rest = shape
+        return np.stack(
+            [noise(self.first_head + h, (kernel_blocks, *rest)) for h in range(heads)], 1
+        )
 
     def attend(self, name, spec, table, work):
         """Checks what lies before the work's first token, and writes what follows."""
@@ -183,6 +198,8 @@ class Rig:
         kernel_block=None,
         replicated=False,
         lookahead=0,
+        heads=None,
+        nodes=(),
         transfer=None,
         adjust=lambda config: None,
         tamper=lambda rank, tensors: tensors,
@@ -193,7 +210,8 @@ class Rig:
         token_seconds=0.005,
         **options,
     ):
-        """`as_on_a_gpu` is vLLM's default there: the V2 model runner, scheduled asynchronously."""
+        """`as_on_a_gpu` is vLLM's default there: the V2 model runner, scheduled asynchronously.
+        With `heads`, bytes follow from a KV head and not a rank. `nodes` has a sidecar for each."""
         self.clock, self.step_seconds, self.token_seconds = clock, step_seconds, token_seconds
         self.layout, self.kernel_block, self.tamper = KVCacheLayout[layout], kernel_block, tamper
         self.replicated, self.lookahead, self.weights = replicated, lookahead, 0
@@ -211,6 +229,12 @@ class Rig:
         config.scheduler_config.async_scheduling = async_scheduling or as_on_a_gpu
         if as_on_a_gpu:
             config.__class__ = ConfigWithV2
+        self.heads, self.nodes, self.world = heads, nodes, config.parallel_config.world_size
+        if heads:
+            config.model_config.model_arch_config.total_num_kv_heads = heads
+        if nodes:
+            config.parallel_config.nnodes = len(nodes)
+            config.parallel_config.data_parallel_size_local = 1
         adjust(config)
         self.tp = config.parallel_config.tensor_parallel_size
         self.start(config, specs or layers(FULL, FULL))

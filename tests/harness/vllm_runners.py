@@ -42,8 +42,20 @@ class LoraManager:
         return lora.weights.tolist(), lora.scale
 
 
+def attention_with(heads, names):
+    """As much of a model as says how many KV heads its layers have on all ranks."""
+    model = torch.nn.Module()
+    model.total_num_kv_heads = heads
+    for number, name in enumerate(names):
+        layer = torch.nn.Module()
+        layer.layer_name, layer.get_attn_backend = name, None
+        model.add_module(str(number), layer)
+    return model
+
+
 class Worker(WorkerBase):
-    def __init__(self, config, kv_config, tensors):
+    def __init__(self, config, kv_config, tensors, heads):
+        self.model = attention_with(heads, tensors) if heads else None
         self.config, parallel = config, config.parallel_config
         self.is_last_stage = parallel.rank >= parallel.world_size - parallel.tensor_parallel_size
         self.model_runner = SimpleNamespace(lora_manager=LoraManager())
@@ -55,6 +67,9 @@ class Worker(WorkerBase):
                 self.active = ActiveKVConnector(config, tensors)
         else:
             self.connector.register_kv_caches(tensors)
+
+    def get_model(self):
+        return self.model
 
     @contextlib.contextmanager
     def as_this_process(self):

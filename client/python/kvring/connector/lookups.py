@@ -21,7 +21,7 @@ from typing import Any, Protocol
 import kvring
 from kvring.connector import clock
 from kvring.connector.costs import Costs
-from kvring.connector.search import ANSWER_LIFE_SECONDS, ReadWait, Search
+from kvring.connector.search import ANSWER_LIFE_SECONDS, Pending, ReadWait, Search, Searcher
 from kvring.connector.settings import CommonSettings
 from kvring.connector.stats import LATE, Recorder, tier_of
 
@@ -58,7 +58,7 @@ class Geometry(Protocol):
 class Lookups:
     def __init__(
         self,
-        cache: kvring.Cache,
+        cache: Searcher,
         settings: CommonSettings,
         geometry: Geometry,
         costs: Costs,
@@ -76,6 +76,7 @@ class Lookups:
         self._waited: defaultdict[bool, float] = defaultdict(float)  # by whether it was a lookup
         self.is_busy = False  # other requests are computing
         self.is_connected = True
+        self.relay_steps = 0  # that an answer takes from the engine's other hosts
 
     # ---- Weighing ----
 
@@ -84,7 +85,8 @@ class Lookups:
         return self._costs.prefill(first * tokens, end * tokens)
 
     def load_seconds(self, first: int, end: int) -> float:
-        return self._costs.load(self._geometry.blocks_of(end - first), self.is_busy)
+        relayed = self.relay_steps * self._costs.step(self.is_busy)
+        return relayed + self._costs.load(self._geometry.blocks_of(end - first), self.is_busy)
 
     def gain(self, first: int, end: int) -> float:
         """How much sooner these keys are loaded from RAM than computed."""
@@ -132,6 +134,7 @@ class Lookups:
         stake = self._stake(search)
         silence = math.inf if stake is None else min(_SILENCE_SHARE * stake, _MAX_SILENCE_SECONDS)
         search.answer_due_at = clock.now() + within + silence
+        search.overdue_step = None
 
     # ---- Operations ----
 
@@ -158,11 +161,12 @@ class Lookups:
         self._expect_answer(search, timeout or 0)
         self._pinning.add(search)
 
-    def wait(self, operation: kvring.Operation[Any], most: float = math.inf) -> None:
+    def wait(
+        self, operation: Pending[Any], most: float = math.inf, is_lookup: bool = False
+    ) -> None:
         """Running requests wait too, so they lose no more than a tenth of a step to one answer."""
         if self.is_busy:
             most = min(most, max(self._costs.step(True) / 10, _MIN_WAIT_SECONDS))
-        is_lookup = isinstance(operation, kvring.Lookup)
         if (seconds := min(most, _MAX_WAIT_SECONDS - self._waited[is_lookup])) > 0:
             began = clock.now()
             with contextlib.suppress(TimeoutError):
@@ -252,9 +256,13 @@ class Lookups:
     def _await_lookup(self, search: Search) -> bool:
         assert search.lookup
         if search.hit is None and clock.now() < search.answer_due_at:
-            self.wait(search.lookup)
+            self.wait(search.lookup, is_lookup=True)
         self.collect(search)
-        return search.hit is not None or clock.now() >= search.answer_due_at
+        if search.overdue_step is None and clock.now() >= search.answer_due_at:
+            search.overdue_step = self._step
+        return search.hit is not None or (
+            search.overdue_step is not None and self._step >= search.overdue_step + self.relay_steps
+        )
 
     def _await_reads(self, search: Search) -> bool:
         assert search.estimate
@@ -283,7 +291,9 @@ class Lookups:
     def pin(self, search: Search, end: int) -> bool:
         """For the moment when there is room. Whether the keys up to `end` can be loaded."""
         if search.lookup is None:
-            self._look_up(search)
+            # Other hosts were not probed, and may have to read what this one has in RAM.
+            may_read = self.relay_steps and not search.needs_reads
+            self._look_up(search, self._blind_read_seconds(search) if may_read else None)
         self._await_lookup(search)
         # A window's blocks are pinned only where the hit ends.
         return search.hit_end == end if self._geometry.has_window else search.hit_end >= end

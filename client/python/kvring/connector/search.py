@@ -8,12 +8,37 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
 
 import kvring
 from kvring.connector import clock
 
 # A request that waits is asked about anew this often, well within a lease's life.
 ANSWER_LIFE_SECONDS = 2.0
+
+_Result_co = TypeVar("_Result_co", covariant=True)
+
+
+class Pending(Protocol[_Result_co]):
+    """An operation on one host, or on all of an engine's."""
+
+    @property
+    def error(self) -> kvring.Error | None: ...
+    def done(self) -> bool: ...
+    def wait(self, timeout: float | None = None) -> _Result_co: ...
+    def cancel(self) -> bool: ...
+
+
+class Searcher(Protocol):
+    """A cache, or `hosts.Hosts`."""
+
+    def probe(self, keys: memoryview, *, timeout: float) -> kvring.Probe: ...
+    def prefetch(self, keys: memoryview, *, timeout: float) -> Pending[int]: ...
+    def lookup(
+        self, keys: memoryview, *, timeout: float | None, ram_only: bool
+    ) -> Pending[kvring.Hit]: ...
+    def hint(self, keys: memoryview, *_: Any, **__: Any) -> kvring.Hint: ...
+    def status(self) -> kvring.Status: ...
 
 
 @dataclass(eq=False)
@@ -29,7 +54,7 @@ class Search:
     estimate: kvring.Estimate | None = None
     ram_count: int = 0  # by the latest probe or prefetch
 
-    prefetch: kvring.Prefetch | None = None  # until its answer is taken
+    prefetch: Pending[int] | None = None  # until its answer is taken
     prefetched: int | None = None  # what the last one left in RAM
     was_evicted: bool = False  # some of that, before the request's turn
 
@@ -37,8 +62,9 @@ class Search:
     read_wait: ReadWait | None = None
     decided_at: float | None = None  # from then on, it waits for no read
 
-    lookup: kvring.Lookup | None = None
+    lookup: Pending[kvring.Hit] | None = None
     answer_due_at: float = math.inf  # of the probe or lookup. Later, the sidecar counts as silent
+    overdue_step: int | None = None  # in which that time was first seen to have passed
     hit: kvring.Hit | None = None
     answer_step: int = 0
     answered_at: float = 0

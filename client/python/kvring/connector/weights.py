@@ -21,6 +21,7 @@ class UnknownWeightsError(Exception):
 class Identity:
     value: str
     is_readable: bool = False  # people can tell the model from it
+    is_by_rank: bool = False  # it holds only for this way of spreading them over ranks
 
 
 def stored_tensors(module: Any) -> list[tuple[str, Any]]:
@@ -65,4 +66,4 @@ def examine_on_each_rank(examine: Callable[[], Any], rank: int, ranks: int) -> l
 
 def identity_of(digests: list[str]) -> Identity:
     """From each rank's."""
-    return Identity("sha256 " + digest.digest_of(digests))
+    return Identity("sha256 " + digest.digest_of(digests), is_by_rank=True)

@@ -14,10 +14,22 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 import kvring
+from kvring.connector.heads import Shards
 from kvring.connector.stats import Recorder, share_out
-from kvring.vllm import callers, checks, groups, hooks, layout, memory, register, stats
+from kvring.vllm import (
+    callers,
+    checks,
+    groups,
+    heads,
+    hooks,
+    layout,
+    memory,
+    placement,
+    register,
+    stats,
+)
 from kvring.vllm.adapters import HeldAdapters
-from kvring.vllm.identity import identify_engine
+from kvring.vllm.identity import identify_engine, models_of
 from kvring.vllm.messages import Commands, Report
 from kvring.vllm.scheduler import SchedulerSide, say_caching_is_off
 from kvring.vllm.settings import Settings
@@ -38,6 +50,7 @@ class KvringConnector(KVConnectorBase_V1, SupportsHMA):
         transfer = vllm_config.kv_transfer_config
         self._settings = Settings.read(transfer.kv_connector_extra_config)
         self._instance = f"vllm-{transfer.engine_id}-{vllm_config.instance_id}"
+        self._instance += placement.instance_suffix(vllm_config.parallel_config)
         outer = callers.outermost_transfer_config(transfer)
         self._is_alone = outer is transfer
         self._recorder = Recorder()
@@ -178,38 +191,64 @@ class KvringConnector(KVConnectorBase_V1, SupportsHMA):
     def _make_worker(self, geometry: groups.Geometry) -> None:
         parallel = self._vllm_config.parallel_config
         rank = parallel.rank % parallel.world_size
-        replicas = groups.replicas(self._vllm_config, self._kv_cache_config, geometry)
-        self._shard, self._shards = rank // replicas, parallel.world_size // replicas
         stage_ranks = parallel.world_size // parallel.pipeline_parallel_size
         self._is_last_stage = rank >= parallel.world_size - stage_ranks
         worker = callers.worker()
         self._identity = identify_engine(self._vllm_config, self._settings, worker, self._instance)
+        replicas = groups.replicas(self._vllm_config, self._kv_cache_config, geometry)
+        self._heads = None
+        if self._settings.share_across_tp:
+            self._heads = heads.Heads(self._vllm_config, geometry, models_of(worker))
+        self._placement = placement.Placement.of(
+            parallel,
+            placement.ranks_on_this_host(self._vllm_config),
+            self._heads.shards_of if self._heads else lambda other: [other // replicas],
+        )
         adapters = HeldAdapters(
             getattr(getattr(worker, "model_runner", None), "lora_manager", None),
             # Each rank then reads only its own experts, and some ranks are another engine's.
             not (parallel.enable_expert_parallel and parallel.data_parallel_size > 1),
         )
-        self._worker = WorkerSide(self._attach_worker, rank, replicas, adapters, self._recorder)
+        self._worker = WorkerSide(
+            self._attach_worker, self._attach_scheduler, self._placement, adapters, self._recorder
+        )
         hooks.listen(self._worker)
 
-    def _attach_worker(self, described: memory.Memory, nonce: str) -> kvring.Cache:
-        return kvring.attach(
-            described.groups,
-            self._identity.factors(described.backends) | ({"nonce": nonce} if nonce else {}),
-            socket=self._settings.socket,
-            instance=self._instance_in(nonce),
-            shard=self._shard,
-            shards=self._shards,
+    def _attach_worker(self, described: memory.Memory, nonce: str) -> Shards:
+        factors = self._identity.factors(described.backends) | self._placement.factors()
+        factors |= {"nonce": nonce} if nonce else {}
+        on_host = self._placement.host_shards
+
+        def attach(shard: int, timeout: float | None) -> kvring.Cache:
+            return kvring.attach(
+                described.shards[shard],
+                factors,
+                socket=self._settings.socket,
+                instance=self._instance_in(nonce),
+                shard=on_host.index(shard),
+                shards=len(on_host),
+                timeout=timeout,
+            )
+
+        return Shards(self._placement.own_shards, attach)
+
+    def _describe(self, geometry: groups.Geometry, kv_caches: dict[str, Any]) -> memory.Memory:
+        if self._heads:
+            heads.check(self._vllm_config, geometry)
+        return memory.describe(
+            self._vllm_config,
+            geometry,
+            kv_caches,
+            self._kv_cache_config.num_blocks,
+            self._placement.own_shards,
+            self._heads.cut if self._heads else memory.whole,
         )
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         if self._worker and (geometry := self._geometry):
-            block_count = self._kv_cache_config.num_blocks
             if self._is_alone:  # another connector may have noted their addresses
                 memory.share_host_tensors(list(kv_caches.values()))
-            self._worker.register(
-                lambda: memory.describe(self._vllm_config, geometry, kv_caches, block_count)
-            )
+            self._worker.register(lambda: self._describe(geometry, kv_caches))
 
     def bind_connector_metadata(self, connector_metadata: Commands) -> None:
         super().bind_connector_metadata(connector_metadata)

@@ -12,8 +12,6 @@ from vllm.v1.core import kv_cache_utils
 
 from kvring.vllm.coverage.specs import CACHED_KINDS
 
-SEVERAL_HOSTS = "its ranks run on several hosts, and a sidecar reaches only its own"
-
 
 class UnsupportedError(Exception):
     """Says why this engine's KV cannot be cached."""
@@ -40,6 +38,10 @@ class Geometry:
     @property
     def hash_tokens(self) -> int:
         return self.key_tokens // self.hashes_per_key
+
+    @property
+    def layers(self) -> dict[str, Any]:
+        return {name: spec for group in self.groups for name, spec in group.layers.items()}
 
     @property
     def has_window(self) -> bool:
@@ -104,8 +106,6 @@ def _check_engine(config: Any, kv_cache_config: Any) -> None:
             "Ray's compiled graph passes on only the last stage's reports; use "
             "--distributed-executor-backend mp"
         )
-    if getattr(parallel, "nnodes_within_dp", 1) > 1:
-        raise UnsupportedError(SEVERAL_HOSTS)
 
 
 def _lookahead_tokens(config: Any) -> int:
@@ -166,8 +166,7 @@ def replicas(config: Any, kv_cache_config: Any, geometry: Geometry) -> int:
         return 1  # a stage sees only its own layers, and all must agree
     if hasattr(kv_cache_config, "kv_tp_replicas"):
         return int(kv_cache_config.kv_tp_replicas)
-    layers = [spec for group in geometry.groups for spec in group.layers.values()]
-    latent = all(isinstance(spec, specs.MLAAttentionSpec) for spec in layers)
+    latent = all(isinstance(spec, specs.MLAAttentionSpec) for spec in geometry.layers.values())
     return (
         parallel.tensor_parallel_size
         if latent and parallel.decode_context_parallel_size == 1

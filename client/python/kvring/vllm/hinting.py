@@ -12,6 +12,7 @@ from typing import Any
 
 import kvring
 from kvring._native import MAX_KEYS
+from kvring.connector.search import Searcher
 from kvring.vllm.endings import Endings
 from kvring.vllm.groups import Geometry
 from kvring.vllm.hints import Warnings
@@ -69,7 +70,7 @@ class Hinter:
         if key_count := tracked.keys.count_within(tokens):
             self._waiting.append(_Hint(tracked, key_count, says))
 
-    def send(self, cache: kvring.Cache) -> None:
+    def send(self, cache: Searcher) -> None:
         while self._sent and self._sent[0].operation.done():
             self._take_answer(self._sent.popleft())
         waiting, self._waiting = self._waiting, []

@@ -202,6 +202,22 @@ def when_a_worker_is_made(before: Callable[..., None]) -> None:
     _wrap(WorkerBase, "__init__", before)
 
 
+def around_checkpoints(around: Callable[[Any, Any, Any], Any]) -> None:
+    """`around` gets a model, its ModelConfig and the tensors for it, and returns the tensors."""
+    from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+
+    read = DefaultModelLoader.get_all_weights
+    if hasattr(read, "tells_kvring"):
+        return
+
+    @functools.wraps(read)
+    def wrapper(self: Any, model_config: Any, model: Any) -> Any:
+        return around(model, model_config, read(self, model_config, model))
+
+    wrapper.tells_kvring = True  # type: ignore[attr-defined]
+    DefaultModelLoader.get_all_weights = wrapper
+
+
 def before_repacking(before: Callable[[Any, Any], None]) -> None:
     """`before` gets each model, as its loader has left it, and its ModelConfig."""
     from vllm.model_executor.model_loader import utils

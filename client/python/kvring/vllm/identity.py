@@ -22,9 +22,12 @@ class EngineIdentity:
     config: Any
     model: Identity
     drafter: str | None
+    is_for_any_tp: bool
 
     def factors(self, backends: Iterable[str]) -> dict[str, str]:
         factors = derive_factors(self.config, backends, self.model.value, self.drafter)
+        if self.is_for_any_tp:
+            factors["tp"] = "any"
         if not self.model.is_readable:
             factors[NAME_FACTOR] = str(self.config.model_config.served_model_name)
         return factors
@@ -56,23 +59,40 @@ def watch_loading(vllm_config: Any, *_: Any, **__: Any) -> None:
         if not (is_named and model_config is vllm_config.model_config):
             weights.were_loaded(model, model_config, _load_config(vllm_config, model_config))
 
+    def are_read(model: Any, model_config: Any, tensors: Any) -> Any:
+        if is_named and model_config is vllm_config.model_config:
+            return tensors
+        load = _load_config(vllm_config, model_config)
+        return weights.watch_checkpoint(model, model_config, load, tensors)
+
     if ours:
         with contextlib.suppress(ImportError, AttributeError):  # identifying them then says so
             hooks.before_repacking(were_loaded)
+            if any(Settings.read(settings).share_across_tp for settings in ours):
+                hooks.around_checkpoints(are_read)
+
+
+def _model_of(worker: Any, getter: str) -> Any:
+    with contextlib.suppress(AttributeError, NotImplementedError):
+        return getattr(worker, getter)()
+    return None
+
+
+def models_of(worker: Any) -> list[Any]:
+    models = (_model_of(worker, getter) for getter in ("get_model", "get_draft_model"))
+    return [model for model in models if model is not None]
 
 
 def identify_engine(config: Any, settings: Settings, worker: Any, instance: str) -> EngineIdentity:
     """On every rank at once. Weights that cannot be identified get a name that no other has."""
+    is_first = config.parallel_config.rank % config.parallel_config.world_size == 0
 
     def identify(model_config: Any, topic: str, getter: str) -> Identity:
-        model = None
-        with contextlib.suppress(AttributeError, NotImplementedError):
-            model = getattr(worker, getter)()
         try:
             load = _load_config(config, model_config)
-            return weights.identify(config, model_config, load, model)
+            return weights.identify(config, model_config, load, _model_of(worker, getter))
         except UnknownWeightsError as reason:
-            if config.parallel_config.rank % config.parallel_config.world_size == 0:
+            if is_first:
                 logger.warning(
                     "kvring: blocks are shared with no other start, since the weights of the %s "
                     "cannot be identified: %s%s",
@@ -87,5 +107,13 @@ def identify_engine(config: Any, settings: Settings, worker: Any, instance: str)
     else:
         model = identify(config.model_config, "model", "get_model")
     draft = separate_drafter(config)
-    drafter = draft and identify(draft, "drafter", "get_draft_model").value
-    return EngineIdentity(config, model, drafter)
+    drafter = identify(draft, "drafter", "get_draft_model") if draft else None
+    is_for_any_tp = settings.share_across_tp
+    if is_for_any_tp and (model.is_by_rank or (drafter and drafter.is_by_rank)):
+        is_for_any_tp = False
+        if is_first:
+            logger.warning(
+                "kvring: blocks are shared only at this TP size, since this loader gives each rank "
+                "weights of its own. The setting weights_id names a model's for all sizes"
+            )
+    return EngineIdentity(config, model, drafter.value if drafter else None, is_for_any_tp)

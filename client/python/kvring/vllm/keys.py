@@ -29,6 +29,7 @@ class Naming:
     lora_settings: bytes
     rules: RequestRules = field(default_factory=RequestRules)
     hash_algorithm: str = "sha256"
+    is_for_any_tp: bool = False
 
 
 def describe_lora(config: Any) -> bytes:
@@ -115,7 +116,8 @@ class Keys:
             if not naming.rules.marks(request):  # those are only in the request's own hashes
                 self._unnamed = _WithoutAdapter(request, naming)
                 self._hashes = self._unnamed.block_hashes
-            identity = repr(adapter.digests).encode()
+            is_one = naming.is_for_any_tp and len(set(adapter.digests)) == 1
+            identity = repr(adapter.digests[:1] if is_one else adapter.digests).encode()
             self._suffix = hashlib.sha256(identity + naming.lora_settings).digest()[:16]
         if lora and not self.adapter:
             self._most = 0

@@ -16,16 +16,19 @@ logger = logging.getLogger("vllm.kvring")
 # The order within a layer's block stays the back end's choice. So its kernels run as before, and
 # the stored bytes and the namespace are the same either way.
 _BLOCK_MAJOR = {"LBNHC": "BLNHC", "LBHNC": "BLHNC"}
+_HEAD_MAJOR = "LBHNC"
 # Every GPU back end takes these whole. It may split others into smaller kernel blocks, and vLLM
 # refuses to start if those are not side by side.
 _UNSPLIT_BLOCK_TOKENS = {16, 32, 64}
 
 
+def _is_alone(config: Any) -> bool:
+    transfer = config.kv_transfer_config
+    return callers.outermost_transfer_config(transfer) is transfer
+
+
 def _why_not(settings: Settings, config: Any, layers: Any) -> str | None:
-    if (
-        callers.outermost_transfer_config(config.kv_transfer_config)
-        is not config.kv_transfer_config
-    ):
+    if not _is_alone(config):
         return "the other connectors in the MultiConnector may not expect it"
     if any(not isinstance(spec, specs.AttentionSpec) for spec in layers):
         return "the model has Mamba state"
@@ -51,10 +54,12 @@ def wanted_layout(config: Any) -> str | None:
     supported, layers = candidates
     if not layers or supported[0].startswith("B"):
         return None
-    wanted = _BLOCK_MAJOR.get(supported[0])
+    # A head is copied by itself then, so its tokens should lie side by side.
+    by_head = _HEAD_MAJOR if settings.share_across_tp and _HEAD_MAJOR in supported else None
+    wanted = _BLOCK_MAJOR.get(by_head or supported[0])
     reason = _why_not(settings, config, layers)
     if reason is None and wanted not in supported:
         reason = "the attention back end has none"
     if reason:
         logger.info("kvring: no block-major KV layout is asked for, since %s", reason)
-    return None if reason else wanted
+    return (by_head if _is_alone(config) else None) if reason else wanted

@@ -183,6 +183,7 @@ class Loader:
             LoadCommand(
                 request_id=request.request_id,
                 token=search.hit.token,
+                other_tokens=getattr(search.hit, "tokens", {}),
                 first=first - search.first,
                 blocks=blocks,
                 sources=search.hit.sources,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,13 +12,13 @@ import torch
 
 import kvring
 from kvring.vllm.coverage.specs import packing
-from kvring.vllm.groups import Geometry
+from kvring.vllm.groups import CachedGroup, Geometry
 from kvring.vllm.messages import BlockLists
 
 
 @dataclass(frozen=True)
 class Memory:
-    groups: list[kvring.Group]
+    shards: dict[int, list[kvring.Group]]
     layers: dict[str, int]  # the number that `Load.wait_layers` knows each by
     block_bytes: list[int]  # of each group
     backends: set[str]
@@ -54,15 +55,13 @@ def share_host_tensors(tensors: list[Any]) -> None:
                 _move_to_shared_memory(storage)
 
 
-def _block_view(name: str, tensor: Any, spec: Any, block_count: int) -> Any:
-    """One scheduler block for each index of axis 0, which may hold several kernel blocks."""
+def _check_size(name: str, tensor: Any, spec: Any, block_count: int) -> None:
     expected = block_count * spec.real_page_size_bytes
     if tensor.shape[0] % block_count != 0 or tensor.numel() * tensor.element_size() != expected:
         raise kvring.UsageError(
             f"layer {name} has shape {tuple(tensor.shape)}, which is not {block_count} blocks of "
             f"{spec.real_page_size_bytes} bytes along axis 0"
         )
-    return tensor.unflatten(0, (block_count, -1))
 
 
 def _backend_of(config: Any, name: str) -> str:
@@ -70,28 +69,45 @@ def _backend_of(config: Any, name: str) -> str:
     return str(layer.get_attn_backend().get_name()) if layer is not None else "unknown"
 
 
+def whole(name: str, tensor: Any, shard: int) -> tuple[Any, object]:
+    return tensor, None
+
+
 def describe(
-    config: Any, geometry: Geometry, kv_caches: dict[str, Any], block_count: int
+    config: Any,
+    geometry: Geometry,
+    kv_caches: dict[str, Any],
+    block_count: int,
+    shards: Sequence[int],
+    cut: Callable[[str, Any, int], tuple[Any, object]] = whole,
 ) -> Memory:
-    """Raises UsageError for a tensor that is not what its spec says."""
-    names = [name for group in geometry.groups for name in group.layers]
-    if missing := [name for name in names if name not in kv_caches]:
+    """`cut` gives a shard's part of a layer's tensor, and whatever more decides that part's bytes.
+    Raises UsageError for a tensor that is not what its spec says."""
+    specs = geometry.layers
+    if missing := [name for name in specs if name not in kv_caches]:
         raise kvring.UsageError(f"vLLM registered no KV tensor for the layer {missing[0]}")
-    layers = {name: number for number, name in enumerate(names)}
-    backends = {name: _backend_of(config, name) for name in names}
-    groups, block_bytes = [], []
-    for group in geometry.groups:
-        views = [
-            _block_view(name, kv_caches[name], spec, block_count)
-            for name, spec in group.layers.items()
-        ]
+    for name, spec in specs.items():
+        _check_size(name, kv_caches[name], spec, block_count)
+    layers = {name: number for number, name in enumerate(specs)}
+    backends = {name: _backend_of(config, name) for name in specs}
+
+    def part_of(group: CachedGroup, shard: int) -> kvring.Group:
+        parts = [cut(name, kv_caches[name], shard) for name in group.layers]
+        # One scheduler block for each index of axis 0, which may hold several kernel blocks.
+        views = [tensor.unflatten(0, (block_count, -1)) for tensor, _ in parts]
         # These differ between pipeline stages, so they cannot be factors, which all ranks share.
-        meaning = [(name, backends[name], packing(spec)) for name, spec in group.layers.items()]
+        meaning: list[object] = [(n, backends[n], packing(specs[n])) for n in group.layers]
+        meaning += [more for _, more in parts if more is not None]
         note = hashlib.sha256(repr(meaning).encode()).hexdigest()[:32]
-        groups.append(
-            kvring.Group(views, group.span, group.window, [layers[n] for n in group.layers], note)
+        return kvring.Group(
+            views, group.span, group.window, [layers[n] for n in group.layers], note
         )
-        block_bytes.append(sum(spec.real_page_size_bytes for spec in group.layers.values()))
-    gpus = [kv_caches[name].device for name in names if kv_caches[name].is_cuda]
-    side_stream = torch.cuda.Stream(gpus[0]) if gpus else None
-    return Memory(groups, layers, block_bytes, set(backends.values()), side_stream)
+
+    gpus = [kv_caches[name].device for name in specs if kv_caches[name].is_cuda]
+    return Memory(
+        {shard: [part_of(group, shard) for group in geometry.groups] for shard in shards},
+        layers,
+        [sum(spec.real_page_size_bytes for spec in g.layers.values()) for g in geometry.groups],
+        set(backends.values()),
+        torch.cuda.Stream(gpus[0]) if gpus else None,
+    )

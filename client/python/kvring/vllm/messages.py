@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
@@ -13,22 +12,18 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 from kvring import Sources, Token
+from kvring.connector.hosts import Answers, Questions
 from kvring.vllm.adapters import Adapter
 from kvring.vllm.retention import Retention
 
 BlockLists = list[list[int | None]]  # a list for each cached group; None leaves a position out
 
 
-def this_host() -> str:
-    """Equal in all containers of one host."""
-    path = Path("/proc/sys/kernel/random/boot_id")
-    return path.read_text().strip() if path.exists() else ""
-
-
 @dataclass
 class LoadCommand:
     request_id: str
     token: Token
+    other_tokens: dict[str, Token]  # by host, for those that the scheduler is not on
     first: int
     blocks: BlockLists
     sources: Sources
@@ -55,6 +50,7 @@ class Commands(KVConnectorMetadata):
     adapters: list[Any] = field(default_factory=list)  # LoRARequests whose digests are wanted
     wait_seconds: float = 0  # for loads to end, so that this step can report them
     has_forward_pass: bool = False
+    questions: Questions | None = None  # if the ranks may lie on several hosts
 
 
 @dataclass
@@ -66,7 +62,8 @@ class Report(KVConnectorWorkerMetadata):
     failed_loads: set[str] = field(default_factory=set)
     outdated_nonces: set[str] = field(default_factory=set)  # of namespaces with old weights
     adapters: dict[tuple[int, int], str] = field(default_factory=dict)  # by number and rank
-    hosts: set[str] = field(default_factory=set)
+    hosts: set[tuple[str, int]] = field(default_factory=set)  # each with its number of ranks
+    answers: Answers = field(default_factory=dict)
     problems: set[str] = field(default_factory=set)  # why a worker cannot cache
 
     def aggregate(self, other: Report) -> Report:
@@ -82,5 +79,6 @@ class Report(KVConnectorWorkerMetadata):
             self.outdated_nonces | other.outdated_nonces,
             self.adapters | other.adapters,
             self.hosts | other.hosts,
+            self.answers | other.answers,
             self.problems | other.problems,
         )

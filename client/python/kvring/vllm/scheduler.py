@@ -9,21 +9,23 @@ from typing import Any
 
 import kvring
 from kvring.connector.costs import Costs, Step
+from kvring.connector.hosts import Hosts
 from kvring.connector.lookups import Lookups
 from kvring.connector.search import Search
 from kvring.connector.stats import Recorder
 from kvring.vllm import hooks
 from kvring.vllm.adapters import KnownAdapters
 from kvring.vllm.coverage.requests import RequestRules
-from kvring.vllm.groups import SEVERAL_HOSTS, Geometry
+from kvring.vllm.groups import Geometry
 from kvring.vllm.hinting import Hinter
 from kvring.vllm.hints import Warnings, discard_unreadable_params, hints_of
 from kvring.vllm.keys import Keys, Naming, complete_hashes, describe_lora, hashes_media
 from kvring.vllm.loading import Loader
-from kvring.vllm.messages import Commands, Report, this_host
+from kvring.vllm.messages import Commands, Report
 from kvring.vllm.params import SAVED_TOKENS, transfer_params
+from kvring.vllm.placement import may_span_hosts, this_host
 from kvring.vllm.prefetching import Prefetcher
-from kvring.vllm.retention import Retention, retention_of
+from kvring.vllm.retention import Arrival, Retention, retention_of
 from kvring.vllm.saving import Saver
 from kvring.vllm.settings import Settings
 from kvring.vllm.tracked import Phase, Tracked
@@ -55,6 +57,7 @@ class SchedulerSide:
             describe_lora(config),
             RequestRules.of(config, geometry.keys_ahead),
             config.cache_config.prefix_caching_hash_algo,
+            settings.share_across_tp,
         )
         self._costs = Costs(self._steps_at_once)
         self._loader = Loader(config, settings, geometry, manager, self._costs, recorder)
@@ -64,11 +67,15 @@ class SchedulerSide:
         self._hinter = Hinter(config, geometry, self._warnings)
         self._adapters = KnownAdapters(config)
         self._tracked: dict[str, Tracked] = {}
-        self._arrival_eras: dict[str, int] = {}
+        self._arrivals: dict[str, Arrival] = {}
         self._running: set[str] = set()
         self._held_back: Any = None  # the request at which this step's admissions end
         self._steps = 0
         self._vllm_has_stale_blocks = False
+        self._parallel = config.parallel_config
+        self._other_hosts: set[str] | None = None  # until the workers have said where they are
+        self._cache: kvring.Cache | None = None
+        self._hosts: Hosts | None = None
         self._lookups: Lookups | None = None
         self._nonce = ""
         self._enter_namespace("")
@@ -82,21 +89,43 @@ class SchedulerSide:
         self.close()
         self._nonce = nonce
         try:
-            self._lookups = Lookups(
-                self._attach(nonce),
-                self._settings,
-                self._geometry,
-                self._costs,
-                self._recorder,
-                logger,
-            )
+            self._cache = self._attach(nonce)
         except kvring.Error as error:
             say_caching_is_off(error)
+            return
+        if may_span_hosts(self._parallel):
+            own, has_window = this_host(self._parallel), self._geometry.has_window
+            self._hosts = Hosts(self._cache, own, self._other_hosts, has_window, logger)
+        self._lookups = Lookups(
+            self._hosts or self._cache,
+            self._settings,
+            self._geometry,
+            self._costs,
+            self._recorder,
+            logger,
+        )
+        self._count_relay_steps()
+
+    def _count_relay_steps(self) -> None:
+        if self._hosts and self._lookups:
+            self._hosts.others = self._other_hosts
+            self._lookups.relay_steps = 0 if self._other_hosts == set() else self._steps_at_once
+
+    def _place_workers(self, hosts: set[tuple[str, int]]) -> set[str]:
+        """Returns the problems."""
+        own, names = this_host(self._parallel), {name for name, _ in hosts}
+        if own not in names:
+            return {"no worker runs on the scheduler's host"}
+        if sum(ranks for _, ranks in hosts) != self._parallel.world_size:
+            return {"its workers run on several hosts, and cannot learn which of them share one"}
+        self._other_hosts = names - {own}
+        self._count_relay_steps()
+        return set()
 
     def reset(self) -> None:
-        if self._lookups:
+        if self._cache:
             logger.info("kvring: this engine moves to a fresh namespace")
-            self._lookups.cache.retire()  # that has no effect while another engine uses it
+            self._cache.retire()  # that has no effect while another engine uses it
             self._enter_namespace(secrets.token_hex(16))
 
     def _reset_prefix_cache(self, reset: Callable[[], bool]) -> bool:
@@ -113,19 +142,19 @@ class SchedulerSide:
         self._tracked.clear()
         self._saver.withdraw_commands()
         self._hinter.clear()
-        if self._lookups:
+        if self._cache:
             if self._nonce:  # no engine can draw it again
-                self._lookups.cache.retire()
-            self._lookups.cache.close()
-        self._lookups = None
+                self._cache.retire()
+            self._cache.close()
+        self._cache = self._hosts = self._lookups = None
 
     # ---- Lookups and loads ----
 
     def arrived(self, request: Any) -> None:
         discard_unreadable_params(request, self._warnings)
         complete_hashes(request, self._naming)
-        if self._lookups:
-            self._arrival_eras[request.request_id] = self._lookups.cache.status().era
+        if self._cache:
+            self._arrivals[request.request_id] = Arrival(self._cache.status().era, self._steps + 1)
         if self._transfer.is_kv_consumer:
             self._prefetcher.add(request)
 
@@ -146,7 +175,7 @@ class SchedulerSide:
             keys = Keys(request, self._naming, adapter)
             hints = hints_of(request, self._warnings)
             may_load = self._transfer.is_kv_consumer and keys.may_load
-            retention = retention_of(request, self._arrival_eras.get(request.request_id, 0))
+            retention = retention_of(request, self._arrivals.get(request.request_id, Arrival()))
             may_save = self._transfer.is_kv_producer and retention is not None
             tracked = Tracked(request, keys, may_load, may_save, retention or Retention(), hints)
             self._tracked[request.request_id] = tracked
@@ -251,7 +280,14 @@ class SchedulerSide:
         loads, wait_seconds = self._loader.take_commands(is_busy=bool(scheduled or self._running))
         saves, adapters = self._saver.take_commands(), self._adapters.take_questions(self._steps)
         return Commands(
-            self._steps, self._nonce, loads, saves, adapters, wait_seconds, bool(scheduled)
+            self._steps,
+            self._nonce,
+            loads,
+            saves,
+            adapters,
+            wait_seconds,
+            bool(scheduled),
+            self._hosts.take_questions() if self._hosts else None,
         )
 
     def receive(self, report: Report | None, loaded: set[str] | None) -> None:
@@ -275,9 +311,9 @@ class SchedulerSide:
                 tracked.may_load = tracked.may_save = False
                 if tracked.phase is Phase.NEW:  # it will get the keys of the new bytes
                     self._untrack(tracked.request)
-        problems = report.problems | (
-            {SEVERAL_HOSTS} if report.hosts and report.hosts != {this_host()} else set()
-        )
+        problems = report.problems | (self._place_workers(report.hosts) if report.hosts else set())
+        if self._hosts:
+            self._hosts.receive(report.answers)
         if problems and self._lookups:
             say_caching_is_off("; ".join(sorted(problems)))
             self.close()
@@ -295,7 +331,7 @@ class SchedulerSide:
     def finished(self, request: Any) -> dict[str, int] | None:
         """Returns what an engine that decodes from these blocks should be told."""
         self._running.discard(request.request_id)
-        self._arrival_eras.pop(request.request_id, None)
+        self._arrivals.pop(request.request_id, None)
         self._loader.request_ended(request.request_id)
         self._prefetcher.remove(request, None)
         if (tracked := self._untrack(request)) is None:
@@ -320,7 +356,10 @@ class SchedulerSide:
     def needs_more_steps(self) -> bool:
         """Only a step frees the blocks of a save or the pins of a declined hit, or sends a hint."""
         has_lookups = self._lookups is not None and self._lookups.needs_more_steps()
-        return has_lookups or self._saver.holds_blocks() or self._hinter.has_waiting()
+        has_questions = self._hosts is not None and self._hosts.has_questions()
+        return (
+            has_lookups or has_questions or self._saver.holds_blocks() or self._hinter.has_waiting()
+        )
 
     def frees_blocks_soon(self) -> bool:
         return self._saver.frees_blocks_soon()

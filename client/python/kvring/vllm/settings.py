@@ -13,4 +13,5 @@ class Settings(CommonSettings):
 
     layer_by_layer: bool = setting(read_switch, False)
     cache_media: bool = setting(read_switch, True)
+    share_across_tp: bool = setting(read_switch, False)
     block_major: bool | None = setting(read_switch)  # by default wherever it is known to be safe

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import logging
 import weakref
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -27,9 +28,11 @@ logger = logging.getLogger("vllm.kvring")
 
 _METHODS_WITH_MATRICES = {"LinearMethodBase", "FusedMoEMethodBase"}
 _NO_MODEL = "no model"
+_WHOLE = "checkpoint "
 
 # By module, since a drafter swaps some of its own for the model's after loading.
 _as_loaded: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+_as_streamed: weakref.WeakKeyDictionary[Any, list[tuple[str, bytes]]] = weakref.WeakKeyDictionary()
 
 
 # ---- One rank's tensors ----
@@ -102,10 +105,30 @@ def _digest(model: Any) -> str:
     )
 
 
+def watch_checkpoint(
+    model: Any, model_config: Any, load: Any, tensors: Iterable[tuple[str, Any]]
+) -> Iterator[tuple[str, Any]]:
+    """Passes a checkpoint's tensors on to the model. They are still whole, so their digest is the
+    same at any TP size."""
+    if _commit_of(model, model_config, load):
+        yield from tensors
+        return
+    seen = _as_streamed[model] = []
+    for name, tensor in tensors:
+        if model in _as_streamed:
+            try:
+                seen.append((name, digest.digest_each([tensor])[0]))
+            except Exception as error:  # the digest of the rank's part then stands in
+                logger.debug("kvring: the checkpoint was not read: %s", error)
+                del _as_streamed[model]
+        yield name, tensor
+
+
 def were_loaded(model: Any, model_config: Any, load: Any) -> None:
     """Call it between the loader and the repacking. It never raises."""
     try:
-        if load.load_format != "dummy" and not _commit_of(model, model_config, load):
+        is_known = load.load_format == "dummy" or _as_streamed.get(model)
+        if not (is_known or _commit_of(model, model_config, load)):
             _record(model)
     except Exception as error:  # identify() meets it again, and says so
         logger.debug("kvring: the weights were not read: %s", error)
@@ -114,7 +137,7 @@ def were_loaded(model: Any, model_config: Any, load: Any) -> None:
 # ---- All ranks ----
 
 
-def _place(config: Any) -> tuple[int, int]:
+def place_in_world(config: Any) -> tuple[int, int]:
     """This rank, among all that compute together. With experts that spans data-parallel engines.
     Those that join a running engine start alone."""
     if not torch.distributed.is_initialized() or _is_elastic(config):
@@ -129,6 +152,8 @@ def _is_elastic(config: Any) -> bool:
 def _examine(model: Any, commit: hub.Commit | None, rank: int, ranks: int) -> dict[str, str]:
     """This rank's part of the proof: its share of the commit's files, or its tensors."""
     if commit is None:
+        if streamed := model is not None and _as_streamed.get(model):
+            return {"digest": _WHOLE + digest.digest_of(sorted(streamed, key=lambda pair: pair[0]))}
         return {"digest": _NO_MODEL if model is None else _digest(model)}
     with digest.threads() as pool:
         files, began = commit.files[rank::ranks], clock.now()
@@ -143,11 +168,11 @@ def identify(config: Any, model_config: Any, load: Any, model: Any) -> Identity:
     """Every rank calls it, with None for a model that it has no part of.
     Raises UnknownWeightsError."""
     if load.load_format == "dummy":
-        return Identity(f"dummy, seed {model_config.seed}", is_readable=True)
+        return Identity(f"dummy, seed {model_config.seed}", is_readable=True, is_by_rank=True)
     commit = _commit_of(model, model_config, load)
     if commit is None and _is_elastic(config):
         raise UnknownWeightsError("with elastic expert parallelism, no rank sees all the weights")
-    rank, ranks = _place(config)
+    rank, ranks = place_in_world(config)
     parts = examine_on_each_rank(lambda: _examine(model, commit, rank, ranks), rank, ranks)
     if any(part.keys() != parts[0].keys() for part in parts) or (
         commit and parts != parts[:1] * ranks
@@ -155,6 +180,9 @@ def identify(config: Any, model_config: Any, load: Any, model: Any) -> Identity:
         raise UnknownWeightsError("the ranks have loaded from different sources")
     if commit:
         return Identity(commit.name, is_readable=True)
-    if all(part["digest"] == _NO_MODEL for part in parts):
+    digests = [part["digest"] for part in parts]
+    if not (distinct := list(set(digests) - {_NO_MODEL})):
         raise UnknownWeightsError("no worker shows them")
-    return identity_of([part["digest"] for part in parts])
+    if len(distinct) == 1 and distinct[0].startswith(_WHOLE):
+        return Identity(distinct[0])
+    return identity_of(digests)

@@ -13,11 +13,15 @@ from typing import Any
 
 import kvring
 from kvring.connector import clock
+from kvring.connector.heads import Copies, Shards
+from kvring.connector.hosts import Questions, Relay
 from kvring.connector.stats import Recorder, tier_of
 from kvring.vllm import retention
 from kvring.vllm.adapters import Adapter, HeldAdapters
+from kvring.vllm.groups import UnsupportedError
 from kvring.vllm.memory import Memory
-from kvring.vllm.messages import Commands, LoadCommand, Report, SaveCommand, this_host
+from kvring.vllm.messages import Commands, LoadCommand, Report, SaveCommand
+from kvring.vllm.placement import Placement
 
 logger = logging.getLogger("vllm.kvring")
 
@@ -29,31 +33,32 @@ _STEP_LOAD_START_SECONDS = 0.5
 class _Load:
     command: LoadCommand
     started: float
-    operation: kvring.Load | None = None
+    operation: Copies[kvring.Load] | None = None
     problem: str = ""
 
 
 @dataclass
 class _Save:
     command: SaveCommand
-    operation: kvring.Save
+    operation: Copies[kvring.Save]
     started: float
 
 
 class WorkerSide:
     def __init__(
         self,
-        attach: Callable[[Memory, str], kvring.Cache],
-        rank: int,
-        replicas: int,
+        attach: Callable[[Memory, str], Shards],
+        attach_relay: Callable[[str], kvring.Cache],
+        placement: Placement,
         adapters: HeldAdapters,
         recorder: Recorder,
     ) -> None:
         self._attach, self._adapters, self._recorder = attach, adapters, recorder
-        self._rank = rank
-        self._replica, self._replicas = rank % replicas, replicas
+        self._attach_relay, self._placement, self._rank = attach_relay, placement, placement.rank
+        self._relay: Relay | None = None
+        self._eras = retention.Eras()
         self._memory: Memory | None = None
-        self._cache: kvring.Cache | None = None
+        self._cache: Shards | None = None
         self._nonce = ""
         self._outdated_nonce: str | None = None
         self._asleep = False
@@ -65,16 +70,16 @@ class WorkerSide:
         self._step_loads: list[_Load] = []
         self._invalid_blocks: set[int] = set()
         self._waiting_layers: set[str] = set()  # those that are seen to wait for their loads
-        self._report = Report(hosts={this_host()})
+        self._report = Report(hosts={(placement.host, len(placement.host_ranks))})
 
     # ---- Attaching ----
 
     def register(self, describe: Callable[[], Memory]) -> None:
-        self.close()
+        self._detach()
         try:
             self._memory = describe()
             cache = self._cache = self._attach(self._memory, self._nonce)
-        except (kvring.Error, OSError) as error:
+        except (kvring.Error, OSError, UnsupportedError) as error:
             self._turn_off(error)
             return
         status = cache.status()
@@ -93,6 +98,8 @@ class WorkerSide:
 
     def _enter_namespace(self, nonce: str) -> None:
         if nonce != self._nonce:
+            if self._relay:
+                self._relay.cache.retire()
             self.close()
             self._nonce = nonce
         if nonce == self._outdated_nonce:
@@ -104,6 +111,14 @@ class WorkerSide:
                 self._turn_off(error)
 
     def close(self) -> None:
+        self._detach()
+        if self._relay:
+            if self._nonce:  # no engine can draw it again
+                self._relay.cache.retire()
+            self._relay.cache.close()
+        self._relay = None
+
+    def _detach(self) -> None:
         """Returns once the sidecar has let go of the memory. No load under way counts any more."""
         if self._cache is not None:
             self._cache.close()
@@ -113,21 +128,39 @@ class WorkerSide:
 
     def memory_goes(self) -> None:
         self._asleep = True
-        self.close()
+        self._detach()
 
     def memory_is_back(self) -> None:
         self._asleep = False
 
     def weights_change(self) -> None:
         self._outdated_nonce = self._nonce
-        self.close()
+        self._detach()
 
-    def _cache_for(self, adapter: Adapter | None, digest_of: Callable[[Any], str]) -> kvring.Cache:
+    def _cache_for(self, adapter: Adapter | None, digest_of: Callable[[Any], str]) -> Shards:
         if self._cache is None:
             raise kvring.Error("no cache is attached", 0)
         if adapter and digest_of(adapter.request) != adapter.digests[self._rank]:
             raise kvring.Error("its adapter has changed", 0)
         return self._cache
+
+    # ---- On a host without the scheduler ----
+
+    def _is_far(self) -> bool:
+        questions = self._commands.questions
+        return questions is not None and questions.asker != self._placement.host
+
+    def _follow_scheduler(self, questions: Questions) -> None:
+        if self._cache:
+            self._eras.note(self._cache.status().era, self._commands.step)
+        if self._rank != self._placement.host_ranks[0]:
+            return
+        try:
+            if self._relay is None:
+                self._relay = Relay(self._attach_relay(self._nonce), self._placement.host)
+            self._relay.ask(questions)
+        except kvring.Error as error:
+            self._turn_off(error)
 
     # ---- Loads ----
 
@@ -136,6 +169,8 @@ class WorkerSide:
         self._commands, self._due_saves = commands, commands.saves
         self._report.step = commands.step
         self._enter_namespace(commands.nonce)
+        if commands.questions and self._is_far():
+            self._follow_scheduler(commands.questions)
         if commands.loads and self._memory:
             self._load_stream = self._memory.stream_at_this_point()
 
@@ -146,7 +181,7 @@ class WorkerSide:
             load = _Load(command, clock.now())
             try:
                 load.operation = self._cache_for(command.adapter, self._adapters.to_be_used).load(
-                    command.token,
+                    command.other_tokens.get(self._placement.host, command.token),
                     command.blocks,
                     first=command.first,
                     by_layer=command.in_this_step,
@@ -202,6 +237,8 @@ class WorkerSide:
         began = clock.now()
         for request in self._commands.adapters:
             self._adapters.describe(request)
+        if self._relay:
+            self._report.answers |= self._relay.take_answers()
         for load in self._loads.values() if self._commands.wait_seconds else ():
             left = began + self._commands.wait_seconds - clock.now()
             if load.operation and left > 0:
@@ -225,16 +262,17 @@ class WorkerSide:
     # ---- Saves ----
 
     def start_saves(self) -> None:
-        """Ranks with equal bytes take turns."""
         commands, self._due_saves = self._due_saves, []
         for command in commands:
-            if command.number % self._replicas != self._replica:
+            if not self._placement.has_turn(command.number):
                 self._end_saves([command])
                 continue
             try:
                 cache = self._cache_for(command.adapter, self._adapters.last_used)
+                arrival = command.retention.arrival
+                era = self._eras.at(arrival.step) if self._is_far() else arrival.era
                 operation = retention.save(
-                    cache, command.keys, command.blocks, command.parent, command.retention
+                    cache, command.keys, command.blocks, command.parent, command.retention, era
                 )
                 self._saves.append(_Save(command, operation, clock.now()))
             except kvring.Error as error:
