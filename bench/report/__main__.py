@@ -8,10 +8,10 @@ import platform
 import re
 from pathlib import Path
 
-from report import contention, estimate, eviction, limits, peers, standings
+from report import contention, estimate, eviction, limits, peers, standings, tp_sizes, two_hosts
 from report.tables import bench, rewrite
 
-_PARTS = ("limits", "contention", "copies", "peers", "eviction", "estimate")
+_PARTS = ("limits", "contention", "copies", "peers", "eviction", "estimate", "ranks")
 
 
 def _machine() -> str:
@@ -61,6 +61,10 @@ def main() -> None:
         bench("size", "--trace", options.traces[0], "--plot", options.docs / "sizes.svg")
     if "estimate" in options.only and options.traces:
         rewrite(options.docs / "sizing.md", "estimate", estimate.beside_replays(options.traces))
+    if "ranks" in options.only:
+        rewrite(page, "tp-sizes", tp_sizes.loads(options.rounds))
+    if "ranks" in options.only and options.traces:
+        rewrite(page, "two-hosts", two_hosts.hits(options.traces))
     if "peers" in options.only:
         cases = peers.measure(options.rounds)
         rewrite(page, "leads", standings.leads(cases))

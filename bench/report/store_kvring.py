@@ -1,7 +1,10 @@
 from __future__ import annotations
 
+import contextlib
 import os
 import subprocess
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import kvring
@@ -10,10 +13,10 @@ from report.store import STORE_BYTES, Store, keys_of
 
 
 class Kvring(Store):
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, pool_bytes: int = STORE_BYTES) -> None:
         super().__init__(folder)
         self.version, self._socket = kvring.__version__, folder / "socket"
-        flags = ["--pool-size", STORE_BYTES, "--copy-threads", len(os.sched_getaffinity(0))]
+        flags = ["--pool-size", pool_bytes, "--copy-threads", len(os.sched_getaffinity(0))]
         self.start(["kvringd", "--socket", self._socket, *flags], self._socket.exists)
 
     def connect(self, shape: Shape, blocks: int) -> Client:
@@ -21,6 +24,13 @@ class Kvring(Store):
 
     def clear(self) -> None:
         subprocess.run(["ipcctl", "evict", "--socket", self._socket], check=True)
+
+
+@contextlib.contextmanager
+def sidecar(pool_bytes: int) -> Iterator[Path]:
+    """Gives its socket."""
+    with tempfile.TemporaryDirectory() as folder, Kvring(Path(folder), pool_bytes).servers:
+        yield Path(folder, "socket")
 
 
 class Client:

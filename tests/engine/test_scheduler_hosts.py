@@ -3,6 +3,7 @@
 import pytest
 from test_scheduler_models import MLA, WINDOW
 
+import kvring
 from harness.sidecar import eventually
 from harness.vllm_process import ALWAYS_LOAD
 from harness.vllm_rig import BLOCK, FULL, layers, prompt
@@ -149,13 +150,14 @@ def test_each_host_judges_a_request_by_its_own_erasures(spread, nodes):
     eventually(lambda: [node["blocks"] for node in nodes] == [7 + 4, 0])
 
 
-def test_a_reset_moves_every_host_to_a_fresh_namespace(spread, nodes):
+def test_a_reset_moves_every_host_to_a_fresh_namespace(spread, monkeypatch):
+    retired = set()
+    monkeypatch.setattr(kvring.Cache, "retire", lambda it: retired.add(it.status().instance[-5:]))
     rig = spread()
     rig.ask(TEXT)
     assert rig.scheduler.reset_prefix_cache(reset_connector=True)
     assert [rig.ask(TEXT), rig.ask(TEXT)] == [0, HIT]
-    for node in nodes:
-        assert sorted(each["retired"] for each in node.ask("namespaces")) == [False, True]
+    assert retired == {"node0", "node1"}
 
 
 def on_ray(config):

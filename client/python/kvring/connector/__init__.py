@@ -1,6 +1,7 @@
 """What the connectors of all engines share. Nothing here imports an engine.
 
 - Identity: `weights`, `digest`, `factors`, `ranks`
+- Several hosts, and other TP sizes: `hosts`, `heads`
 - Settings: `settings`
 - Load or compute: `costs`, `fit`, `lookups`, `search`, `clock`
 - Statistics: `stats`

@@ -248,8 +248,8 @@ _PARALLEL = table(
     _in_factor("pcp", "prefill_context_parallel_size"),
     _in_factor("cp_interleave", "cp_kv_cache_interleave_size"),
     _adds("worker_cls", _other_worker, "other code computes the KV", "worker_cls"),
-    rules(Verdict.GEOMETRY, "it decides the shard", "rank world_size"),
-    rules(Verdict.BYPASS, "not every executor works", "nnodes distributed_executor_backend"),
+    rules(Verdict.GEOMETRY, "it decides the shard", "rank world_size nnodes node_rank"),
+    rules(Verdict.BYPASS, "not every executor works", "distributed_executor_backend"),
     harmless(
         "it decides only `cp_kv_cache_interleave_size`",
         "dcp_kv_cache_interleave_size _allow_auto_resolve_cp_interleave_size",
@@ -272,7 +272,7 @@ _PARALLEL = table(
     harmless(
         "it is about processes, connections and waiting",
         """max_parallel_loading_workers enable_shm_tensor_arena ray_workers_use_nsight
-        ray_runtime_env placement_group master_addr master_port node_rank numa_bind numa_bind_nodes
+        ray_runtime_env placement_group master_addr master_port numa_bind numa_bind_nodes
         numa_bind_cpus assigned_physical_gpu_ids distributed_timeout_seconds
         cpu_distributed_timeout_seconds _coord_store_port _api_process_count _api_process_rank
         enable_fault_tolerance sd_worker_cls""",
