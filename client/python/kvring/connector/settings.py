@@ -38,6 +38,12 @@ def read_seconds(value: Any) -> float:
     return seconds
 
 
+def read_count(value: Any) -> int:
+    if not re.fullmatch(r"0*[1-9][0-9]*", str(value).strip()):
+        raise ValueError("a whole number above 0")
+    return int(value)
+
+
 def setting(reader: Callable[[Any], Any], default: Any = None) -> Any:
     """A field. The reader's ValueError says what the value must be."""
     return dataclasses.field(default=default, metadata={"reader": reader})
@@ -74,3 +80,12 @@ class CommonSettings:
                     f"kvring: the setting '{key}' must be {kind}, not {value!r}"
                 ) from None
         return cls(**values)
+
+
+@dataclasses.dataclass(frozen=True)
+class ServerSettings(CommonSettings):
+    """Of an engine that routers send requests to."""
+
+    kv_events: bool = setting(read_switch, True)  # wherever the engine publishes its own
+    store_tokens: bool = setting(read_switch, False)
+    announce_rate: int = setting(read_count, 10_000)  # blocks a second

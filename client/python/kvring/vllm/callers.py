@@ -33,6 +33,12 @@ def worker() -> Any:
     return next((caller for caller in selves if isinstance(caller, WorkerBase)), None)
 
 
+def event_publisher() -> Any:
+    """That of the scheduler which is binding its connector, or None."""
+    found = (getattr(frame.f_locals.get("self"), "kv_event_publisher", None) for frame in _frames())
+    return next(filter(None, found), None)
+
+
 def supported_layouts() -> tuple[list[str], list[Any]] | None:
     """While vLLM chooses the KV layout: its candidates, best first, and the layers' specs."""
     for frame in _frames():

@@ -139,6 +139,18 @@ def around_prefix_cache_reset(manager: Any, around: Callable[[Callable[[], bool]
     manager.reset_prefix_cache = functools.partial(around, manager.reset_prefix_cache)
 
 
+def after_publishing(publisher: Any, after: Callable[[list[Any]], None]) -> Callable[[Any], None]:
+    """`after` gets the events of each batch. Returns a way to publish that does not call it."""
+    publish: Callable[[Any], None] = publisher.publish
+
+    def wrapper(batch: Any) -> None:
+        publish(batch)
+        after(batch.events)
+
+    publisher.publish = wrapper
+    return publish
+
+
 class _RefusedError(Exception):
     pass
 

@@ -12,6 +12,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 from kvring import Sources, Token
+from kvring.connector.descriptions import Passage
 from kvring.connector.hosts import Answers, Questions
 from kvring.vllm.adapters import Adapter
 from kvring.vllm.retention import Retention
@@ -39,6 +40,7 @@ class SaveCommand:
     blocks: BlockLists
     adapter: Adapter | None
     retention: Retention
+    passage: Passage | None  # with `store_tokens`
 
 
 @dataclass

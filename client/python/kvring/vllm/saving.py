@@ -16,6 +16,7 @@ from typing import Any
 from kvring.connector import clock
 from kvring.vllm.groups import Geometry
 from kvring.vllm.messages import SaveCommand
+from kvring.vllm.routing import Routing
 from kvring.vllm.tracked import Tracked
 
 # After this, an engine that is out of blocks preempts a request rather than wait for a save.
@@ -31,7 +32,8 @@ class _Held:
 
 
 class Saver:
-    def __init__(self, geometry: Geometry, manager: Any, workers: int) -> None:
+    def __init__(self, geometry: Geometry, manager: Any, workers: int, routing: Routing) -> None:
+        self._routing = routing
         self._geometry = geometry
         self._manager = manager
         self._workers = workers
@@ -95,6 +97,7 @@ class Saver:
             ],
             adapter=tracked.keys.adapter,
             retention=tracked.retention,
+            passage=self._routing.saving(tracked, first, end),
         )
         self._held[command.number] = _Held(tracked, held, self._workers, clock.now())
         tracked.saves_in_flight += 1

@@ -26,6 +26,7 @@ from kvring.vllm.params import SAVED_TOKENS, transfer_params
 from kvring.vllm.placement import may_span_hosts, this_host
 from kvring.vllm.prefetching import Prefetcher
 from kvring.vllm.retention import Arrival, Retention, retention_of
+from kvring.vllm.routing import Routing
 from kvring.vllm.saving import Saver
 from kvring.vllm.settings import Settings
 from kvring.vllm.tracked import Phase, Tracked
@@ -62,7 +63,8 @@ class SchedulerSide:
         self._costs = Costs(self._steps_at_once)
         self._loader = Loader(config, settings, geometry, manager, self._costs, recorder)
         self._prefetcher = Prefetcher(geometry, len(manager.block_pool.blocks))
-        self._saver = Saver(geometry, manager, config.parallel_config.world_size)
+        self._routing = Routing(config, settings, geometry, manager)
+        self._saver = Saver(geometry, manager, config.parallel_config.world_size, self._routing)
         self._warnings = Warnings()
         self._hinter = Hinter(config, geometry, self._warnings)
         self._adapters = KnownAdapters(config)
@@ -86,13 +88,14 @@ class SchedulerSide:
 
     def _enter_namespace(self, nonce: str) -> None:
         """Requests that are under way have KV of the last one, so they are followed no further."""
-        self.close()
+        self._leave_namespace()
         self._nonce = nonce
         try:
             self._cache = self._attach(nonce)
         except kvring.Error as error:
             say_caching_is_off(error)
             return
+        self._routing.follow(self._cache)
         if may_span_hosts(self._parallel):
             own, has_window = this_host(self._parallel), self._geometry.has_window
             self._hosts = Hosts(self._cache, own, self._other_hosts, has_window, logger)
@@ -132,16 +135,22 @@ class SchedulerSide:
         """vLLM refuses a reset, and fails a sleep, while any block is held, as a save's are."""
         with self._saver.letting_go():
             succeeded = reset()
+        self._routing.prefix_cache_was_reset()
         if succeeded and self._vllm_has_stale_blocks:  # they may have been saved since the update
             self._vllm_has_stale_blocks = False
             self.reset()
         return succeeded
 
     def close(self) -> None:
+        self._routing.close()
+        self._leave_namespace()
+
+    def _leave_namespace(self) -> None:
         """What the workers have been sent ends as usual."""
         self._tracked.clear()
         self._saver.withdraw_commands()
         self._hinter.clear()
+        self._routing.follow(None)
         if self._cache:
             if self._nonce:  # no engine can draw it again
                 self._cache.retire()
@@ -230,6 +239,7 @@ class SchedulerSide:
             # What the engine had itself may not be in the sidecar. A second save copies nothing.
             # What was not read is saved too, which is how a declined hit gets back into RAM.
             tracked.stored = search.hit_end if search.first == 0 else 0
+            self._routing.saw(tracked, search.first, search.first + search.found)
             local_keys = tracked.cached_tokens // self._geometry.key_tokens
             self._lookups.settle(search, local_keys + tracked.matched_keys, bool(external_tokens))
         tracked.admit(external_tokens, in_background=not self._settings.layer_by_layer)
@@ -316,7 +326,7 @@ class SchedulerSide:
             self._hosts.receive(report.answers)
         if problems and self._lookups:
             say_caching_is_off("; ".join(sorted(problems)))
-            self.close()
+            self._leave_namespace()
         elif self._nonce in report.outdated_nonces:
             self._vllm_has_stale_blocks = True
             self.reset()
@@ -326,7 +336,7 @@ class SchedulerSide:
         which vLLM's own cache then hands to other requests."""
         if any(tracked.unproven_steps for tracked in self._tracked.values()):
             say_caching_is_off("another connector's load failed within a step")
-            self.close()
+            self._leave_namespace()
 
     def finished(self, request: Any) -> dict[str, int] | None:
         """Returns what an engine that decodes from these blocks should be told."""

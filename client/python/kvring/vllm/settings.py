@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from kvring.connector.settings import CommonSettings, read_switch, setting
+from kvring.connector.settings import ServerSettings, read_switch, setting
 
 
 @dataclass(frozen=True)
-class Settings(CommonSettings):
+class Settings(ServerSettings):
     WHERE = "kv_connector_extra_config"
 
     layer_by_layer: bool = setting(read_switch, False)

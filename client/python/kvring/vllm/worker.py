@@ -272,13 +272,20 @@ class WorkerSide:
                 arrival = command.retention.arrival
                 era = self._eras.at(arrival.step) if self._is_far() else arrival.era
                 operation = retention.save(
-                    cache, command.keys, command.blocks, command.parent, command.retention, era
+                    cache, command.keys, command.blocks, command.parent, command.retention, era, self._annexes(command)
                 )
                 self._saves.append(_Save(command, operation, clock.now()))
             except kvring.Error as error:
                 logger.debug("kvring: a save was refused: %s", error)
                 self._recorder.add("failed_saves", "", 1)
                 self._end_saves([command])
+
+    def _annexes(self, command: SaveCommand) -> list[bytes | None] | None:
+        """One shard of a host brings them."""
+        passage, placement = command.passage, self._placement
+        if passage is None or placement.own_shards[0] != placement.host_shards[0]:
+            return None
+        return passage.annexes(len(command.keys) // len(passage.hashes))
 
     def _end_saves(self, commands: list[SaveCommand]) -> None:
         for command in commands:
