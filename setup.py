@@ -12,6 +12,7 @@ from setuptools.command.build_ext import build_ext
 SHARED_SOURCES = [
     *(f"base/{name}.c" for name in ("bytes", "error", "mapping", "negotiation", "text", "thread")),
     *(f"shmipc/{name}.c" for name in ("attach", "doorbell", "endpoint", "footprint", "message")),
+    "shmipc/subscription.c",
 ]
 
 

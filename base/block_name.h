@@ -31,6 +31,12 @@ static inline bool key_equal(struct key left, struct key right)
     return left.low == right.low && left.high == right.high;
 }
 
+/* Zeros stand for no key, such as the parent of a first block. */
+static inline bool key_is_none(struct key key)
+{
+    return !key.low && !key.high;
+}
+
 static inline bool namespace_id_equal(const struct namespace_id *left,
                                       const struct namespace_id *right)
 {

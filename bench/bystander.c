@@ -1,10 +1,12 @@
-/* What a large drop, many idle clients and a huge SSD hit cost the small hits of another engine. */
+/* What a large drop, a snapshot, idle clients and a huge SSD hit cost another engine's small hits.
+ */
+#include <inttypes.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <sys/resource.h>
 
 #include "base/json.h"
-#include "bench/engine.h"
+#include "bench/subscriber.h"
 
 #define SMALL_BLOCK_BYTES 4096
 #define REQUEST_KEYS 16
@@ -143,18 +145,24 @@ struct drop {
     uint64_t blocks;
 };
 
-/* A new namespace, which no engine is left in. */
-static void fill_namespace(struct drop *drop)
+/* Of a new namespace, with so many blocks. */
+static struct engine attach_and_fill(const struct server *sidecar, uint64_t count)
 {
     static const uint32_t blocks[CHAIN_KEYS];
     static struct bench_key keys[CHAIN_KEYS];
-    struct engine engine =
-        engine_attach(drop->sidecar, engine_shape_of(1, SMALL_BLOCK_BYTES, 1), 0);
-    for (uint64_t first = 0; first < drop->blocks; first += CHAIN_KEYS) {
+    struct engine engine = engine_attach(sidecar, engine_shape_of(1, SMALL_BLOCK_BYTES, 1), 0);
+    for (uint64_t first = 0; first < count; first += CHAIN_KEYS) {
         for (uint32_t i = 0; i < CHAIN_KEYS; i++)
             keys[i] = key_of(first + i);
         engine_save(&engine, keys, CHAIN_KEYS, blocks, false);
     }
+    return engine;
+}
+
+/* A new namespace, which no engine is left in. */
+static void fill_namespace(struct drop *drop)
+{
+    struct engine engine = attach_and_fill(drop->sidecar, drop->blocks);
     engine_close(&engine);
     json_t *namespaces = sidecar_ask(drop->sidecar, "namespaces");
     drop->namespace[0] = '\0';
@@ -190,6 +198,39 @@ static json_t *beside_drop(const struct bench_options *options)
     json_put_count(report, "dropped blocks", blocks);
     server_stop(&sidecar);
     return report;
+}
+
+/* ---- A snapshot ---- */
+
+struct snapshot {
+    struct engine engine;
+    uint64_t blocks;
+};
+
+static void take_snapshot(void *argument)
+{
+    const struct snapshot *snapshot = argument;
+    struct subscriber subscriber = subscriber_open(&snapshot->engine);
+    subscriber_sync(&subscriber);
+    if (subscriber.blocks != snapshot->blocks)
+        die("the snapshot had %" PRIu64 " of %" PRIu64 " blocks", subscriber.blocks,
+            snapshot->blocks);
+    subscriber_close(&subscriber);
+}
+
+void bench_snapshot(const struct bench_options *options, json_t *report)
+{
+    uint64_t blocks = round_up(options->blocks ? options->blocks : 1000000, CHAIN_KEYS);
+    struct server sidecar =
+        sidecar_start(blocks * SMALL_BLOCK_BYTES + SPARE_POOL_BYTES, (const char *[]){NULL});
+    struct bystander bystander = bystander_attach(&sidecar);
+    struct snapshot snapshot = {attach_and_fill(&sidecar, blocks), blocks};
+    for (uint64_t round = 0; round < options->rounds; round++)
+        time_alone(&bystander, time_beside(&bystander, take_snapshot, &snapshot));
+    json_object_update_new(report, bystander_finish(&bystander));
+    json_put_count(report, "listed blocks", blocks);
+    engine_close(&snapshot.engine);
+    server_stop(&sidecar);
 }
 
 /* ---- Idle clients ---- */

@@ -6,7 +6,8 @@
 #include "sidecar/store/store.h"
 
 #define BENCHMARK_NAMES                                                                            \
-    "ipc|copy|lookup|replay|ssd|restart|gpu|peer|cluster|meta|size|index|crowd|bystander|absent"
+    "ipc|copy|lookup|replay|ssd|restart|gpu|peer|cluster|meta|size|index|crowd|bystander|absent|"  \
+    "snapshot|subscribed"
 
 #ifndef KVRING_CUDA
 void bench_gpu(const struct bench_options *options, json_t *report)
@@ -19,9 +20,9 @@ void bench_gpu(const struct bench_options *options, json_t *report)
 int main(int argc, char **argv)
 {
     static benchmark *const benchmarks[] = {
-        bench_ipc,     bench_copy,  bench_lookup, bench_replay,    bench_ssd,
-        bench_restart, bench_gpu,   bench_peer,   bench_cluster,   bench_meta,
-        bench_size,    bench_index, bench_crowd,  bench_bystander, bench_absent};
+        bench_ipc,   bench_copy,      bench_lookup,  bench_replay,   bench_ssd,       bench_restart,
+        bench_gpu,   bench_peer,      bench_cluster, bench_meta,     bench_size,      bench_index,
+        bench_crowd, bench_bystander, bench_absent,  bench_snapshot, bench_subscribed};
     struct bench_options chosen = {0};
     bool as_json = false;
     const struct option_spec options[] = {
@@ -30,13 +31,14 @@ int main(int argc, char **argv)
          "How often a measure and its baseline take turns.", 1, 10000},
         {"blocks", OPTION_COUNT, &chosen.blocks, "N", NULL,
          "Blocks in the pool, or to move. Default: 1GiB of them for copy, crowd and ssd, "
-         "512MiB for peer, 5000 for replay, 1000 for cluster, 128 for gpu, 10000000 for meta, "
+         "2GiB for subscribed, 512MiB for peer, 5000 for replay, 1000 for cluster, 128 for gpu, "
+         "10000000 for meta, "
          "else 1000000.",
          1, UINT32_MAX / 4},
         {"block-size", OPTION_SIZE, &chosen.block_bytes, "SIZE", NULL,
          "Default: 2MiB for copy, crowd, bystander and peer, 16KiB for replay and cluster, 2MiB "
          "and 64KiB for "
-         "ssd, and for size what was recorded or else 128KiB a token.",
+         "ssd, 256KiB for subscribed, and for size what was recorded or else 128KiB a token.",
          8, GIB},
         {"pieces", OPTION_COUNT, &chosen.pieces, "N", "64", "Scattered pieces in a block.", 1,
          4096},
@@ -48,7 +50,8 @@ int main(int argc, char **argv)
         {"tokens-per-block", OPTION_COUNT, &chosen.tokens_per_block, "N", "512",
          "Tokens for each of the trace's hash_ids.", 1},
         {"pool-size", OPTION_SIZE, &chosen.pool_bytes, "SIZE", NULL,
-         "replay: in place of --blocks. bystander: the pool of the SSD hit, by default 1GiB.",
+         "replay: in place of --blocks. bystander: the pool of the SSD hit, by default 1GiB. "
+         "subscribed: by default 256MiB.",
          4096},
         {"ssd-blocks", OPTION_COUNT, &chosen.ssd_blocks, "N", NULL,
          "replay: add an SSD ring for this many records, and let it catch up after each request.",
@@ -94,6 +97,9 @@ int main(int argc, char **argv)
             "  crowd     64 clients beside one, and a small load beside a bulk copy\n"
             "  bystander a small hit's p99 beside a drop, idle clients and a huge SSD hit\n"
             "  absent    a key that is nowhere, with a million SSD records and with none\n"
+            "  snapshot  a small hit's p99 beside a subscriber's snapshot of a million blocks\n"
+            "  subscribed\n"
+            "            saves with a live subscriber and with a frozen one, beside none\n"
             "  size      the hit ratio of a trace against the sizes of RAM and SSD, in seconds\n"
             "  replay    the hit ratio of a trace, with every loaded byte checked\n"
             "  ssd       reads and writes of the SSD ring, beside fio; its index a block\n"

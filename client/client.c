@@ -31,6 +31,7 @@ static void close_fds(kvr_client *client)
     fd_close(&client->bell[1]);
     fd_close(&client->process_fd);
     fd_close(&client->connection_kick_fd);
+    subscriptions_close_fds(client);
 }
 
 /* Each client's lock too, so that the child sees its descriptors as they really are. */
@@ -231,6 +232,7 @@ static bool wind_down(kvr_client *client, int64_t deadline_ns)
 {
     if (client->shutdown_began_ns == 0)
         client->shutdown_began_ns = clock_now_ns();
+    subscriptions_stop(client);
     if (!deliver_retire(client, deadline_ns))
         return false;
     client->closing = true;
@@ -283,6 +285,7 @@ void kvr_close(kvr_client *client)
         if (client->channel)
             munmap(client->channel, sizeof *client->channel);
     }
+    subscriptions_free(client);
     attach_request_free(&client->attach);
     free(client->ops.notices);
     free(client->socket_path);

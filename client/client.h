@@ -53,6 +53,7 @@ struct kvr_client {
     int64_t connection_wakes_ns;
 
     struct op_table ops;
+    LIST_HEAD(, kvr_subscription) subscriptions;
 };
 
 /* Takes the lock, or fails for a client that this process cannot use. */
@@ -106,6 +107,15 @@ void connection_wake_by(kvr_client *client, int64_t deadline_ns);
 void *fence_poller_main(void *argument);
 
 void *staging_thread_main(void *argument);
+
+/* ---- subscription.c ---- */
+
+/* With the lock: ends their reads. */
+void subscriptions_stop(kvr_client *client);
+
+/* In a child after fork(), or for a client that is being freed. */
+void subscriptions_close_fds(kvr_client *client);
+void subscriptions_free(kvr_client *client);
 
 /* ---- wait.c ---- */
 

@@ -19,13 +19,15 @@
 _Static_assert(KVR_MAX_OPERATIONS + MAX_NOTICES_SENT < IPC_RING_SLOTS,
                "the staging thread finds a slot");
 _Static_assert(KVR_MAX_KEYS == MAX_KEYS && KVR_NO_BLOCK == NO_BLOCK &&
-                   KVR_MIN_KEY_BYTES == MIN_KEY_BYTES && KVR_MAX_KEY_BYTES == MAX_KEY_BYTES,
+                   KVR_MIN_KEY_BYTES == MIN_KEY_BYTES && KVR_MAX_KEY_BYTES == MAX_KEY_BYTES &&
+                   KVR_MAX_ANNEX_BYTES == MAX_ANNEX_BYTES,
                "the header states the protocol's limits");
 _Static_assert((int)KVR_SOURCES == (int)HIT_SOURCES, "hit_blocks is copied as it lies");
 _Static_assert(KVR_FEATURE_PROBE == FEATURE_PROBE && KVR_FEATURE_PREFETCH == FEATURE_PREFETCH &&
                    KVR_FEATURE_RAM_ONLY == FEATURE_RAM_ONLY &&
                    KVR_FEATURE_CANCEL == FEATURE_CANCEL && KVR_FEATURE_RETIRE == FEATURE_RETIRE &&
-                   KVR_FEATURE_ERASE == FEATURE_ERASE && KVR_FEATURE_HINT == FEATURE_HINT,
+                   KVR_FEATURE_ERASE == FEATURE_ERASE && KVR_FEATURE_HINT == FEATURE_HINT &&
+                   KVR_FEATURE_SUBSCRIBE == FEATURE_SUBSCRIBE,
                "so are the features");
 _Static_assert(KVR_HINT_SOON == HINT_FLAG_SOON && KVR_HINT_OVER == HINT_FLAG_OVER &&
                    KVR_HINT_TOOL_CALL == HINT_FLAG_TOOL_CALL &&

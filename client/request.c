@@ -106,6 +106,34 @@ static int check_hints(enum opcode opcode, const struct kvr_request *request, st
     return conflict ? FAIL(error, EINVAL, "%s", conflict) : 0;
 }
 
+static int check_annexes(const struct attach_spec *engine, enum opcode opcode,
+                         const struct kvr_request *request, struct error *error)
+{
+    if (!request->annexes && !request->annex_sizes)
+        return 0;
+    if (opcode != OP_SAVE)
+        return FAIL(error, EINVAL, "annexes are for a save, not a %s", opcode_name(opcode));
+    if (!request->annex_sizes ||
+        (!request->annexes && request_annex_bytes(request, request->key_count)))
+        return FAIL(error, EINVAL, "a save with annexes needs both annexes and annex_sizes");
+    for (uint32_t i = 0; i < request->key_count; i++) {
+        if (request->annex_sizes[i] > MAX_ANNEX_BYTES)
+            return FAIL(error, E2BIG, "annex %u has %u bytes; the limit is %u", i,
+                        request->annex_sizes[i], MAX_ANNEX_BYTES);
+    }
+    uint64_t bytes = request_annex_bytes(request, request->key_count);
+    uint64_t words = attach_block_count(engine, request->key_count) + request->key_count;
+    uint64_t other_bytes = words * sizeof(uint32_t) + request->key_count +
+                           request_key_bytes(request, request->key_count) + MAX_KEY_BYTES +
+                           MAX_TAG_BYTES;
+    if (bytes + other_bytes > ARENA_BYTES)
+        return FAIL(error, E2BIG,
+                    "with %" PRIu64
+                    " bytes of annexes the request is over 16 MiB; save it in parts",
+                    bytes);
+    return 0;
+}
+
 static int check(const struct attach_request *attach, enum opcode opcode,
                  const struct kvr_request *request, struct error *error)
 {
@@ -122,7 +150,8 @@ static int check(const struct attach_request *attach, enum opcode opcode,
         (opcode == OP_SAVE && request->parent &&
          check_key_size("the parent", request->parent_bytes, error)))
         return -EINVAL;
-    return opcode_searches(opcode) ? 0 : check_blocks(&attach->engine, request, error);
+    int code = check_annexes(&attach->engine, opcode, request, error);
+    return code || opcode_searches(opcode) ? code : check_blocks(&attach->engine, request, error);
 }
 
 /* ---- Writing ---- */
@@ -135,9 +164,17 @@ uint64_t request_key_bytes(const struct kvr_request *request, uint32_t key_count
     return bytes;
 }
 
+uint64_t request_annex_bytes(const struct kvr_request *request, uint32_t key_count)
+{
+    uint64_t bytes = 0;
+    for (uint32_t i = 0; request->annex_sizes && i < key_count; i++)
+        bytes += request->annex_sizes[i];
+    return bytes;
+}
+
 /* The lengths of the parts of a submission's arguments, in their order. */
 struct parts {
-    size_t blocks, sizes, parent, tag;
+    size_t blocks, lengths, sizes, parent, tag;
 };
 
 static struct parts parts_of(const kvr_client *client, const struct submission *entry)
@@ -146,6 +183,7 @@ static struct parts parts_of(const kvr_client *client, const struct submission *
         moves_bytes(entry->opcode) ? attach_block_count(&client->attach.engine, entry->count) : 0;
     return (struct parts){
         .blocks = block_count * sizeof(uint32_t),
+        .lengths = submission_has_annexes(entry) ? entry->count * sizeof(uint32_t) : 0,
         .sizes = entry->opcode != OP_LOAD && entry->key_bytes == 0 ? entry->count : 0,
         .parent = entry->parent_bytes,
         .tag = entry->opcode == OP_SAVE ? entry->tag_bytes : 0,
@@ -181,12 +219,17 @@ static struct submission entry_of(const kvr_client *client, enum opcode opcode,
         entry.era =
             request->era && client_era(client) ? (uint32_t)request->era : client_era(client);
     }
+    if (request->annex_sizes && client->agreement.features & FEATURE_SUBSCRIBE) {
+        entry.flags |= SUBMIT_ANNEXES;
+        entry.args_bytes += (uint32_t)request_annex_bytes(request, entry.count);
+    }
     if (opcode == OP_HINT) {
         entry.hints = (uint32_t)request->hints;
         entry.keep_ns = request->keep_ns;
     }
     struct parts parts = parts_of(client, &entry);
-    entry.args_bytes += (uint32_t)(parts.blocks + parts.sizes + parts.parent + parts.tag);
+    entry.args_bytes +=
+        (uint32_t)(parts.blocks + parts.lengths + parts.sizes + parts.parent + parts.tag);
     return entry;
 }
 
@@ -214,10 +257,13 @@ static void write_arguments(const kvr_client *client, const struct op *op,
     struct parts parts = parts_of(client, &op->entry);
     unsigned char *start = op_arguments(client, op);
     unsigned char *at = put(start, request->blocks, parts.blocks);
+    at = put(at, request->annex_sizes, parts.lengths);
     at = put(at, request->key_sizes, parts.sizes);
     at = put(at, request->parent, parts.parent);
     at = put(at, request->erase_tag, parts.tag);
-    put(at, request->keys, op->entry.args_bytes - (size_t)(at - start));
+    size_t annex_bytes = parts.lengths ? request_annex_bytes(request, request->key_count) : 0;
+    at = put(at, request->keys, op->entry.args_bytes - (size_t)(at - start) - annex_bytes);
+    put(at, request->annexes, annex_bytes);
     if (op->entry.opcode == OP_LOAD)
         leave_out_before_windows(&client->attach.engine, request->key_count, (uint32_t *)start);
 }
@@ -227,14 +273,15 @@ struct kvr_request request_of(const kvr_client *client, const struct op *op,
 {
     struct parts parts = parts_of(client, &op->entry);
     const unsigned char *start = op->staged_arguments;
+    const unsigned char *sizes = start + parts.blocks + parts.lengths;
     bool is_save = op->entry.opcode == OP_SAVE;
-    memcpy(tag, start + parts.blocks + parts.sizes + parts.parent, parts.tag);
+    memcpy(tag, sizes + parts.sizes + parts.parent, parts.tag);
     tag[parts.tag] = '\0';
-    return (struct kvr_request){
+    struct kvr_request request = {
         .blocks = (const uint32_t *)start,
-        .key_sizes = start + parts.blocks,
-        .parent = parts.parent ? start + parts.blocks + parts.sizes : NULL,
-        .keys = start + parts.blocks + parts.sizes + parts.parent + parts.tag,
+        .key_sizes = sizes,
+        .parent = parts.parent ? sizes + parts.sizes : NULL,
+        .keys = sizes + parts.sizes + parts.parent + parts.tag,
         .key_bytes = op->entry.key_bytes,
         .key_count = op->entry.count,
         .parent_bytes = op->entry.parent_bytes,
@@ -245,6 +292,12 @@ struct kvr_request request_of(const kvr_client *client, const struct op *op,
         .era = op->entry.era,
         .timeout_ns = op->entry.timeout_ns,
     };
+    if (parts.lengths) {
+        request.annex_sizes = (const uint32_t *)(start + parts.blocks);
+        request.annexes =
+            (const char *)request.keys + request_key_bytes(&request, request.key_count);
+    }
+    return request;
 }
 
 struct op *request_submit(kvr_client *client, enum opcode opcode, const struct kvr_request *request,

@@ -12,3 +12,6 @@ struct kvr_request request_of(const kvr_client *client, const struct op *op,
                               char tag[static MAX_TAG_BYTES + 1]);
 
 uint64_t request_key_bytes(const struct kvr_request *request, uint32_t key_count);
+
+/* Of the annexes of its first keys. */
+uint64_t request_annex_bytes(const struct kvr_request *request, uint32_t key_count);

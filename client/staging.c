@@ -153,6 +153,10 @@ static void step_past(struct kvr_request *part, enum opcode opcode)
     part->keys = keys + request_key_bytes(part, part->key_count);
     part->parent_bytes = (uint32_t)((const char *)part->keys - (const char *)part->parent);
     part->key_sizes += part->key_bytes ? 0 : part->key_count;
+    if (part->annex_sizes) {
+        part->annexes = (const char *)part->annexes + request_annex_bytes(part, part->key_count);
+        part->annex_sizes += part->key_count;
+    }
 }
 
 /* One request on its way through the buffer. */

@@ -1,5 +1,5 @@
 /*
- * Messages on the Unix socket: the handshake, the goodbye, and ipcctl's questions.
+ * Messages on the Unix socket: the handshake, the goodbye, ipcctl's questions, and subscriptions.
  *
  * A message is a header, a payload and any number of descriptors. The header and MESSAGE_GOODBYE
  * stay the same in every protocol version, so a mismatch can always be explained. Every call waits
@@ -21,6 +21,8 @@ enum message_type {
     MESSAGE_WELCOME,     /* struct welcome; the channel, the sidecar's doorbell, perhaps a pidfd */
     MESSAGE_COMMAND,     /* from ipcctl: the command and its argument, as two texts */
     MESSAGE_ANSWER,      /* JSON text; for "channels", also one read-only descriptor each */
+    MESSAGE_MORE,        /* 32 bits: about how many events a subscriber wants; see subscription.h */
+    MESSAGE_EVENTS,      /* each a struct block_event and its annex */
 };
 
 struct message_header {

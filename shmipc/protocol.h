@@ -33,15 +33,17 @@
 #define FEATURE_RETIRE 16U
 #define FEATURE_ERASE 32U /* a save has a tag, a time to live and an era */
 #define FEATURE_HINT 64U
+#define FEATURE_SUBSCRIBE 128U /* see subscription.h; and a save may have annexes */
 #define ALL_FEATURES                                                                               \
     (FEATURE_PROBE | FEATURE_PREFETCH | FEATURE_RAM_ONLY | FEATURE_CANCEL | FEATURE_RETIRE |       \
-     FEATURE_ERASE | FEATURE_HINT)
+     FEATURE_ERASE | FEATURE_HINT | FEATURE_SUBSCRIBE)
 
 #define MIN_KEY_BYTES 8
 #define MAX_KEY_BYTES 64
 #define MAX_KEYS (1U << 17)           /* in one request */
 #define MAX_REQUEST_BLOCKS (1U << 20) /* in one request, over all groups */
 #define MAX_TAG_BYTES 4096
+#define MAX_ANNEX_BYTES 16384U
 #define MAX_SHARDS 64
 #define MAX_GROUPS 64
 #define MAX_RUNS 16384 /* in one layout, over all groups */
@@ -76,6 +78,7 @@ enum opcode {
 
 #define SUBMIT_BY_LAYER 1U /* load */
 #define SUBMIT_RAM_ONLY 2U /* lookup: nothing is read from the SSD or from peers */
+#define SUBMIT_ANNEXES 4U  /* save */
 
 /* What a hint says. kvring.h explains them. */
 #define HINT_FLAG_SOON 1U
@@ -89,10 +92,12 @@ enum opcode {
 /*
  * The arguments lie in the arena, in this order, each only where the opcode has it:
  *   blocks  save, load          per group, count / span indices of 32 bits
+ *   lengths save with annexes   32 bits per key: the bytes of its annex
  *   sizes   save, the searches  one byte per key, only if key_bytes is 0
  *   parent  save                parent_bytes
  *   tag     save                tag_bytes
  *   keys    save, the searches  end to end
+ *   annexes save with annexes   end to end
  */
 struct submission {
     uint64_t id; /* never reused; id % IPC_RING_SLOTS names the operation's slot */
@@ -209,7 +214,7 @@ _Static_assert(sizeof(struct ipc_ring_cell) == CACHE_LINE_BYTES, "an entry is on
 _Static_assert(offsetof(struct channel, sidecar_sleeps) == 320, "the label keeps its size");
 _Static_assert((MAX_KEYS + 1) * (MAX_KEY_BYTES + UINT64_C(1)) + MAX_REQUEST_BLOCKS * UINT64_C(4) <=
                    ARENA_BYTES,
-               "the largest request fits the arena");
+               "the largest request without annexes fits the arena");
 
 static inline struct protocol_support protocol_support_with(uint32_t features)
 {
@@ -230,7 +235,14 @@ static inline uint32_t opcode_feature(unsigned opcode)
 /* The flags that a submission of this opcode may have. */
 static inline unsigned opcode_flags(unsigned opcode)
 {
-    return opcode == OP_LOAD ? SUBMIT_BY_LAYER : opcode == OP_LOOKUP ? SUBMIT_RAM_ONLY : 0;
+    static const uint8_t flags[OP_COUNT] = {
+        [OP_LOAD] = SUBMIT_BY_LAYER, [OP_LOOKUP] = SUBMIT_RAM_ONLY, [OP_SAVE] = SUBMIT_ANNEXES};
+    return opcode < OP_COUNT ? flags[opcode] : 0;
+}
+
+static inline bool submission_has_annexes(const struct submission *entry)
+{
+    return entry->opcode == OP_SAVE && entry->flags & SUBMIT_ANNEXES;
 }
 
 /* The operations that look for a prefix. They have keys, and move no byte of the engine's. */

@@ -26,6 +26,7 @@ struct sidecar {
     struct cluster *cluster; /* NULL on a host that is alone */
     struct store *store;
     struct host_copier host_copier;
+    struct feeds feeds;
     struct admin admin;
 };
 
@@ -242,6 +243,7 @@ static int run_store(struct sidecar *sidecar, struct page_worker *worker, int si
 {
     struct store_config config = store_rules(sidecar);
     config.table = sidecar->pool.table;
+    config.pages = sidecar->pool.pages;
     config.learnt = sidecar->pool.learnt;
     config.page_count = sidecar->pool.page_count;
     config.zone_count = sidecar->pool.zone_count;
@@ -265,6 +267,13 @@ static int run_store(struct sidecar *sidecar, struct page_worker *worker, int si
     return code == -EINTR ? 0 : code;
 }
 
+static void note_ssd_change(void *context, const struct block_name *name)
+{
+    struct sidecar *sidecar = context;
+    cluster_note_change(sidecar->cluster, name);
+    feeds_note_ssd_change(&sidecar->feeds, name);
+}
+
 /* No file but the sockets' locks is created or changed until both checks have passed. */
 static int run_tiers(struct sidecar *sidecar, int signal_fd, struct error *error)
 {
@@ -280,7 +289,7 @@ static int run_tiers(struct sidecar *sidecar, int signal_fd, struct error *error
     code = pool_open(&sidecar->pool, &pool, error);
     if (code == 0) {
         code = ssd_open(&sidecar->ssd, &sidecar->config.ssd, &sidecar->pool, &sidecar->eraser.list,
-                        (struct ssd_watcher){cluster_note_change, sidecar->cluster}, error);
+                        (struct ssd_watcher){note_ssd_change, sidecar}, error);
         if (code == 0)
             code = pool_start_worker(&sidecar->pool, &worker, error);
         if (code == 0)
@@ -303,6 +312,7 @@ static void connect_parts(struct sidecar *sidecar)
     server->pool = &sidecar->pool;
     server->host_copier = &sidecar->host_copier;
     server->commands = (struct command_handler){admin_answer, &sidecar->admin};
+    pthread_mutex_init(&sidecar->feeds.lock, NULL);
     connections_init(&server->connections);
     sidecar->eraser.targets[0] = &server->connections.erase_target;
     sidecar->eraser.targets[1] = &sidecar->pool.erase_target;
@@ -312,7 +322,8 @@ static void connect_parts(struct sidecar *sidecar)
                                     .server = server,
                                     .pool = &sidecar->pool,
                                     .eraser = &sidecar->eraser,
-                                    .ssd = &sidecar->ssd};
+                                    .ssd = &sidecar->ssd,
+                                    .feeds = &sidecar->feeds};
 }
 
 static int open_eraser(struct sidecar *sidecar, struct error *error)

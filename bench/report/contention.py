@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from report.tables import bench, figure, judged, table
 
 _MAX_RATIO = 2
+_MIN_SAVE_RATIO = 0.95
 _MAX_MICROSECONDS_MORE = 2000
 _DISTURBANCES = {
     "a drop": "A bystander's p99 beside the drop of a million blocks",
@@ -42,7 +43,33 @@ def _absent(*flags: object) -> list[str]:
     ]
 
 
+def _snapshot(*flags: object) -> list[str]:
+    report = bench("snapshot", *flags)
+    ratio = report["p99 beside / alone"]
+    return [
+        f"A bystander's p99 beside a snapshot of {report['listed blocks']:,} blocks",
+        f"{figure(report['p99 beside it, us'])} µs",
+        f"{figure(report['p99 alone, us'])} µs",
+        judged(figure(ratio), ratio <= _MAX_RATIO),
+        "≤ 2",
+    ]
+
+
+def _subscribed(*flags: object) -> Iterator[list[str]]:
+    report = bench("subscribed", *flags)
+    for reader in ("live", "frozen"):
+        ratio = report[f"{reader} / alone"][1]
+        yield [
+            f"Saving a block of {report['block bytes'] // 1024} KiB, with a {reader} subscriber",
+            f"{figure(1e6 / report[f'{reader}, blocks a second'][1])} µs",
+            f"{figure(1e6 / report['alone, blocks a second'][1])} µs",
+            judged(f"{figure(ratio)} of the rate", ratio >= _MIN_SAVE_RATIO),
+            f"≥ {_MIN_SAVE_RATIO}",
+        ]
+
+
 def latencies(rounds: int, *flags: object) -> str:
     """`flags` go to kvring-bench."""
-    rows = [*_bystander("--rounds", rounds, *flags), _absent("--rounds", rounds, *flags)]
+    flags = ("--rounds", rounds, *flags)
+    rows = [*_bystander(*flags), _absent(*flags), _snapshot(*flags), *_subscribed(*flags)]
     return table(["Measure", "With it", "Without", "Result", "Target"], rows)

@@ -30,6 +30,8 @@ extern "C" {
 #define KVR_MAX_OPERATIONS 1000 /* of one client, submitted and not yet collected */
 #define KVR_NO_BLOCK UINT32_MAX /* in a block list: leave this position out */
 #define KVR_PAGE_BYTES 4096     /* the unit of a probe's hit_pages */
+#define KVR_MAX_ANNEX_BYTES 16384
+#define KVR_BLOCK_ID_BYTES 16
 #define KVR_FOREVER (-1)
 
 typedef struct kvr_client kvr_client;
@@ -145,6 +147,7 @@ enum kvr_route {
 #define KVR_FEATURE_RETIRE 16U
 #define KVR_FEATURE_ERASE 32U /* without it, a save with an erase tag or a time to live fails */
 #define KVR_FEATURE_HINT 64U
+#define KVR_FEATURE_SUBSCRIBE 128U /* without it, a save's annexes are left out too */
 
 struct kvr_status {
     size_t size;
@@ -236,6 +239,13 @@ struct kvr_request {
     uint64_t era;
     uint64_t hints;  /* hint: KVR_HINT_* */
     int64_t keep_ns; /* with KVR_HINT_KEEP */
+    /*
+     * Save; may be NULL. For each key an annex of annex_sizes[i] bytes, or of 0 for none, end to
+     * end. Each block keeps that of the key that names it, which is its last, and gives it to
+     * subscribers. Any one shard may bring it. A stored block gains one, and never changes it.
+     */
+    const void *annexes;
+    const uint32_t *annex_sizes;
 };
 
 enum kvr_source {
@@ -349,6 +359,59 @@ int kvr_wait_layers(kvr_client *client, kvr_op op, uint32_t layers, int64_t time
 
 /* Nobody will collect this operation. It goes on, and a lookup's lease is released. */
 int kvr_forget(kvr_client *client, kvr_op op);
+
+/* ---- Subscriptions ---- */
+
+typedef struct kvr_subscription kvr_subscription;
+
+enum kvr_event_kind {
+    KVR_EVENT_RESET,   /* forget every block; a snapshot follows when there is one to give */
+    KVR_EVENT_STORED,  /* it comes again for a tier only if the block has gained an annex there */
+    KVR_EVENT_REMOVED, /* only ever of a block that was announced in that tier */
+    KVR_EVENT_SYNCED,  /* the snapshot is whole */
+};
+
+struct kvr_event {
+    uint32_t kind;
+    uint32_t tier; /* KVR_SOURCE_RAM or KVR_SOURCE_SSD */
+    uint32_t group;
+    uint32_t has_parent; /* stored: 0 for a first block, or one whose save named no parent */
+    uint8_t id[KVR_BLOCK_ID_BYTES];
+    uint8_t
+        parent[KVR_BLOCK_ID_BYTES]; /* the block before it in its group, which may not be held */
+    const void *annex;              /* valid until the subscription's next read or its end */
+    uint32_t annex_bytes;
+    uint32_t reserved;
+};
+
+/* The id under which events name the block of a key. */
+int kvr_block_id(const void *key, size_t key_bytes, uint8_t id[KVR_BLOCK_ID_BYTES]);
+
+/* Stored events bring their blocks' annexes. */
+#define KVR_WITH_ANNEXES 1U
+
+/*
+ * Follows which blocks of the client's namespace each tier of this host holds. It succeeds without
+ * a sidecar, and before the last shard has attached. kvr_close() frees those that are left.
+ */
+int kvr_subscribe(kvr_client *client, uint32_t flags, kvr_subscription **subscription);
+
+/*
+ * Returns how many events it has written, or 0 at the timeout. The first is a reset, and another
+ * comes when the reader has fallen behind, the namespace was dropped, or the sidecar has gone. A
+ * block follows its parent, if that is held in either tier. One thread at a time may read.
+ *
+ * -ESHUTDOWN after kvr_subscription_stop() or kvr_shutdown(). -EOPNOTSUPP while the sidecar lacks
+ * KVR_FEATURE_SUBSCRIBE, and -EUSERS while it has too many subscriptions; a later read may succeed.
+ */
+int kvr_subscription_read(kvr_subscription *subscription, struct kvr_event *events,
+                          uint32_t capacity, int64_t timeout_ns);
+
+/* From any thread: ends a read that waits, and all later ones. */
+int kvr_subscription_stop(kvr_subscription *subscription);
+
+/* Frees it. Nothing of that subscription may overlap this. NULL is ignored. */
+void kvr_unsubscribe(kvr_subscription *subscription);
 
 #ifdef __cplusplus
 }

@@ -15,6 +15,7 @@ struct settings {
     unsigned word_count;
     bool as_json;
     bool is_local, overwrites, is_forced;
+    bool shows_annexes, stops_when_synced;
     uint64_t timeout_ns;
     struct option_list to;
     uint64_t limit_bytes;
@@ -32,6 +33,7 @@ int sidecar_ask(const struct settings *settings, const char *command, const char
 int top_run(const struct settings *settings, struct error *error);
 int trace_run(const struct settings *settings, struct error *error);
 int record_run(const struct settings *settings, struct error *error);
+int follow_run(const struct settings *settings, struct error *error);
 int drain_run(const struct settings *settings, struct error *error);
 int erase_run(const struct settings *settings, struct error *error);
 int erasures_run(const struct settings *settings, struct error *error);

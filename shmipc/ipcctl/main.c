@@ -13,7 +13,7 @@
 
 #define COMMAND_NAMES                                                                              \
     "status|health|top|trace|why|doctor|clients|tenants|namespaces|rings|dump|estimate|record|"    \
-    "ssd|gpus|peers|flush|evict|drain|drop|erase|erasures|forget"
+    "follow|ssd|gpus|peers|flush|evict|drain|drop|erase|erasures|forget"
 
 /* In the order of COMMAND_NAMES. */
 static const struct command {
@@ -45,6 +45,7 @@ static const struct command {
     {"dump", "client position id op keys lease age_seconds state count outcome", decode_entries},
     {"estimate", .may_take_long = true, .show = estimate_show},
     {"record", .argument = "[FILE]", .run = record_run},
+    {"follow", .argument = "NAMESPACE", .run = follow_run},
     {"ssd", "ring state share io direct registered_bytes size_bytes head tail generations "
             "late_completions_discarded checksum_failures read_errors write_errors path problem"},
     {"gpus",
@@ -126,6 +127,8 @@ static const char usage[] =
     "  dump            the entries of the rings, decoded\n"
     "  estimate        the hit ratio with half, twice and four times the RAM and the SSD\n"
     "  record [FILE]   write a trace of keyed hashes, for kvring-bench size\n"
+    "  follow NAMESPACE\n"
+    "                  list a namespace's blocks, and then each that comes to or leaves a tier\n"
     "\nWith the admin socket:\n"
     "  ssd             each SSD ring: its mode, head, tail, generations and faults\n"
     "  gpus            the copy method of each GPU and layout, and the rates that chose it\n"
@@ -156,7 +159,12 @@ int main(int argc, char **argv)
         {"last", OPTION_COUNT, &settings.last, "N", "16",
          "dump: answered entries to show of each client.", 0, IPC_RING_SLOTS},
         {"count", OPTION_COUNT, &settings.count, "N", "0",
-         "top, trace, record: stop after so many samples, operations or lookups. 0 goes on."},
+         "top, trace, record, follow: stop after so many samples, operations, lookups or events. 0 "
+         "goes on."},
+        {"snapshot", OPTION_SWITCH, &settings.stops_when_synced, NULL, "off",
+         "follow: stop once every block has been listed."},
+        {"annexes", OPTION_SWITCH, &settings.shows_annexes, NULL, "off",
+         "follow: also print each annex, in hexadecimal. An annex may hold the prompt."},
         {"duration", OPTION_DURATION, &settings.duration_ns, "TIME", NULL,
          "record: stop after so long. Default: at SIGINT or SIGTERM.", MILLISECOND},
         {"interval", OPTION_DURATION, &settings.interval_ns, "TIME", "1s",

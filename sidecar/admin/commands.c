@@ -14,6 +14,7 @@
 #include "sidecar/admin/health.h"
 #include "sidecar/admin/record.h"
 #include "sidecar/admin/report.h"
+#include "sidecar/admin/subscription.h"
 #include "sidecar/admin/trace.h"
 #include "sidecar/admin/why.h"
 #include "sidecar/ssd/ssd.h"
@@ -27,6 +28,7 @@ struct call {
     json_t *result;
     struct message answer; /* for its descriptors */
     int socket_fd;         /* of the asker, if that is ipcctl */
+    bool has_answered;     /* in messages of its own */
 };
 
 /* Takes no part of the control thread. ipcctl decodes the IPC rings, from read-only copies. */
@@ -133,6 +135,21 @@ static int list_namespaces(struct call *call, struct error *error)
     return code;
 }
 
+static int subscribe_to_instance(struct call *call, struct error *error)
+{
+    call->has_answered = true;
+    return subscription_serve_instance(call->admin, &call->question, call->socket_fd, error);
+}
+
+static int subscribe_to_namespace(struct call *call, struct error *error)
+{
+    call->has_answered = true;
+    int code = list_namespaces(call, error);
+    return code ? code
+                : subscription_serve_namespace(call->admin, &call->question, call->result,
+                                               call->socket_fd, error);
+}
+
 static int list_ssd_rings(struct call *call, struct error *error)
 {
     (void)error;
@@ -235,6 +252,8 @@ static int dispatch(struct call *call, const char *name, struct error *error)
         {"trace", follow},
         {"estimate", estimate},
         {"record", record},
+        {SUBSCRIBE_TO_INSTANCE, subscribe_to_instance},
+        {SUBSCRIBE_TO_NAMESPACE, subscribe_to_namespace},
         {"ssd", list_ssd_rings, true},
         {"gpus", list_gpu_copies, true},
         {"peers", list_peers, true},
@@ -255,7 +274,7 @@ static int dispatch(struct call *call, const char *name, struct error *error)
                         "kvringd's user, with --admin-socket if kvringd has one",
                         name);
         int code = commands[i].answer(call, error);
-        return code || call->result ? code : FAIL_MEMORY(error);
+        return code || call->result || call->has_answered ? code : FAIL_MEMORY(error);
     }
     return FAIL(error, EINVAL, "this sidecar has no command '%.64s'", name);
 }
@@ -279,9 +298,10 @@ int admin_answer(void *admin, const struct connection *connection, const struct 
                         .answer = {.type = MESSAGE_ANSWER},
                         .socket_fd = connection->socket_fd};
     int code = dispatch(&call, name, error);
-    if (code == 0 && !(call.answer.payload = json_dumps(call.result, JSON_COMPACT)))
+    if (code == 0 && !call.has_answered &&
+        !(call.answer.payload = json_dumps(call.result, JSON_COMPACT)))
         code = FAIL_MEMORY(error);
-    if (code == 0) {
+    if (code == 0 && !call.has_answered) {
         call.answer.bytes = (uint32_t)strlen(call.answer.payload);
         code = message_send(connection->socket_fd, &call.answer, clock_now_ns() + SEND_NS, error);
     }

@@ -8,9 +8,9 @@
 #include "base/text.h"
 #include "shmipc/command.h"
 #include "sidecar/admin/confirmations.h"
+#include "sidecar/admin/naming.h"
 #include "sidecar/admin/task.h"
 
-#define MIN_ID_DIGITS 6
 #define LISTED_ERASURES 1000
 
 /* ---- What is to be erased ---- */
@@ -18,29 +18,8 @@
 static int name_namespace(const char *name, const json_t *namespaces, struct erasure *erasure,
                           struct error *error)
 {
-    struct namespace_id *id = &erasure->namespace_id;
-    size_t digits = strlen(name);
-    if (digits < MIN_ID_DIGITS || digits > 2 * sizeof *id ||
-        strspn(name, "0123456789abcdefABCDEF") != digits)
-        return FAIL(error, EINVAL,
-                    "'%.80s' is not a namespace; give at least %d digits of an id from `ipcctl "
-                    "namespaces`",
-                    name, MIN_ID_DIGITS);
-    /* A whole id need not be known: another host, or a disk that is away, may have it. */
-    const char *whole = name;
-    unsigned matches = digits == 2 * sizeof *id;
-    for (size_t i = 0; digits < 2 * sizeof *id && i < json_array_size(namespaces); i++) {
-        const char *known = json_text(json_array_get(namespaces, i), "namespace");
-        if (strncasecmp(known, name, digits) == 0) {
-            whole = known;
-            matches++;
-        }
-    }
-    if (matches != 1)
-        return FAIL(error, EINVAL, "%u namespaces begin with %s; see `ipcctl namespaces --json`",
-                    matches, name);
     erasure->kind = ERASE_NAMESPACE;
-    return sodium_hex2bin(id->bytes, sizeof *id, whole, 2 * sizeof *id, NULL, NULL, NULL);
+    return namespace_id_read(name, namespaces, &erasure->namespace_id, error);
 }
 
 /* A mistyped name would erase nothing and be confirmed. */

@@ -5,6 +5,7 @@
 #include "sidecar/peer/peer.h"
 #include "sidecar/server/server.h"
 #include "sidecar/ssd/ssd.h"
+#include "sidecar/subscribe/subscribe.h"
 
 struct admin_config {
     const char *http;  /* the address of the pages, or NULL */
@@ -26,4 +27,6 @@ struct admin {
     struct store *store;
     struct estimator *estimator; /* NULL without --estimate */
     struct web web;
+    struct feeds *feeds;
+    _Atomic uint32_t subscriptions[ADMIN + 1]; /* of each socket */
 };

@@ -25,6 +25,17 @@ static uint64_t sizes_in(const struct submission *entry)
     return has_keys(entry) && entry->key_bytes == 0 ? entry->count : 0;
 }
 
+static uint32_t lengths_in(const struct submission *entry)
+{
+    return submission_has_annexes(entry) ? entry->count : 0;
+}
+
+/* Where the keys' sizes begin. */
+static size_t sizes_offset(const struct arguments *arguments, const struct submission *entry)
+{
+    return (arguments->block_count + (size_t)lengths_in(entry)) * sizeof(uint32_t);
+}
+
 static uint32_t tag_bytes_in(const struct submission *entry)
 {
     return entry->opcode == OP_SAVE ? entry->tag_bytes : 0;
@@ -58,12 +69,13 @@ int arguments_check(const struct submission *entry, const struct attach_spec *sp
     if (tag_bytes_in(entry) > MAX_TAG_BYTES || (entry->opcode == OP_SAVE && entry->ttl_ns < 0))
         return FAIL(error, EPROTO, "a tag of %u bytes and a time to live of %lld ns are impossible",
                     entry->tag_bytes, (long long)entry->ttl_ns);
-    uint64_t known_bytes = blocks_in(entry, spec) * sizeof(uint32_t) + sizes_in(entry) +
-                           entry->parent_bytes + tag_bytes_in(entry) +
+    uint64_t known_bytes = (blocks_in(entry, spec) + lengths_in(entry)) * sizeof(uint32_t) +
+                           sizes_in(entry) + entry->parent_bytes + tag_bytes_in(entry) +
                            (has_keys(entry) ? (uint64_t)entry->count * entry->key_bytes : 0);
     if ((uint64_t)entry->args_offset + entry->args_bytes > ARENA_BYTES ||
         entry->args_bytes < known_bytes + sizes_in(entry) * MIN_KEY_BYTES ||
-        entry->args_bytes > known_bytes + sizes_in(entry) * MAX_KEY_BYTES)
+        entry->args_bytes > known_bytes + sizes_in(entry) * MAX_KEY_BYTES +
+                                (uint64_t)lengths_in(entry) * MAX_ANNEX_BYTES)
         return FAIL(error, EPROTO, "arguments of %u bytes at offset %u are impossible for %u keys",
                     entry->args_bytes, entry->args_offset, entry->count);
     return entry->opcode == OP_HINT ? check_hint(entry, error) : 0;
@@ -98,7 +110,7 @@ static int check_blocks(struct arguments *arguments, const struct submission *en
 static int fold_keys(struct arguments *arguments, const struct submission *entry, int *budget,
                      struct error *error)
 {
-    const unsigned char *sizes = arguments->copy + arguments->block_count * sizeof(uint32_t);
+    const unsigned char *sizes = arguments->copy + sizes_offset(arguments, entry);
     uint32_t at = arguments->folded_keys;
     uint32_t stop = at + afford(budget, entry->count - at, KEYS_PER_UNIT);
     while (at < stop) {
@@ -114,6 +126,23 @@ static int fold_keys(struct arguments *arguments, const struct submission *entry
     return stop < entry->count ? -EAGAIN : 0;
 }
 
+/* Turns the annexes' lengths into their ends. They follow the keys, which have been folded. */
+static int sum_annexes(struct arguments *arguments, const struct submission *entry, int *budget,
+                       struct error *error)
+{
+    uint32_t *ends = (uint32_t *)arguments->copy + arguments->block_count;
+    uint32_t at = arguments->summed_annexes;
+    uint32_t stop = at + afford(budget, lengths_in(entry) - at, INDICES_PER_UNIT);
+    for (; at < stop; at++) {
+        uint32_t start = at ? ends[at - 1] : 0;
+        if (ends[at] > MIN(MAX_ANNEX_BYTES, entry->args_bytes - arguments->key_offset - start))
+            return FAIL(error, EPROTO, "annex %u has the impossible length %u", at, ends[at]);
+        ends[at] += start;
+    }
+    arguments->summed_annexes = stop;
+    return stop < lengths_in(entry) ? -EAGAIN : 0;
+}
+
 static int allocate(struct arguments *arguments, const struct submission *entry,
                     const struct attach_spec *spec, struct error *error)
 {
@@ -124,7 +153,7 @@ static int allocate(struct arguments *arguments, const struct submission *entry,
         return FAIL_MEMORY(error);
     arguments->keys = (struct key *)(arguments->copy + copy_bytes);
     arguments->block_count = (uint32_t)blocks_in(entry, spec);
-    arguments->key_offset = (uint32_t)(arguments->block_count * sizeof(uint32_t) + sizes_in(entry) +
+    arguments->key_offset = (uint32_t)(sizes_offset(arguments, entry) + sizes_in(entry) +
                                        entry->parent_bytes + tag_bytes_in(entry));
     return 0;
 }
@@ -143,9 +172,11 @@ int arguments_read(struct arguments *arguments, const struct submission *entry,
         return -EAGAIN;
 
     int code = check_blocks(arguments, entry, spec, budget, error);
-    if (code != 0 || (has_keys(entry) && (code = fold_keys(arguments, entry, budget, error)) != 0))
+    if (code != 0 ||
+        (has_keys(entry) && (code = fold_keys(arguments, entry, budget, error)) != 0) ||
+        (code = sum_annexes(arguments, entry, budget, error)) != 0)
         return code;
-    size_t offset = arguments->block_count * sizeof(uint32_t) + sizes_in(entry);
+    size_t offset = sizes_offset(arguments, entry) + sizes_in(entry);
     if (entry->opcode == OP_SAVE)
         request->save = (struct save_terms){
             .tag = entry->tag_bytes ? arguments->copy + offset + entry->parent_bytes : NULL,
@@ -153,6 +184,9 @@ int arguments_read(struct arguments *arguments, const struct submission *entry,
             .ttl_ms = entry->ttl_ns ? MAX(entry->ttl_ns / MILLISECOND, 1) : 0,
             .has_era = entry->era > 0,
             .era = entry->era - 1,
+            .annex_ends =
+                lengths_in(entry) ? (uint32_t *)arguments->copy + arguments->block_count : NULL,
+            .annexes = arguments->copy + arguments->key_offset,
         };
     if (entry->opcode == OP_HINT)
         request->hint = (struct hint_terms){entry->hints, entry->keep_ns};

@@ -13,7 +13,7 @@ struct arguments {
     struct key parent;
     uint32_t block_count;
     /* How far the reading has come. */
-    uint32_t copied_bytes, checked_blocks, folded_keys, key_offset;
+    uint32_t copied_bytes, checked_blocks, folded_keys, key_offset, summed_annexes;
 };
 
 /* Checks what the entry alone can show. */

@@ -29,11 +29,43 @@ uint64_t format_payload_checksum(const struct iovec *pieces, uint32_t count, uin
     return XXH3_64bits_digest(&state);
 }
 
+bool header_is_of(const struct record_header *header, const struct block_name *name, uint64_t begin,
+                  uint64_t seed)
+{
+    return format_is_intact(header, sizeof *header, seed) && header->begin == begin &&
+           header->group == name->group && key_equal(header->key, name->key) &&
+           namespace_id_equal(&header->id, name->id);
+}
+
 bool header_has_segments(const struct record_header *header, const struct segment_list *segments)
 {
     static const uint8_t unknown[offsetof(struct segment_list, runs)];
     return !segments || memcmp(header->segments, unknown, sizeof unknown) == 0 ||
            memcmp(header->segments, segments, sizeof header->segments) == 0;
+}
+
+/* ---- Annexes ---- */
+
+/* The key seeds its checksum, which so holds in whichever ring the record moves to. */
+void header_write_annex(struct record_header *header, struct annex annex)
+{
+    uint32_t first = MIN(annex.bytes, HEADER_ANNEX_BYTES);
+    if (annex.bytes == 0)
+        return;
+    header->annex_bytes = annex.bytes;
+    header->annex_checksum = XXH3_64bits_withSeed(annex.data, annex.bytes, header->key.low);
+    memcpy(header->annex, annex.data, first);
+    memset(header + 1, 0, record_bytes(0, record_annex_pages(annex.bytes)) - sizeof *header);
+    memcpy(header + 1, annex.data + first, annex.bytes - first);
+}
+
+bool header_read_annex(const struct record_header *header, uint8_t annex_pages, unsigned char *data)
+{
+    uint32_t bytes = header->annex_bytes, first = MIN(bytes, HEADER_ANNEX_BYTES);
+    if (bytes - 1 >= MAX_ANNEX_BYTES || record_annex_pages(bytes) != annex_pages)
+        return false;
+    memcpy(mempcpy(data, header->annex, first), header + 1, bytes - first);
+    return XXH3_64bits_withSeed(data, bytes, header->key.low) == header->annex_checksum;
 }
 
 /* ---- Layouts ---- */

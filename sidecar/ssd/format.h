@@ -19,6 +19,7 @@
 #define BYTES_PER_EXTENT (SSD_EXTENT_BYTES + PAGE_BYTES) /* with its summary */
 #define MAX_EXTENTS (UINT64_C(1) << 40) /* in a file or a log, so that no position overflows */
 #define HEADER_SEGMENT_RUNS 64
+#define HEADER_ANNEX_BYTES 1800U
 
 #define PROBE_OFFSET PAGE_BYTES
 #define HEAD_BYTES (20 * PAGE_BYTES) /* before anything that a layout places */
@@ -64,7 +65,8 @@ struct summary_entry {
     uint32_t pages;            /* of payload; 0 if the record was not written */
     uint8_t page;              /* where the record begins in the extent */
     uint8_t space;
-    uint16_t group;
+    uint8_t group;
+    uint8_t annex_pages; /* that hold its annex, with the header; 0 if it has none */
 };
 
 struct summary_space {
@@ -84,7 +86,7 @@ struct summary {
     uint8_t rest[536];
 };
 
-/* The first page of a record. The block's pages follow. */
+/* The first page of a record. The rest of a long annex follows, then the block's pages. */
 struct record_header {
     uint64_t checksum;
     uint64_t payload_checksum;
@@ -97,9 +99,13 @@ struct record_header {
     uint8_t segments[offsetof(struct segment_list, runs[HEADER_SEGMENT_RUNS])];
     /* In version 1 the list goes on instead. */
     char label[LABEL_BYTES];
+    uint32_t section_bytes;
+    uint8_t sections[216]; /* optional ones, which move with the record */
+    struct key parent;     /* zeros for none */
+    uint64_t annex_checksum;
     uint32_t annex_bytes;
-    uint8_t annex[2044]; /* optional sections, which move with the record */
-    uint32_t version;    /* 0 in one of version 1 */
+    uint8_t annex[HEADER_ANNEX_BYTES];
+    uint32_t version; /* 0 in one of version 1 */
 };
 
 _Static_assert(sizeof(struct ring_head) == 512 && sizeof(struct stored_erasure) == 128 &&
@@ -112,12 +118,28 @@ void format_seal(void *structure, size_t bytes, uint64_t seed);
 bool format_is_intact(const void *structure, size_t bytes, uint64_t seed);
 uint64_t format_payload_checksum(const struct iovec *pieces, uint32_t count, uint64_t seed);
 
+/* Whether it is intact, and is that block's at that position. */
+bool header_is_of(const struct record_header *header, const struct block_name *name, uint64_t begin,
+                  uint64_t seed);
+
 /* True too if either side does not know its sizes. */
 bool header_has_segments(const struct record_header *header, const struct segment_list *segments);
 
-static inline uint64_t record_bytes(uint32_t pages)
+/* The header has its key, and is followed by room for the rest. Reading is false if the annex is
+ * damaged. */
+void header_write_annex(struct record_header *header, struct annex annex);
+bool header_read_annex(const struct record_header *header, uint8_t annex_pages,
+                       unsigned char *data);
+
+static inline uint8_t record_annex_pages(uint32_t bytes)
 {
-    return (pages + UINT64_C(1)) * PAGE_BYTES;
+    return bytes ? (uint8_t)annex_pages(bytes + PAGE_BYTES - HEADER_ANNEX_BYTES) : 0;
+}
+
+/* With 0 pages, of all that comes before the payload. */
+static inline uint64_t record_bytes(uint32_t pages, uint8_t annex_pages)
+{
+    return ((uint64_t)pages + MAX(annex_pages, 1U)) * PAGE_BYTES;
 }
 
 static inline uint64_t erasures_bytes(uint32_t count)

@@ -3,6 +3,7 @@
 #include "base/thread.h"
 
 #define FIRST_BUCKETS 1024
+#define WALKED_PER_STEP 4096
 
 /* liburcu is not built with ThreadSanitizer, which must be told of the order that it gives. */
 #if defined(__SANITIZE_THREAD__)
@@ -152,7 +153,8 @@ bool generations_find(const struct generations *generations, const struct block_
                                        entry->era,
                                        entry->stamp,
                                        entry->kind->space->tenant,
-                                       entry->kind->is_unnamed};
+                                       entry->kind->is_unnamed,
+                                       entry->kind->annex_pages};
     leave_read_side();
     return entry != NULL;
 }
@@ -174,6 +176,42 @@ void generations_claim(const struct generations *generations, const struct block
     if (entry)
         namespace_set_tenant(namespaces, entry->kind->space, tenant);
     leave_read_side();
+}
+
+/* On the read side. Leaves `place` at the next entry to pass. */
+static void resume_walk(const struct generations *generations, const struct generations_walk *walk,
+                        struct cds_lfht_iter *place)
+{
+    for (uint64_t back = 1; back <= MIN(walk->passed, WALK_ANCHORS); back++) {
+        const struct walk_anchor *anchor = &walk->anchors[(walk->passed - back) % WALK_ANCHORS];
+        if (look_up(generations, &(struct block_name){&anchor->id, anchor->group, anchor->key},
+                    place)) {
+            cds_lfht_next(generations->table, place);
+            return;
+        }
+    }
+    cds_lfht_first(generations->table, place);
+}
+
+bool generations_list(const struct generations *generations, struct generations_walk *walk,
+                      const struct namespace_id *id, struct block_ref *refs, uint32_t *count,
+                      uint32_t most)
+{
+    struct cds_lfht_iter place;
+    const struct generation_entry *entry;
+    urcu_memb_read_lock();
+    resume_walk(generations, walk, &place);
+    for (unsigned i = 0;
+         (entry = entry_of(cds_lfht_iter_get_node(&place))) && i < WALKED_PER_STEP && *count < most;
+         i++, cds_lfht_next(generations->table, &place)) {
+        ORDER_ACQUIRE(published);
+        walk->anchors[walk->passed++ % WALK_ANCHORS] =
+            (struct walk_anchor){entry->kind->id, entry->key, entry->kind->group};
+        if (namespace_id_equal(&entry->kind->id, id))
+            refs[(*count)++] = (struct block_ref){entry->key, entry->kind->group};
+    }
+    leave_read_side();
+    return entry != NULL;
 }
 
 static void announce(const struct generations *generations, const struct generation_entry *entry,

@@ -15,6 +15,7 @@
 /* After the flavour. */
 #include <urcu/rculfhash.h>
 
+#include "sidecar/ssd/format.h"
 #include "sidecar/ssd/namespaces.h"
 
 #define MAX_ENTRIES_PER_BUCKET 4 /* on average, when a commit returns */
@@ -26,6 +27,7 @@ struct record_kind {
     uint32_t pages;
     uint32_t ring;
     bool is_unnamed;     /* their summaries do not say whose they are */
+    uint8_t annex_pages; /* as a summary has them */
     uint8_t label_tries; /* recovery's own */
     struct ssd_namespace *space;
     _Atomic uint64_t visible; /* entries of this kind in the table */
@@ -51,6 +53,7 @@ struct found_record {
     struct block_stamp stamp;
     const struct ssd_tenant *tenant; /* NULL if it is not known */
     bool is_unnamed;
+    uint8_t annex_pages;
 };
 
 /* Is told, on a ring's thread, of each generation that is committed or that goes. */
@@ -94,6 +97,30 @@ bool generations_holds(const struct generations *generations, const struct block
 void generations_claim(const struct generations *generations, const struct block_name *name,
                        struct ssd_namespaces *namespaces, const struct ssd_tenant *tenant);
 
+#define WALK_ANCHORS 32
+
+/*
+ * A walk over the table that holds nothing between its steps. Entries keep their order, so it goes
+ * on after the last one that it passed and that is still there, or else starts again. Starts
+ * zeroed.
+ */
+struct generations_walk {
+    struct walk_anchor {
+        struct namespace_id id;
+        struct key key;
+        uint32_t group;
+    } anchors[WALK_ANCHORS];
+    uint64_t passed;
+};
+
+/*
+ * Appends some blocks of a namespace, while `*count` is below `most`. False at the end. By then it
+ * has given, once or more, each block that was there all the time.
+ */
+bool generations_list(const struct generations *generations, struct generations_walk *walk,
+                      const struct namespace_id *id, struct block_ref *refs, uint32_t *count,
+                      uint32_t most);
+
 /*
  * Makes the entry visible, unless the table holds another generation than `expected` (which may be
  * NULL) that is not plainly older. Between rings, the dates of their writes decide.
@@ -107,6 +134,11 @@ bool generations_retire(struct generations *generations, const struct block_name
 
 /* Afterwards no thread still sees an entry that was retired or replaced before. */
 void generations_wait_for_readers(void);
+
+static inline uint64_t kind_record_bytes(const struct record_kind *kind)
+{
+    return record_bytes(kind->pages, kind->annex_pages);
+}
 
 static inline struct block_name entry_name(const struct generation_entry *entry)
 {

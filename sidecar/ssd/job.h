@@ -20,7 +20,10 @@ struct ssd_job_spec {
     struct generation generation; /* to read, or for a write to replace */
     uint64_t offset;              /* of that generation, for a read */
     struct block_stamp stamp;
-    const char *label; /* of a write; the job has its own copy */
+    const char *label;  /* of a write; the job has its own copy */
+    struct key parent;  /* of a write */
+    struct annex annex; /* of a write, likewise copied */
+    uint8_t annex_pages;
 };
 
 /* A block to read or write. It comes to the ring by event, and goes back the same way. */
@@ -32,6 +35,8 @@ struct ssd_job {
     struct read_batch *batch; /* of a read; may be NULL */
     uint32_t block;           /* its place in that batch, or the store's number for a write */
     bool succeeded;
+    unsigned char *annex; /* that a read has brought, or NULL; it is freed with the job */
+    uint32_t annex_bytes;
     TAILQ_ENTRY(ssd_job) link;
 
     uint32_t era; /* of its ring, when it came there */
@@ -47,13 +52,18 @@ struct ssd_job {
 
 TAILQ_HEAD(job_list, ssd_job);
 
+static inline uint64_t job_record_bytes(const struct ssd_job *job)
+{
+    return record_bytes(job->spec.pages, job->spec.annex_pages);
+}
+
 /* Records that lie end to end in the file, as one I/O. */
 struct io_batch {
     struct io io;
     struct ssd_job *jobs[BATCH_RECORDS];
     uint32_t job_count;
     uint64_t bytes;
-    struct record_header *headers;
+    struct record_header *headers[BATCH_RECORDS]; /* each with room for its annex */
     struct iovec pieces[];
 };
 

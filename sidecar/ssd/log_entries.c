@@ -13,13 +13,15 @@ struct counted_kind {
 static struct counted_kind *find_or_add_kind(struct log_entries *log_entries,
                                              const struct listing *listing)
 {
-    struct record_kind kind = {listing->space.id, listing->entry.group, listing->entry.pages,
-                               log_entries->ring, !*listing->space.tenant};
+    struct record_kind kind = {listing->space.id,       listing->entry.group,
+                               listing->entry.pages,    log_entries->ring,
+                               !*listing->space.tenant, listing->entry.annex_pages};
     unsigned bucket = kind.id.bytes[0] % KIND_BUCKETS;
     struct counted_kind *counted;
     LIST_FOREACH (counted, &log_entries->kinds[bucket], link) {
         if (counted->kind.group == kind.group && counted->kind.pages == kind.pages &&
             counted->kind.is_unnamed == kind.is_unnamed &&
+            counted->kind.annex_pages == kind.annex_pages &&
             namespace_id_equal(&counted->kind.id, &kind.id))
             return counted;
     }

@@ -53,5 +53,5 @@ void log_entries_visit_kinds(struct log_entries *log_entries, kind_visitor *visi
 
 static inline uint64_t entry_end(const struct generation_entry *entry)
 {
-    return entry->offset + record_bytes(entry->kind->pages);
+    return entry->offset + kind_record_bytes(entry->kind);
 }

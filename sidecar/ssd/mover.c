@@ -68,23 +68,24 @@ static int write_summaries(struct mover *mover)
 
 /* ---- Copying ---- */
 
-static uint64_t payload_checksum(struct record_header *record, uint64_t seed)
+static uint64_t payload_checksum(struct record_header *record, const struct record_kind *kind,
+                                 uint64_t seed)
 {
-    return format_payload_checksum(&(struct iovec){record + 1, record->pages * PAGE_BYTES}, 1,
-                                   seed);
+    char *payload = (char *)record + record_bytes(0, kind->annex_pages);
+    return format_payload_checksum(&(struct iovec){payload, record->pages * PAGE_BYTES}, 1, seed);
 }
 
 static bool read_record(struct ssd_ring *ring, const struct generation_entry *entry,
                         struct record_header *record)
 {
     if (ring->file.transfer(&ring->file, IO_READ, entry->offset, record,
-                            record_bytes(entry->kind->pages)) != 0)
+                            kind_record_bytes(entry->kind)) != 0)
         return false;
     return format_is_intact(record, sizeof *record, ring->seed) && record->begin == entry->begin &&
            record->pages == entry->kind->pages && record->group == entry->kind->group &&
            key_equal(record->key, entry->key) &&
            namespace_id_equal(&record->id, &entry->kind->id) &&
-           payload_checksum(record, ring->seed) == record->payload_checksum;
+           payload_checksum(record, entry->kind, ring->seed) == record->payload_checksum;
 }
 
 static int write_record(struct ssd_ring *ring, const struct generation_entry *entry,
@@ -99,10 +100,10 @@ static int write_record(struct ssd_ring *ring, const struct generation_entry *en
     if (space->has_label)
         text_copy(record->label, sizeof record->label, space->label);
     record->begin = entry->begin;
-    record->payload_checksum = payload_checksum(record, ring->seed);
+    record->payload_checksum = payload_checksum(record, entry->kind, ring->seed);
     format_seal(record, sizeof *record, ring->seed);
     return ring->file.transfer(&ring->file, IO_WRITE, entry->offset, record,
-                               record_bytes(record->pages));
+                               kind_record_bytes(entry->kind));
 }
 
 /*
@@ -118,7 +119,8 @@ static struct listing list_anew(const struct generation_entry *entry, const stru
                                         .written_after_ms = entry->written_after_ms,
                                         .era = entry->kind->is_unnamed ? 0 : ring->file.opening_era,
                                         .pages = entry->kind->pages,
-                                        .group = (uint16_t)entry->kind->group}};
+                                        .group = (uint8_t)entry->kind->group,
+                                        .annex_pages = entry->kind->annex_pages}};
     if (tenant)
         memcpy(listing.space.tenant, tenant->name, sizeof listing.space.tenant);
     return listing;
@@ -129,7 +131,7 @@ static int find_place(struct mover *mover, struct moving_ring *to, uint64_t end,
                       const struct listing *listing, struct summary **summary)
 {
     const struct ring_layout *layout = &to->ring->file.head.layout;
-    uint64_t bytes = record_bytes(listing->entry.pages);
+    uint64_t bytes = listing_bytes(listing);
     for (uint64_t hole; (hole = page_map_find_hole(&to->used, to->cursor, end, bytes));) {
         uint32_t held = mover->summary_count;
         int code = hold_summary(mover, to->ring, hole, summary);
@@ -147,7 +149,7 @@ static int copy(struct mover *mover, struct move move, struct listing *listing,
                 struct summary *summary, struct record_header *record)
 {
     struct ssd_ring *ring = move.to->ring;
-    uint64_t offset = move.to->cursor, bytes = record_bytes(listing->entry.pages);
+    uint64_t offset = move.to->cursor, bytes = listing_bytes(listing);
     listing->entry.page =
         (uint8_t)((offset - ring->file.head.layout.data_offset) % SSD_EXTENT_BYTES / PAGE_BYTES);
     move.fresh =
@@ -175,7 +177,7 @@ int mover_move(struct mover *mover, struct moving_ring *from, struct generation_
     int code = find_place(mover, to, end, &listing, &summary);
     if (code != 1)
         return code;
-    struct record_header *record = malloc(record_bytes(entry->kind->pages));
+    struct record_header *record = malloc(kind_record_bytes(entry->kind));
     if (!record)
         return -ENOMEM;
     if (read_record(from->ring, entry, record))
@@ -210,7 +212,7 @@ static void commit(const struct move *move)
 /* Another file takes the space now, and the disk may have none to spare. */
 static void give_up_place(const struct move *move)
 {
-    uint64_t bytes = record_bytes(move->old->kind->pages);
+    uint64_t bytes = kind_record_bytes(move->old->kind);
     page_map_mark(&move->from->used, move->old->offset, bytes, false);
     if (move->from != move->to)
         (void)fallocate(move->from->ring->file.fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,

@@ -30,8 +30,9 @@ struct ssd_namespace {
 struct ssd_namespaces {
     struct ssd_tenant configured[MAX_TENANTS];
     uint32_t configured_count;
-    int64_t ttl_ms;         /* of any other tenant */
-    _Atomic uint32_t named; /* counts the namespaces whose tenant became known late */
+    int64_t ttl_ms;                 /* of any other tenant */
+    _Atomic uint32_t named;         /* counts the namespaces whose tenant became known late */
+    _Atomic uint32_t subscriptions; /* while there are any, expired records are hidden promptly */
 
     pthread_mutex_t lock;
     void *by_id; /* a tree */

@@ -17,7 +17,7 @@ struct picked {
 
 static uint64_t bytes_of(const struct generation_entry *entry)
 {
-    return record_bytes(entry->kind->pages);
+    return kind_record_bytes(entry->kind);
 }
 
 static uint32_t share_of(const struct generation_entry *entry)

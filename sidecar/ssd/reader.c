@@ -1,5 +1,6 @@
 /* Reading records straight into their pool pages, and believing them only after every check. */
 #include <inttypes.h>
+#include <stdlib.h>
 
 #include "base/log.h"
 #include "sidecar/ssd/ring.h"
@@ -17,10 +18,16 @@ static void discard_record(struct ssd_job *job, _Atomic uint64_t *counter, const
     ssd_ring_answer(job, false);
 }
 
-static bool is_its_record(const struct record_header *header, const struct ssd_job_spec *spec)
+/* A damaged annex is left out, and costs no block. */
+static void take_annex(struct ssd_job *job, const struct record_header *header)
 {
-    return header->begin == spec->generation.begin && header->group == spec->name.group &&
-           key_equal(header->key, spec->name.key) && namespace_id_equal(&header->id, spec->name.id);
+    if (!job->spec.annex_pages ||
+        !(job->annex = malloc(MIN(header->annex_bytes, MAX_ANNEX_BYTES) + 1)))
+        return;
+    if (header_read_annex(header, job->spec.annex_pages, job->annex))
+        job->annex_bytes = header->annex_bytes;
+    else
+        job->ring->counters.checksum_failures++;
 }
 
 static void verify(struct ssd_job *job, const struct record_header *header)
@@ -31,8 +38,7 @@ static void verify(struct ssd_job *job, const struct record_header *header)
     if (!generations_holds(ring->setup.generations, &spec->name, spec->generation)) {
         ring->counters.stale_reads++;
         ssd_ring_answer(job, false);
-    } else if (!format_is_intact(header, sizeof *header, ring->seed) ||
-               !is_its_record(header, spec)) {
+    } else if (!header_is_of(header, &spec->name, spec->generation.begin, ring->seed)) {
         discard_record(job, &ring->counters.checksum_failures,
                        "its header is damaged or is another's");
     } else if (header->pages != spec->pages || !header_has_segments(header, spec->segments)) {
@@ -44,6 +50,7 @@ static void verify(struct ssd_job *job, const struct record_header *header)
     } else {
         ring->counters.read_records++;
         ring->counters.read_bytes += spec->pages * PAGE_BYTES;
+        take_annex(job, header);
         ssd_ring_answer(job, true);
     }
 }
@@ -69,7 +76,7 @@ static void read_done(struct io *io)
     ring->reading_bytes -= batch->bytes;
     for (uint32_t i = 0; i < batch->job_count; i++) {
         if (!io->error)
-            verify(batch->jobs[i], &batch->headers[i]);
+            verify(batch->jobs[i], batch->headers[i]);
         else if (batch->job_count > 1)
             start_batch(ring, &batch->jobs[i], 1);
         else
@@ -101,12 +108,12 @@ static uint32_t gather(struct ssd_ring *ring, struct ssd_job **jobs)
     uint64_t bytes = 0;
     for (struct ssd_job *job; count < BATCH_RECORDS && (job = TAILQ_FIRST(&ring->reads_waiting));) {
         if (count > 0 && (job->spec.offset != jobs[0]->spec.offset + bytes ||
-                          bytes + record_bytes(job->spec.pages) > BATCH_BYTES))
+                          bytes + job_record_bytes(job) > BATCH_BYTES))
             break;
         TAILQ_REMOVE(&ring->reads_waiting, job, link);
         if (is_readable(job)) {
             jobs[count++] = job;
-            bytes += record_bytes(job->spec.pages);
+            bytes += job_record_bytes(job);
         }
     }
     return count;

@@ -84,7 +84,7 @@ static void label_done(struct io *io)
 static void take_up_record(struct ssd_ring *ring, const struct listing *listing, uint64_t begin,
                            uint64_t offset)
 {
-    uint64_t bytes = record_bytes(listing->entry.pages);
+    uint64_t bytes = listing_bytes(listing);
     if (offset + bytes > layout_data_end(&ring->file.head.layout))
         return;
     if (begin >= ring->start)

@@ -114,7 +114,7 @@ static void add_kind(void *listed, const struct record_kind *kind)
     if (!object)
         return;
     add_to(object, "ssd_blocks", records);
-    add_to(object, "ssd_bytes", records * record_bytes(kind->pages));
+    add_to(object, "ssd_bytes", records * kind_record_bytes(kind));
 }
 
 void ssd_report_namespaces(struct ssd *ssd, json_t *namespaces, const char *tenant)

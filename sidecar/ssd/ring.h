@@ -51,7 +51,7 @@ struct ring_sweep {
     bool repeats_unnamed; /* a tenant became known, so the directory may now hear of them */
     bool has_unnamed;
     int64_t first_expiry_ms;
-    int64_t rested_ns; /* until then, expiry alone begins no sweep */
+    int64_t ended_ns; /* it rests from then, and expiry alone begins no other meanwhile */
     uint64_t walked;
 };
 

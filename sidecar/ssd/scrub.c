@@ -28,7 +28,7 @@ int page_map_build(struct page_map *map, const struct ssd_ring *ring)
     for (const struct generation_entry *entry = ring->log_entries.entries.first; entry;
          entry = entry->next) {
         if (log_entries_shows(&ring->log_entries, entry))
-            page_map_mark(map, entry->offset, record_bytes(entry->kind->pages), true);
+            page_map_mark(map, entry->offset, kind_record_bytes(entry->kind), true);
     }
     return 0;
 }

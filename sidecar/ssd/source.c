@@ -61,6 +61,7 @@ static bool start_read(struct ssd *ssd, struct read_batch *batch, uint32_t i,
         .generation = found.generation,
         .offset = found.offset,
         .stamp = found.stamp,
+        .annex_pages = found.annex_pages,
     };
     struct ssd_job *job = ssd_job_create(ssd->rings[found.generation.ring], spec,
                                          batch->transfer.extents + pages->first_extent);
@@ -88,6 +89,7 @@ void ssd_end_read(struct ssd *ssd, const struct ssd_job *job)
         start_read(ssd, batch, job->block, &job->spec.generation))
         return;
     batch->blocks[job->block].stamp = job->spec.stamp;
+    batch->blocks[job->block].annex = (struct annex){job->annex, job->annex_bytes};
     source_deliver(batch, job->block, job->succeeded);
 }
 

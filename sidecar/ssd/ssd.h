@@ -8,6 +8,7 @@
 #include "base/options.h"
 #include "sidecar/pool/pool.h"
 #include "sidecar/ssd/drain.h"
+#include "sidecar/ssd/headers.h"
 #include "sidecar/ssd/report.h"
 #include "sidecar/ssd/ring.h"
 #include "sidecar/store/store.h"

@@ -48,7 +48,7 @@ static bool read_v1(const struct summary *summary, uint32_t i, const struct ssd_
                   .stamp.saved_ms = file->head.migrated_ms,
                   .pages = old.pages,
                   .page = (uint8_t)old.page,
-                  .group = (uint16_t)old.group},
+                  .group = (uint8_t)old.group},
         .is_dropped = was_dropped(&file->v1_drops, &old),
     };
     return old.pages > 0 && old.page < EXTENT_PAGES && old.group < MAX_GROUPS;
@@ -61,6 +61,7 @@ bool summary_read(const struct summary *summary, uint32_t i, const struct ssd_ri
         return read_v1(summary, i, file, listing);
     const struct summary_entry *entry = &summary->entries[i];
     if (entry->pages == 0 || entry->page >= EXTENT_PAGES || entry->group >= MAX_GROUPS ||
+        entry->annex_pages > record_annex_pages(MAX_ANNEX_BYTES) ||
         entry->space >= summary->space_count || (uint64_t)entry->stamp.saved_ms >= INT64_MAX / 2)
         return false;
     *listing = (struct listing){.entry = *entry};

@@ -33,6 +33,11 @@ static inline uint64_t listing_begin(const struct summary *summary, const struct
     return summary->extent * SSD_EXTENT_BYTES + listing->entry.page * PAGE_BYTES;
 }
 
+static inline uint64_t listing_bytes(const struct listing *listing)
+{
+    return record_bytes(listing->entry.pages, listing->entry.annex_pages);
+}
+
 static inline struct block_name listing_name(const struct listing *listing)
 {
     return (struct block_name){&listing->space.id, listing->entry.group, listing->entry.key};

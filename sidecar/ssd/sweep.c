@@ -6,7 +6,9 @@
 #define REST_NS (100 * MILLISECOND)
 /* So that expiry takes little of a large ring's time. */
 #define REST_NS_PER_ENTRY (10 * MICROSECOND)
-#define LOOK_AGAIN_MS 250 /* the date can jump, and a tenant can become known */
+#define WATCHED_REST_NS (400 * MILLISECOND) /* a subscriber must hear of an expiry in a second */
+#define LOOK_AGAIN_MS 250 /* the date can jump, a tenant can become known, a subscriber can come   \
+                           */
 
 bool ssd_ring_has_erased(const struct ssd_ring *ring, const struct namespace_id *id,
                          const char *tenant, uint64_t tag, uint32_t era)
@@ -66,8 +68,12 @@ static int64_t next_sweep_ns(const struct ssd_ring *ring)
     if (sweep->first_expiry_ms == NO_EXPIRY && !sweep->has_unnamed)
         return NEVER;
     int64_t left_ms = sweep->first_expiry_ms - ring->setup.date_ms(ring->setup.context);
-    return left_ms > 0 ? ring->now_ns + MIN(left_ms, LOOK_AGAIN_MS) * MILLISECOND
-                       : sweep->rested_ns;
+    if (left_ms > 0)
+        return ring->now_ns + MIN(left_ms, LOOK_AGAIN_MS) * MILLISECOND;
+    int64_t rest_ns = REST_NS + (int64_t)sweep->walked * REST_NS_PER_ENTRY;
+    if (ring->setup.namespaces->subscriptions > 0)
+        rest_ns = MIN(rest_ns, WATCHED_REST_NS);
+    return MIN(sweep->ended_ns + rest_ns, ring->now_ns + LOOK_AGAIN_MS * MILLISECOND);
 }
 
 int64_t sweep_pump(struct ssd_ring *ring)
@@ -91,7 +97,7 @@ int64_t sweep_pump(struct ssd_ring *ring)
     if (*next)
         return ring->now_ns;
     sweep->is_running = false;
-    sweep->rested_ns = ring->now_ns + REST_NS + (int64_t)sweep->walked * REST_NS_PER_ENTRY;
+    sweep->ended_ns = ring->now_ns;
     ring->swept_era = sweep->era;
     return next_sweep_ns(ring);
 }

@@ -47,7 +47,7 @@ static bool find(struct tier *tier, const struct block_name *name, struct tier_c
         return false;
     *copy = (struct tier_copy){found.generation, found.pages,
                                age_ticks(ssd, ssd->rings[found.generation.ring], found.offset),
-                               ssd_holder_of(ssd, found.generation.ring)};
+                               ssd_holder_of(ssd, found.generation.ring), found.annex_pages > 0};
     return true;
 }
 
@@ -174,6 +174,7 @@ static void deliver_answer(struct event *event)
     } else {
         ssd_end_read(ssd, job);
     }
+    free(job->annex);
     free(job);
 }
 
@@ -202,8 +203,8 @@ struct ssd_job *ssd_job_create(struct ssd_ring *ring, struct ssd_job_spec spec,
                                const struct extent *extents)
 {
     size_t label_bytes = spec.label ? strnlen(spec.label, LABEL_BYTES - 1) + 1 : 0;
-    struct ssd_job *job =
-        malloc(sizeof *job + spec.extent_count * sizeof *job->pieces + label_bytes);
+    struct ssd_job *job = malloc(sizeof *job + spec.extent_count * sizeof *job->pieces +
+                                 label_bytes + spec.annex.bytes);
     if (!job)
         return NULL;
     *job = (struct ssd_job){.ring = ring, .spec = spec, .space.id = *spec.name.id};
@@ -216,6 +217,9 @@ struct ssd_job *ssd_job_create(struct ssd_ring *ring, struct ssd_job_spec spec,
         label[label_bytes - 1] = '\0';
         job->spec.label = label;
     }
+    if (spec.annex.bytes)
+        job->spec.annex.data = memcpy((char *)(job->pieces + spec.extent_count) + label_bytes,
+                                      spec.annex.data, spec.annex.bytes);
     return job;
 }
 
@@ -223,7 +227,7 @@ static bool write_block(struct tier *tier, const struct tier_write *write)
 {
     struct ssd *ssd = ssd_of(tier);
     uint32_t share = share_of(ssd, write->tenant);
-    uint64_t bytes = record_bytes(write->shape.pages);
+    uint64_t bytes = record_bytes(write->shape.pages, record_annex_pages(write->annex.bytes));
     struct ssd_ring *ring = ring_for(ssd, share, write->replaces, bytes);
     struct ssd_job_spec spec = {
         .is_write = true,
@@ -235,6 +239,9 @@ static bool write_block(struct tier *tier, const struct tier_write *write)
         .generation = write->replaces ? *write->replaces : (struct generation){0},
         .stamp = write->stamp,
         .label = write->label,
+        .parent = write->parent,
+        .annex = write->annex,
+        .annex_pages = record_annex_pages(write->annex.bytes),
     };
     struct ssd_job *job =
         bytes <= ring->lap_bytes ? ssd_job_create(ring, spec, write->extents) : NULL;

@@ -155,11 +155,13 @@ static void fill_header(struct record_header *header, const struct ssd_job *job)
         .key = spec->name.key,
         .group = spec->name.group,
         .pages = spec->pages,
+        .parent = spec->parent,
         .version = SSD_VERSION,
     };
     if (spec->segments)
         memcpy(header->segments, spec->segments, sizeof header->segments);
     memcpy(header->label, spec->label, strlen(spec->label));
+    header_write_annex(header, spec->annex);
     format_seal(header, sizeof *header, seed);
 }
 
@@ -170,7 +172,7 @@ static void start_batch(struct ssd_ring *ring, struct ssd_job *const *jobs, uint
     struct io_batch *batch = io_batch_create(jobs, count, jobs[0]->entry->offset, write_done);
     for (uint32_t i = 0; i < count; i++) {
         if (batch)
-            fill_header(&batch->headers[i], jobs[i]);
+            fill_header(batch->headers[i], jobs[i]);
         else
             record_ended(jobs[i], false);
     }
@@ -206,9 +208,8 @@ static uint64_t next_position(struct ssd_ring *ring, const struct ssd_job *job)
     uint64_t position = ring->head, lap_bytes = ring->lap_bytes;
     if (open && !summary_has_room(open, &job->space))
         position = round_up(position + 1, SSD_EXTENT_BYTES);
-    return position % lap_bytes + record_bytes(job->spec.pages) > lap_bytes
-               ? round_up(position, lap_bytes)
-               : position;
+    return position % lap_bytes + job_record_bytes(job) > lap_bytes ? round_up(position, lap_bytes)
+                                                                    : position;
 }
 
 /*
@@ -234,16 +235,16 @@ static bool place(struct ssd_job *job, uint64_t position)
          .era = job->era,
          .pages = spec->pages,
          .page = (uint8_t)(position % SSD_EXTENT_BYTES / PAGE_BYTES),
-         .group = (uint16_t)spec->name.group},
+         .group = (uint8_t)spec->name.group,
+         .annex_pages = spec->annex_pages},
     };
-    if (record_bytes(spec->pages) > ring->lap_bytes ||
-        !(job->summary = summary_for(ring, position)) ||
+    if (job_record_bytes(job) > ring->lap_bytes || !(job->summary = summary_for(ring, position)) ||
         !(job->entry = log_entries_make(&ring->log_entries, &listing, position,
                                         layout_offset(&ring->file.head.layout, position))))
         return false;
     namespace_set_label(ring->setup.namespaces, job->entry->kind->space, spec->label);
     entry_list_append(&ring->log_entries.entries, job->entry);
-    ssd_ring_advance_head(ring, position + record_bytes(spec->pages));
+    ssd_ring_advance_head(ring, position + job_record_bytes(job));
     TAILQ_INSERT_TAIL(&ring->writes_placed, job, by_position);
 
     /* An era that the disk does not know could be given to other erasures after a kill. */
@@ -262,7 +263,7 @@ static uint32_t gather(struct ssd_ring *ring, struct ssd_job **jobs)
     uint64_t batch_bytes = 0;
     for (struct ssd_job *job;
          count < BATCH_RECORDS && (job = TAILQ_FIRST(&ring->writes_waiting));) {
-        uint64_t bytes = record_bytes(job->spec.pages);
+        uint64_t bytes = job_record_bytes(job);
         uint64_t position = next_position(ring, job);
         bool adjoins = position == ring->head && position % ring->lap_bytes != 0;
         if ((count > 0 && (!adjoins || batch_bytes + bytes > BATCH_BYTES)) ||

@@ -96,11 +96,13 @@ static bool back(void *context, uint64_t offset, uint64_t bytes)
 struct store *fuzz_store_open(struct cluster_hooks *cluster)
 {
     static const struct tenant_config only = {"default", .keep_pages = FUZZ_POOL_PAGES / 2};
+    static char pages[FUZZ_POOL_PAGES * PAGE_BYTES];
     struct store *store = store_open(&(struct store_config){
         .tenants = &only,
         .tenant_count = 1,
         .table = {fuzz_table(), back},
         .page_count = FUZZ_POOL_PAGES,
+        .pages = pages,
         .zone_count = 1,
         .eviction = EVICTION_reuse,
         .lease_timeout_ns = SECOND,

@@ -105,7 +105,8 @@ static void advance_io(struct sim_event *event)
 /* After an error the records of an I/O are read again one by one, cancelled or not. */
 static void check_reads_are_wanted(struct io *io, const struct host *host)
 {
-    if (io->kind != IO_READ || world.odds.disk_error || host->is_dying || io->ring->recovery)
+    if (io->kind != IO_READ || world.odds.disk_error || host->is_dying || io->ring->recovery ||
+        io->piece_count == 1) /* a header alone */
         return;
     const struct io_batch *records = CONTAINER_OF(io, struct io_batch, io);
     for (uint32_t i = 0; i < records->job_count; i++)
@@ -162,13 +163,20 @@ static void take_turn(struct sim_event *event)
             "generation");
 }
 
+static void repeat_generation(void *context, const struct block_name *name)
+{
+    struct host *host = context;
+    publisher_mark(host, name);
+    feeds_note_ssd_change(&host->feeds, name);
+}
+
 static void note_generation(void *context, const struct block_name *name,
                             struct generation generation, bool visible)
 {
     struct host *host = context;
     struct disk *disk = &host->disks[generation.ring];
     const struct ssd_ring *ring = disk->ring;
-    publisher_mark(host, name);
+    repeat_generation(host, name);
     if (visible || ring->recovery || ring->stopping || ring->sweep.is_running)
         return;
     uint64_t discarded = ring->counters.checksum_failures + ring->counters.read_errors;
@@ -179,11 +187,6 @@ static void note_generation(void *context, const struct block_name *name,
     PROMISE(1, is_replaced || generation.begin < ssd_ring_tail(ring) || discarded > disk->discarded,
             "a sound generation went for the sake of another");
     disk->discarded = discarded;
-}
-
-static void repeat_generation(void *host, const struct block_name *name)
-{
-    publisher_mark(host, name);
 }
 
 static int64_t read_date(void *ssd)

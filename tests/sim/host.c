@@ -66,6 +66,7 @@ static void boot(struct host *host)
         .tenant_count = COUNT_OF(tenants),
         .table = {host->image, always_backed},
         .page_count = world.page_count,
+        .pages = host->pool,
         .zone_count = 1,
         .eviction = world.eviction,
         .writes = world.writes,
@@ -92,11 +93,13 @@ static void boot(struct host *host)
     event_add(&host->control, (struct sim_event){take_control_turn, host}, soon());
     event_add(&host->user, (struct sim_event){engines_act, host}, soon());
     engines_attach(host);
+    subscriber_start(host);
 }
 
 static void wind_down(struct host *host)
 {
     host->is_dying = true;
+    subscriber_stop(host);
     for (struct disk *disk = host->disks; disk < host->disks + world.ring_count; disk++)
         disk->ring->stopping = true;
     for (uint32_t round = 0, quiet = 0; quiet < 3; round++) {
@@ -190,6 +193,7 @@ void host_begin(struct host *host)
     *host = (struct host){
         .pool = must_calloc(world.page_count * PAGE_BYTES),
         .image = must_calloc(table_bytes(world.page_count)),
+        .feeds.lock = PTHREAD_MUTEX_INITIALIZER,
     };
     snprintf(host->address.text, sizeof host->address.text, "host-%td:1", host - hosts);
     TAILQ_INIT(&host->ops);

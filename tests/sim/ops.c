@@ -19,6 +19,15 @@ static void name_blocks(struct op *op)
     }
 }
 
+static void add_annexes(struct op *op)
+{
+    op->request.save.annexes = op->annexes =
+        must_calloc(op->request.key_count * (size_t)LONGEST_ANNEX_BYTES + 1);
+    op->request.save.annex_ends = op->annex_ends;
+    for (uint32_t i = 0, end = 0; i < op->request.key_count; i++)
+        op->annex_ends[i] = end += annex_of_key(op->keys[i], op->annexes + end);
+}
+
 struct op *op_begin(struct host *host, struct question asked)
 {
     struct op *op = must_calloc(sizeof *op);
@@ -38,6 +47,8 @@ struct op *op_begin(struct host *host, struct question asked)
         .hint = asked.hint,
         .is_ram_only = asked.is_ram_only,
     };
+    if (asked.kind == SAVE && world.has_annexes && !world.is_calm && below(4))
+        add_annexes(op);
     host->op_counts[asked.model]++;
     TAILQ_INSERT_TAIL(&host->ops, op, link);
     event_add(&op->event, (struct sim_event){advance, host, true}, soon_unless_stalled());
@@ -85,6 +96,7 @@ static void end(struct host *host, struct op *op)
         op->asked.ended(host, op);
     host->op_counts[op->asked.model]--;
     event_remove(&op->event);
+    free(op->annexes);
     free(op);
 }
 

@@ -48,6 +48,8 @@ struct op {
     struct key parent, keys[CHAIN_KEYS];
     uint32_t blocks[GROUPS * CHAIN_KEYS];
     struct request request;
+    unsigned char *annexes;
+    uint32_t annex_ends[CHAIN_KEYS];
 };
 
 static inline bool op_searches(const struct op *op)

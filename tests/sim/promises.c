@@ -103,6 +103,10 @@ static const struct share *share_of(const struct host *host, uint32_t id)
     const struct block *block = block_at(blocks, id);
     if (block_state(block) == BLOCK_FREE || block_state(block) == BLOCK_EXTENTS)
         return NULL;
+    if (block_state(block) == BLOCK_ANNEX) {
+        SAFETY(annex_slot(blocks, block->parent) == id, "an annex has outlived its block");
+        block = block_at(blocks, block->parent);
+    }
     return block_state(block) == BLOCK_BUFFER ? &blocks->shares[COMMON_SHARE]
                                               : space_of(blocks, block)->share;
 }

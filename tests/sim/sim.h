@@ -8,7 +8,7 @@
 #include "base/clock.h"
 #include "meta/server/catalog.h"
 #include "sidecar/peer/dirty.h"
-#include "sidecar/ssd/ssd.h"
+#include "sidecar/subscribe/subscribe.h"
 
 #define HOSTS 3
 #define RINGS 2
@@ -46,6 +46,7 @@ struct world {
     uint32_t read_latency_ns; /* of disks and peers. A long one makes searches queue. */
     uint32_t host_count, ring_count, page_count, quota_pages, eviction;
     struct write_config writes;
+    bool has_annexes;
 };
 
 // clang-format off
@@ -59,7 +60,8 @@ struct world {
     X(saves_beside_reads) X(waiting_saves) X(retirements) X(turns_within_a_tenant) \
     X(turns_between_tenants) X(passed_prefetches) X(prefetches_that_gave_way) X(ssd_trials) \
     X(peer_trials) X(large_read_trials) X(retire_trials) X(kept_keys) X(cut_keeps) \
-    X(expired_keeps) X(keep_trials)
+    X(expired_keeps) X(keep_trials) X(stored_events) X(removed_events) X(resets) \
+    X(annexes_from_ram) X(annexes_from_ssd) X(parents_from_ssd)
 // clang-format on
 
 struct counts {
@@ -160,6 +162,8 @@ struct host {
     TAILQ_HEAD(, op) ops;
 
     struct publisher_state *publisher;
+    struct feeds feeds;
+    struct subscriber *subscriber;
 
     uint16_t movers[POOL_PAGES]; /* copies, I/Os and transfers that may touch each page */
     uint64_t moving_pages;
@@ -244,6 +248,19 @@ void directory_locate_blocks(struct source *source, struct source_query *query);
 uint8_t directory_tiers_of(const struct host *host, const struct block_name *name);
 
 void network_start(struct host *host);
+
+/* ---- subscriber.c ---- */
+
+#define LONGEST_ANNEX_BYTES 6000
+
+/* The annex that saves give with a key. Returns its length. */
+uint32_t annex_of_key(struct key key, unsigned char *data);
+
+void subscriber_start(struct host *host);
+void subscriber_stop(struct host *host);
+
+/* Its view must equal the store, and so must that of a new snapshot. This takes time. */
+void subscriber_check_rest(struct host *host);
 
 /* ---- batches.c and trials.c ---- */
 

@@ -111,6 +111,7 @@ static void choose_setting(void)
     world.eviction = below(2) ? EVICTION_reuse : EVICTION_lru;
     world.writes =
         (struct write_config){below(4) ? WRITE_AT_ONCE : WRITE_ON_EVICT, below(8) ? 0 : 64 * MIB};
+    world.has_annexes = below(4) == 0;
 }
 
 static void come_to_rest(void)
@@ -122,6 +123,8 @@ static void come_to_rest(void)
         PROMISE(4, !events[i]->is_work, "an operation never ended");
     for (uint32_t i = 0; i < world.host_count; i++)
         promises_check_rest(&hosts[i]);
+    for (uint32_t i = 0; i < world.host_count; i++)
+        subscriber_check_rest(&hosts[i]);
 }
 
 void world_run(uint64_t seed, uint64_t event_limit)

@@ -131,7 +131,7 @@ def test_an_absent_key_is_judged_by_the_worst_start(folder):
 def test_the_table_of_contention_has_a_row_for_each_measure(folder, monkeypatch):
     monkeypatch.setenv("PATH", f"{BUILD}/bin:{os.environ['PATH']}")
     rows = contention.latencies(1, *TINY, "--ssd-dir", folder).splitlines()[2:]
-    assert [row.count("µs") for row in rows] == [2] * 4
+    assert [row.count("µs") for row in rows] == [2] * 7
 
 
 def test_a_ring_large_enough_for_a_trace_hits_as_an_endless_cache_does(folder):

@@ -46,7 +46,7 @@ def rigs(sidecars, engines, shm):
 def damage(file, what):
     offset, bit = {
         "page": (file.page_of(8) + 100, 0),
-        "checksum": (file.extra(8) + 32, 0),
+        "checksum": (file.extra(8) + 56, 0),
         "state": (file.slot(8), 0),
         "group": (file.slot(8) + 2, 0),
         "page count": (file.slot(8) + 28, 1),

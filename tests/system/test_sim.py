@@ -198,6 +198,18 @@ PLANTED = {
         "if (!query || id) return START_FAILED;",
         "progress .* not hit whole",
     ),
+    "a subscriber that is not told of the SSD": (
+        "sidecar/subscribe/feed.c",
+        "has_marks |= take_marks(feed, &feed->ssd_marks);",
+        "marks_clear(&feed->ssd_marks);",
+        "subscription .* view differs",
+    ),
+    "children before their parents": (
+        "sidecar/subscribe/plan.c",
+        "ref_queue_reverse(&feed->order, from);",
+        "",
+        "subscription .* before its parent",
+    ),
     "all or nothing of a large hit": (
         "sidecar/store/ops/plan.c",
         "i + (checkpoints[i] > checkpoints[i - 1])",

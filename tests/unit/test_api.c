@@ -4,6 +4,8 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 
+#include "base/util.h"
+#include "sidecar/store/blocks/key.h"
 #include "tests/unit/suites.h"
 
 static struct kvr_run run = {.block_stride = 1024, .length = 1024};
@@ -167,8 +169,49 @@ START_TEST(a_status_of_the_first_release_is_not_written_past_its_end)
     kvr_free(run.start);
 }
 
+START_TEST(a_block_id_is_the_sidecars_fold_for_keys_of_every_length)
+{
+    uint8_t key[KVR_MAX_KEY_BYTES + 1], id[KVR_BLOCK_ID_BYTES];
+    uint64_t seed = 1;
+    for (size_t round = 0; round < 1000; round++) {
+        size_t bytes = KVR_MIN_KEY_BYTES + round % (KVR_MAX_KEY_BYTES - KVR_MIN_KEY_BYTES + 1);
+        struct key folded;
+        for (size_t i = 0; i < sizeof key; i++)
+            key[i] = (uint8_t)random_below(&seed, 256);
+        key_fold(&folded, key, bytes, 1);
+        ck_assert_int_eq(kvr_block_id(key, bytes, id), 0);
+        ck_assert_mem_eq(id, &folded, sizeof id);
+    }
+    ck_assert_int_eq(kvr_block_id(key, sizeof key, id), -EINVAL);
+    ck_assert_contains(kvr_last_error(), "the key has 65 bytes");
+}
+
+START_TEST(a_subscription_begins_with_a_reset_and_ends_with_its_client)
+{
+    kvr_subscription *stopped, *left;
+    struct kvr_event event;
+    options.group_count = 0;
+    ck_assert_int_eq(kvr_attach(&options, &client), 0);
+    ck_assert_int_eq(kvr_subscribe(client, 2, &left), -EINVAL);
+    ck_assert_contains(kvr_last_error(), "flag 0x2 is unknown");
+    ck_assert_int_eq(kvr_subscribe(client, KVR_WITH_ANNEXES, &left), 0);
+    ck_assert_int_eq(kvr_subscribe(client, 0, &stopped), 0);
+    ck_assert_int_eq(kvr_subscription_read(left, &event, 0, 0), -EINVAL);
+    ck_assert_int_eq(kvr_subscription_read(left, &event, 1, 0), 1);
+    ck_assert_uint_eq(event.kind, KVR_EVENT_RESET);
+    ck_assert_int_eq(kvr_subscription_stop(stopped), 0);
+    ck_assert_int_eq(kvr_subscription_read(stopped, &event, 1, KVR_FOREVER), -ESHUTDOWN);
+    kvr_unsubscribe(stopped);
+    ck_assert_int_eq(kvr_subscription_read(left, &event, 1, 0), 0);
+    ck_assert_int_eq(kvr_shutdown(client, KVR_FOREVER), 0);
+    ck_assert_int_eq(kvr_subscription_read(left, &event, 1, KVR_FOREVER), -ESHUTDOWN);
+    kvr_close(client);
+}
+
 void add_api_tests(TCase *tests)
 {
+    tcase_add_test(tests, a_block_id_is_the_sidecars_fold_for_keys_of_every_length);
+    tcase_add_test(tests, a_subscription_begins_with_a_reset_and_ends_with_its_client);
     tcase_add_test(tests, a_run_that_leaves_its_allocation_is_refused);
     tcase_add_test(tests, memory_that_the_host_cannot_read_is_refused_and_not_touched);
     tcase_add_test(tests, a_longer_struct_is_taken_only_if_its_new_fields_are_zero);

@@ -24,10 +24,12 @@ from kvring._operation import (
     Sources,
     Token,
 )
+from kvring._subscription import BlockEvent, Subscription, block_id
 
 __version__: str = _lib.kvr_version().decode()
 
 __all__ = [
+    "BlockEvent",
     "Cache",
     "Error",
     "Estimate",
@@ -42,8 +44,10 @@ __all__ = [
     "Save",
     "Sources",
     "Status",
+    "Subscription",
     "Token",
     "UsageError",
     "alloc",
     "attach",
+    "block_id",
 ]

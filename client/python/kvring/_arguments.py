@@ -127,6 +127,27 @@ def put_terms(request: _native.Request, erase_tag: str | None, ttl: float | None
     request.era = _native.whole_number("era", era)
 
 
+def one_key(key: Key) -> bytes:
+    return _join([key], "the key")[0]
+
+
+def put_annexes(request: _native.Request, annexes: Sequence[Key | None]) -> None:
+    if isinstance(annexes, bytes | bytearray | memoryview | str) or not hasattr(
+        annexes, "__iter__"
+    ):
+        raise UsageError(f"annexes is a list of bytes or None, not {type(annexes).__name__}")
+    parts = [b"" if annex is None else annex for annex in annexes]
+    if len(parts) != request.key_count:
+        raise UsageError(f"{request.key_count} keys need as many annexes, not {len(parts)}")
+    for position, part in enumerate(parts):
+        if not isinstance(part, bytes | bytearray | memoryview):
+            raise UsageError(f"annex {position} is {type(part).__name__}; give bytes or None")
+        parts[position] = bytes(part)
+    if any(parts):
+        request.annexes = b"".join(parts)
+        request.annex_sizes = array("I", map(len, parts)).tobytes()
+
+
 def put_hints(
     request: _native.Request, keep: float | None, ended: str | None, **switches: bool
 ) -> None:

@@ -7,6 +7,7 @@ import errno
 import json
 import os
 import time
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -28,6 +29,7 @@ from kvring._operation import (
     Save,
     Token,
 )
+from kvring._subscription import Subscription
 
 _ROOM_SECONDS = 1.0  # how long a submit waits for room among the operations in flight
 
@@ -42,7 +44,8 @@ class Status:
     layers: int
     attaches: int
     protocol_version: int = 0  # as agreed with the sidecar
-    # What the sidecar can do: "probe", "prefetch", "ram_only", "cancel", "retire", "erase", "hint".
+    # What the sidecar can do: "probe", "prefetch", "ram_only", "cancel", "retire", "erase", "hint",
+    # "subscribe".
     features: frozenset[str] = frozenset()
     era: int = 0  # grows with each erasure; see `Cache.save`
 
@@ -61,6 +64,7 @@ class Cache:
         self._collector = Collector(handle)
         self._spans = [group.span for group in groups]
         self._current_stream = _layout.current_stream_of(groups)
+        self._subscriptions: list[weakref.ref[Subscription]] = []
         self._layers = self.status().layers
 
     def probe(self, keys: Keys, *, timeout: float | None = None) -> Probe:
@@ -127,6 +131,7 @@ class Cache:
         erase_tag: str | None = None,
         ttl: float | None = None,
         era: int = 0,
+        annexes: Sequence[Key | None] | None = None,
     ) -> Save:
         """Stores `blocks` under `keys`. Leave them unchanged until the operation ends.
 
@@ -135,11 +140,16 @@ class Cache:
 
         Its new blocks can be erased by `erase_tag`, and live at most `ttl` seconds. Give the `era`
         that `status()` had when these data came to be, and it stores nothing that was erased since.
+
+        `annexes` has up to 16 KiB for each key, or None, for subscribers. A block keeps that of the
+        key that names it. A sidecar without the feature "subscribe" stores the blocks alone.
         """
         request = self._copy_request(timeout, fenced, stream)
         if erase_tag is not None or ttl is not None or era:
             _arguments.put_terms(request, erase_tag, ttl, era)
         _arguments.put_keys(request, keys, parent)
+        if annexes is not None:
+            _arguments.put_annexes(request, annexes)
         lists, _ = _arguments.block_lists(blocks, len(self._spans))
         _arguments.put_blocks(request, lists, self._spans)
         operation = Save(self._collector)
@@ -186,6 +196,20 @@ class Cache:
             self._collector.file(operation)
         return operation
 
+    def subscribe(self, annexes: bool = False) -> Subscription:
+        """Follows which blocks of this namespace the host holds, in RAM and on SSD.
+
+        It succeeds without a sidecar, and before the last shard has attached.
+        """
+        if not isinstance(annexes, bool):
+            raise UsageError(f"annexes is {annexes!r}; give True or False")
+        pointer = ctypes.c_void_p()
+        flags = _native.WITH_ANNEXES if annexes else 0
+        self._check(self._handle.call(lib.kvr_subscribe, flags, pointer))
+        subscription = Subscription(self._handle, pointer)
+        self._subscriptions.append(weakref.ref(subscription, self._subscriptions.remove))
+        return subscription
+
     def retire(self) -> None:
         """Says that no engine will enter this namespace again, as when its weights are replaced.
 
@@ -228,6 +252,9 @@ class Cache:
         Ctrl-C ends the wait for a copy that a frozen sidecar holds. The attached tensors are then
         never freed, and the blocks of that copy must not be used again.
         """
+        for reference in self._subscriptions.copy():
+            if subscription := reference():
+                subscription.close()
         self._collector.collect_ended()
         self._handle.close()
 

@@ -34,9 +34,12 @@ FENCED = 1
 BY_LAYER = 2
 RAM_ONLY = 4
 PAGE_BYTES = 4096
+BLOCK_ID_BYTES = 16
+WITH_ANNEXES = 1
 # Each with the lowest bit first.
-FEATURES = ("probe", "prefetch", "ram_only", "cancel", "retire", "erase", "hint")
+FEATURES = ("probe", "prefetch", "ram_only", "cancel", "retire", "erase", "hint", "subscribe")
 HINTS = ("soon", "over", "tool_call", "end_of_turn", "keep", "rolling")
+EVENT_KINDS = ("reset", "stored", "removed", "synced")
 ROUTES = ("none", "shared", "staged", "cuda-ipc", "cuda-vmm")
 
 
@@ -124,6 +127,8 @@ class Request(Structure):
         ("era", c_uint64),
         ("hints", c_uint64),
         ("keep_ns", c_int64),
+        ("annexes", c_char_p),
+        ("annex_sizes", c_char_p),
     )
 
 
@@ -143,6 +148,9 @@ class Result(Structure):
         ("reserved", c_uint32 * 2),
     )
 
+
+# struct kvr_event, as the struct module reads it: ctypes is too slow for a million of them.
+EVENT_FORMAT = "IIII16s16sPII"
 
 _SUBMIT = (c_int, c_void_p, POINTER(Request), POINTER(c_uint64))
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
@@ -169,6 +177,11 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "kvr_wait_layers": (c_int, c_void_p, c_uint64, c_uint32, c_int64),
     "kvr_poll": (c_int, c_void_p, POINTER(Result)),
     "kvr_fd": (c_int, c_void_p),
+    "kvr_block_id": (c_int, c_char_p, c_size_t, c_char_p),
+    "kvr_subscribe": (c_int, c_void_p, c_uint32, POINTER(c_void_p)),
+    "kvr_subscription_read": (c_int, c_void_p, c_void_p, c_uint32, c_int64),
+    "kvr_subscription_stop": (c_int, c_void_p),
+    "kvr_unsubscribe": (None, c_void_p),
     "kvr_wake": (c_int, c_void_p),
 }
 

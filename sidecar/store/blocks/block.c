@@ -1,5 +1,5 @@
 /* One block: its slot, its pages and its changes of state. */
-#include "sidecar/store/blocks/blocks.h"
+#include "sidecar/store/blocks/annex.h"
 
 /* Up to this part of a share may stay free so that large blocks get long runs. */
 #define SLACK_DIVISOR 32
@@ -114,6 +114,7 @@ void block_mark_dropped(struct blocks *blocks, uint32_t id)
         blocks->filling--;
     }
     block_set_state(block, BLOCK_DROPPED);
+    annex_free(blocks, id);
 }
 
 uint32_t block_find_published(const struct blocks *blocks, const struct space *space,

@@ -16,6 +16,7 @@ struct blocks {
     struct index index;
     struct pages *pages;
     uint32_t page_count;
+    char *bytes; /* of the pages; NULL if no annex is to be written or read */
 
     struct tenant tenants[MAX_TENANTS];
     struct share shares[1 + MAX_TENANTS];
@@ -27,7 +28,7 @@ struct blocks {
     uint32_t space_count;
     uint64_t departures;
 
-    uint64_t published, filling, pins;
+    uint64_t published, filling, pins, annex_pages;
     uint64_t in_check[CHECK_STATES]; /* the published ones, by enum block_check */
 };
 

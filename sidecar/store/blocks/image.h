@@ -26,6 +26,7 @@ enum block_state {
     BLOCK_DROPPED,   /* out of the index; its pages go with its pins, its slot with its children */
     BLOCK_EXTENTS,   /* the slot is a struct extent_slot */
     BLOCK_BUFFER,    /* pages into which the SSD is read for a peer; in no index and no list */
+    BLOCK_ANNEX,     /* the pages of the annex of its `parent`; likewise */
 };
 
 enum block_flag {
@@ -60,7 +61,12 @@ struct block {
     uint8_t flags;
     uint16_t kind; /* namespace << GROUP_BITS | group */
     uint32_t more; /* the slot that lists further extents; in a free slot, the next free one */
-    struct key key;
+    union {
+        struct key key;
+        struct {
+            uint64_t checksum, bytes;
+        } annex;
+    };
     struct extent first;
     uint64_t used_at : 44; /* the number of the turn that used it last */
     uint64_t traits : 12;  /* of that turn. It is read from the file, so any value must be sound. */
@@ -98,6 +104,9 @@ union slot {
 /* What a lookup seldom needs of a block. It lies apart, so that a slot stays one cache line. */
 struct block_extra {
     struct block_stamp stamp;
+    struct key parent;      /* of the block before it in its group, held or not; zeros for none */
+    _Atomic uint32_t annex; /* its slot, or 0 */
+    uint32_t unused;
     _Atomic uint64_t seal;     /* of its entry; see seal.h */
     _Atomic uint64_t checksum; /* of its pages and its name, or NO_CHECKSUM */
 };
@@ -120,6 +129,6 @@ struct table_image {
 };
 
 _Static_assert(sizeof(union slot) == CACHE_LINE_BYTES, "a block is one cache line");
-_Static_assert(sizeof(struct namespace_record) == 1024 && sizeof(struct block_extra) == 40 &&
+_Static_assert(sizeof(struct namespace_record) == 1024 && sizeof(struct block_extra) == 64 &&
                    offsetof(struct table_image, namespaces) == PAGE_BYTES,
                "part of the pool file's format");

@@ -45,11 +45,13 @@ static uint64_t hash_of_name(const struct table *table, uint32_t id)
         &table->memory.image->namespaces[block->kind >> GROUP_BITS];
     struct {
         struct namespace_id id;
-        struct key key;
+        struct key key, parent;
         struct block_stamp stamp;
         uint32_t namespace_seal, kind;
-    } name = {record->id, block->key, table_extra(table, id)->stamp, record->seal, block->kind};
-    _Static_assert(sizeof name == 80, "it has no gaps");
+    } name = {
+        record->id,   block->key, table_extra(table, id)->parent, table_extra(table, id)->stamp,
+        record->seal, block->kind};
+    _Static_assert(sizeof name == 96, "it has no gaps");
     return XXH3_64bits(&name, sizeof name);
 }
 
@@ -98,6 +100,21 @@ uint64_t seal_checksum(const struct table *table, uint32_t id, uint64_t pages_ha
     return mix64(hash_of_name(table, id) ^ pages_hash);
 }
 
+/* Release 0.1 has only a link, in one chain of all groups. */
+static struct key old_parent_key(const struct table *table, const struct block *block)
+{
+    uint32_t at = block->parent, slot_count = table->memory.image->slots_made;
+    for (unsigned steps = 0; at && at < slot_count && steps < MAX_GROUPS; steps++) {
+        const struct block *above = table_block(table, at);
+        if (block_state(above) != BLOCK_PUBLISHED)
+            break;
+        if (above->kind == block->kind)
+            return above->key;
+        at = above->parent;
+    }
+    return (struct key){0};
+}
+
 bool seal_old_table(struct table_memory memory, uint32_t page_count, int64_t saved_ms)
 {
     struct table table;
@@ -114,6 +131,7 @@ bool seal_old_table(struct table_memory memory, uint32_t page_count, int64_t sav
             !table_has_sound_list(&table, id))
             continue;
         table_extra(&table, id)->stamp = (struct block_stamp){.saved_ms = saved_ms};
+        table_extra(&table, id)->parent = old_parent_key(&table, table_block(&table, id));
         seal_new_block(&table, id);
     }
     return true;

@@ -1,7 +1,7 @@
 /*
  * How a table in a file shows damage. A namespace's seal covers its id and its tenant. A block's
- * seal covers those, and its group, key, stamp and extents; it is written before the block is
- * published, and revoked before it is dropped. The checksum comes later, and covers the pages in
+ * seal covers those, and its group, key, parent, stamp and extents; it is written before the block
+ * is published, and revoked before it is dropped. The checksum comes later, and covers the pages in
  * place of the extents. In a table that is not sealed, these only keep the entries well-formed.
  * For the control thread.
  */

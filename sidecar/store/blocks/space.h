@@ -50,7 +50,8 @@ struct space {
     uint32_t instances;
     uint32_t slots;
     uint64_t blocks, pages; /* published */
-    uint64_t left_at;       /* when its last instance went, in departures */
+    uint64_t annex_pages;
+    uint64_t left_at; /* when its last instance went, in departures */
 
     uint32_t drops;
     bool is_dropping;  /* its blocks are misses, and are being removed */

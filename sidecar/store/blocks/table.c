@@ -91,7 +91,8 @@ bool table_init(struct table *table, struct table_memory memory, uint32_t page_c
         .memory = memory,
         .slots = memory.image->slots,
         .extras = (struct block_extra *)((char *)memory.image + table_slots_bytes(page_count)),
-        .extra_bytes = memory.is_sealed ? sizeof(struct block_extra) : sizeof(struct block_stamp),
+        .extra_bytes =
+            memory.is_sealed ? sizeof(struct block_extra) : offsetof(struct block_extra, seal),
         .slot_limit = slots_within(table_slots_bytes(page_count)),
     };
     if (!back_slots(table, 1))

@@ -65,7 +65,7 @@ static inline struct block *table_block(const struct table *table, uint32_t id)
     return &table->slots[id].block;
 }
 
-/* In a table without seals it ends after the stamp. */
+/* In a table without seals it ends before the seal. */
 static inline struct block_extra *table_extra(const struct table *table, uint32_t id)
 {
     return (struct block_extra *)((char *)table->extras + (size_t)id * table->extra_bytes);

@@ -3,6 +3,7 @@
  * need, reads the others in its turns, and waits for them. If some did not come, the next round
  * looks for them again, and settles for a shorter hit if nobody has them.
  */
+#include "sidecar/store/ops/annexes.h"
 #include "sidecar/store/ops/search.h"
 
 #define MAX_ROUNDS 8
@@ -89,6 +90,8 @@ static enum start begin_read(struct search *search, uint32_t g, uint32_t at, boo
     uint32_t id = block_reserve(store, search->space, g, *key, search->request->zone, budget);
     if (!id)
         return START_NO_ROOM;
+    if (at > 0)
+        block_set_parent_key(store, id, *search_key(search, g, at - 1));
     block_at(&store->blocks, id)->flags =
         BLOCK_FROM_SOURCE | (query->source->is_remote ? BLOCK_FROM_PEER : 0);
     struct wanted_block wanted = {id,

@@ -28,7 +28,7 @@ bool store_announce(struct store *store, bool from_start)
     for (uint32_t i = 0; i < ANNOUNCED_PER_STEP && store->announce_from > 0; i++) {
         const struct block *block = block_at(&store->blocks, store->announce_from--);
         if (block_state(block) == BLOCK_PUBLISHED)
-            block_announce(store, block);
+            block_tell_cluster(store, block);
     }
     bool tier_has_more = tier && tier->announce(tier, from_start);
     return store->announce_from > 0 || tier_has_more;

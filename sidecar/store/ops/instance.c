@@ -6,13 +6,28 @@
 #include "sidecar/store/ops/lease.h"
 #include "sidecar/store/ops/stale.h"
 
-static struct instance *find_or_create(struct store *store, uint32_t tenant, const char *name)
+static struct instance *find(const struct store *store, uint32_t tenant, const char *name)
 {
     struct instance *instance;
     LIST_FOREACH (instance, &store->instances, link) {
         if (strcmp(instance->name, name) == 0 && instance->tenant_number == tenant)
-            return instance;
+            break;
     }
+    return instance;
+}
+
+const struct namespace_id *store_instance_namespace(const struct store *store, uint32_t tenant,
+                                                    const char *instance)
+{
+    const struct instance *found = find(store, tenant, instance);
+    return found && found->space ? &found->space->record->id : NULL;
+}
+
+static struct instance *find_or_create(struct store *store, uint32_t tenant, const char *name)
+{
+    struct instance *instance = find(store, tenant, name);
+    if (instance)
+        return instance;
     instance = calloc(1, sizeof *instance);
     if (!instance || !(instance->draft = calloc(1, sizeof *instance->draft))) {
         free(instance);

@@ -8,6 +8,7 @@
 
 #include <stdlib.h>
 
+#include "sidecar/store/ops/annexes.h"
 #include "sidecar/store/ops/checks.h"
 #include "sidecar/store/ops/keep.h"
 #include "sidecar/store/ops/stale.h"
@@ -17,7 +18,7 @@
 #define PASSING_BLOCKS 1024
 #define PASSING_DIVISOR 8 /* of the share */
 
-struct block_ref {
+struct slot_ref {
     struct key key;
     uint32_t id, pages;
 };
@@ -27,7 +28,7 @@ struct share_use {
     uint64_t evicted_pages, cleared_pages;
     uint64_t turn; /* of all that it takes. Each block is evicted sooner than the one before. */
     /* The latest that go to the SSD. They make room for later ones once they are there. */
-    struct block_ref passing[PASSING_BLOCKS];
+    struct slot_ref passing[PASSING_BLOCKS];
     uint32_t first_passing, passing_count;
     uint64_t passing_pages;
 };
@@ -90,7 +91,7 @@ void intake_destroy(struct intake *intake)
 /* ---- Room ---- */
 
 /* The block, if its slot still has it; or NULL. */
-static const struct block *follow(const struct intake *intake, const struct block_ref *ref)
+static const struct block *follow(const struct intake *intake, const struct slot_ref *ref)
 {
     const struct blocks *blocks = &intake->store->blocks;
     const struct block *block = block_at(blocks, ref->id);
@@ -127,7 +128,7 @@ static void forget_oldest_passing(struct share_use *use)
     use->passing_count--;
 }
 
-static void note_passing(struct intake *intake, struct block_ref ref)
+static void note_passing(struct intake *intake, struct slot_ref ref)
 {
     struct share_use *use = intake->use;
     while (use->passing_count == PASSING_BLOCKS ||
@@ -142,7 +143,7 @@ static void note_passing(struct intake *intake, struct block_ref ref)
 static bool evict_oldest_passing(struct intake *intake, int *budget)
 {
     struct store *store = intake->store;
-    const struct block_ref *ref = &intake->use->passing[intake->use->first_passing];
+    const struct slot_ref *ref = &intake->use->passing[intake->use->first_passing];
     const struct block *block = follow(intake, ref);
     if (block) {
         struct block_name name = block_name_of(&store->blocks, block);
@@ -260,6 +261,8 @@ static enum start start_read(struct intake *intake, uint32_t i, bool is_indexed,
     if (!id)
         return START_NO_ROOM;
     block_mark_filling(&store->blocks, id, intake->space, listed->group, listed->key);
+    if (listed->parent_group == listed->group)
+        block_set_parent_key(store, id, listed->parent_key);
     struct block *block = block_at(&store->blocks, id);
     block->flags = BLOCK_FROM_SOURCE;
     if ((is_indexed && !block_enter(store, id)) ||
@@ -355,7 +358,7 @@ static void keep(struct intake *intake, uint32_t i, uint32_t id)
         *left_bytes -= ssd_bytes_of(pages);
         policy_request_write(store->policy, id);
         if (is_taken)
-            note_passing(intake, (struct block_ref){block->key, id, pages});
+            note_passing(intake, (struct slot_ref){block->key, id, pages});
     }
     store->stats.taken_over_blocks += is_taken;
     intake->list->receipts[i] = is_taken ? RECEIPT_TAKEN : RECEIPT_HELD;

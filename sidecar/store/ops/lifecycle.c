@@ -105,12 +105,19 @@ bool block_enter(struct store *store, uint32_t id)
     return false;
 }
 
-void block_announce(const struct store *store, const struct block *block)
+void block_tell_cluster(const struct store *store, const struct block *block)
 {
     if (!store->config.cluster)
         return;
     struct block_name name = block_name_of(&store->blocks, block);
     store->config.cluster->changed(store->config.cluster, &name);
+}
+
+static void block_announce(const struct store *store, const struct block *block)
+{
+    if (!LIST_EMPTY(&store->watchers))
+        watchers_mark(store, block);
+    block_tell_cluster(store, block);
 }
 
 void block_publish(struct store *store, uint32_t id)

@@ -1,6 +1,6 @@
 /*
  * A block from its reservation to the reuse of its slot. Each change here is made to the blocks,
- * and told to the policy and to the cluster.
+ * and told to the policy, the cluster and the watchers.
  */
 #pragma once
 
@@ -37,7 +37,7 @@ void block_publish(struct store *store, uint32_t id);
 void block_end_read(struct store *store, uint32_t id, bool has_arrived, uint32_t tier);
 
 /* Tells the cluster that the block has come or gone. */
-void block_announce(const struct store *store, const struct block *block);
+void block_tell_cluster(const struct store *store, const struct block *block);
 
 /* Makes it a miss at once. Its pages are reused when its pins have gone. */
 void block_drop(struct store *store, uint32_t id);

@@ -10,6 +10,7 @@
 #include "sidecar/store/ops/request.h"
 #include "sidecar/store/ops/tier.h"
 #include "sidecar/store/ops/views.h"
+#include "sidecar/store/ops/watch.h"
 #include "sidecar/store/ops/write_out.h"
 
 #define MAX_POOL_BYTES (4096 * GIB)
@@ -21,6 +22,7 @@ struct store_config {
     uint32_t tenant_count;
     struct table_memory table;
     uint32_t page_count;
+    char *pages; /* their bytes, for annexes; with NULL a save's are left out */
     uint32_t zone_count;
     uint32_t usable_pages; /* if not 0, the shares are those of a pool of this size */
     unsigned eviction;

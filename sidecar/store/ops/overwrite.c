@@ -51,6 +51,13 @@ struct overwrite_progress store_overwrite_progress(const struct store *store)
     return (struct overwrite_progress){store->overwrite->ended, store->overwrite->steps};
 }
 
+static void mark_clean(struct store *store, uint32_t slot)
+{
+    struct extent_walk walk = table_walk(&store->blocks.table, slot);
+    for (const struct extent *extent; (extent = table_walk_next(&walk));)
+        set_bits(store->overwrite->clean, extent->page, extent->page + extent->count);
+}
+
 void overwrite_note_live(struct store *store, uint32_t id)
 {
     struct overwrite *overwrite = store->overwrite;
@@ -58,9 +65,8 @@ void overwrite_note_live(struct store *store, uint32_t id)
         space_of(&store->blocks, block_at(&store->blocks, id))->is_dropping ||
         block_is_erased(store, id))
         return;
-    struct extent_walk walk = table_walk(&store->blocks.table, id);
-    for (const struct extent *extent; (extent = table_walk_next(&walk));)
-        set_bits(overwrite->clean, extent->page, extent->page + extent->count);
+    mark_clean(store, id);
+    mark_clean(store, annex_slot(&store->blocks, id));
 }
 
 /* ---- Pages ---- */

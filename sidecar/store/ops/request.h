@@ -34,6 +34,9 @@ struct request {
         int64_t ttl_ms; /* 0 for none */
         bool has_era;   /* if not, it is the present one */
         uint32_t era;   /* in which its data came to be; it stores nothing that was erased since */
+        /* NULL for none. Key i's annex ends at annex_ends[i], where the next begins. */
+        const uint32_t *annex_ends;
+        const unsigned char *annexes;
     } save;
     struct hint_terms {
         uint32_t flags; /* HINT_FLAG_*, with no conflict */

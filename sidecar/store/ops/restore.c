@@ -70,12 +70,17 @@ static bool take_pages(struct restoring *restoring, uint32_t id)
     return !bad;
 }
 
+static void take_slots(struct restoring *restoring, uint32_t id)
+{
+    for (uint32_t at = id; at; at = block_at(&restoring->store->blocks, at)->more)
+        set_bit(restoring->taken_slots, at);
+}
+
 static void keep(struct restoring *restoring, uint32_t id)
 {
     struct store *store = restoring->store;
     struct block *block = block_at(&store->blocks, id);
-    for (uint32_t at = id; at; at = block_at(&store->blocks, at)->more)
-        set_bit(restoring->taken_slots, at);
+    take_slots(restoring, id);
     block->children = block->pins = 0;
     restoring->kept[restoring->kept_count++] = (struct kept){block->used_at, id};
     restoring->last_used_at = MAX(restoring->last_used_at, (uint64_t)block->used_at);
@@ -113,6 +118,23 @@ static void check_slot(struct restoring *restoring, uint32_t id)
         keep(restoring, id);
     else
         restoring->lacks_memory = true;
+}
+
+/* After every block has its pages, so that a damaged annex costs no block. */
+static void check_annex(struct restoring *restoring, uint32_t i)
+{
+    struct blocks *blocks = &restoring->store->blocks;
+    uint32_t id = restoring->kept[i].id, slot = annex_slot(blocks, id);
+    if (!slot)
+        return;
+    if (annex_is_sound(blocks, id) && has_own_list(restoring, slot) &&
+        take_pages(restoring, slot)) {
+        take_slots(restoring, slot);
+        annex_note_restored(blocks, id);
+    } else {
+        table_extra(&blocks->table, id)->annex = 0;
+        restoring->store->stats.damaged_annexes++;
+    }
 }
 
 /* The last first, so that the table fills from its start. */
@@ -200,6 +222,7 @@ static void free_pages_of_slab(struct restoring *restoring, uint32_t i)
 
 enum pass {
     PASS_CHECK,
+    PASS_CHECK_ANNEXES,
     PASS_FREE_SLOTS,
     PASS_LINK,
     PASS_CUT_CYCLES,
@@ -235,6 +258,7 @@ static void do_slice(struct restoring *restoring)
     } passes[PASSES] =
         {
             [PASS_CHECK] = {check_slot, slots},
+            [PASS_CHECK_ANNEXES] = {check_annex, kept},
             [PASS_FREE_SLOTS] = {free_slot, slots},
             [PASS_LINK] = {link_block, kept},
             [PASS_CUT_CYCLES] = {cut_cycle_above, kept},

@@ -46,13 +46,39 @@ static bool copy_extent(struct rewriting *rewriting, uint32_t *last, struct exte
     return true;
 }
 
+/* A new slot with the pages of an old one, or 0. */
+static uint32_t copy_slot(struct rewriting *rewriting, uint32_t id)
+{
+    uint32_t new_id = table_take(&rewriting->to), last = new_id;
+    struct extent_walk walk = table_walk(&rewriting->from->table, id);
+    for (const struct extent *extent; new_id && (extent = table_walk_next(&walk));) {
+        if (!copy_extent(rewriting, &last, *extent))
+            return 0;
+    }
+    return new_id;
+}
+
+static bool copy_annex(struct rewriting *rewriting, uint32_t slot, uint32_t new_block)
+{
+    uint32_t new_slot = copy_slot(rewriting, slot);
+    if (!new_slot)
+        return false;
+    struct block *holder = table_block(&rewriting->to, new_slot);
+    holder->annex = block_at(rewriting->from, slot)->annex;
+    holder->parent = new_block;
+    block_set_state(holder, BLOCK_ANNEX);
+    table_extra(&rewriting->to, new_block)->annex = new_slot;
+    return true;
+}
+
 /* The checksum does not depend on where the pages lie, so damage stays visible. */
 static bool copy_block(struct rewriting *rewriting, uint32_t id)
 {
     const struct table *from = &rewriting->from->table;
     const struct block *old = table_block(from, id);
-    uint32_t new_id = rewriting->new_ids[id] = table_take(&rewriting->to), last = new_id;
-    if (!new_id)
+    uint32_t new_id = rewriting->new_ids[id] = copy_slot(rewriting, id);
+    uint32_t annex = annex_slot(rewriting->from, id);
+    if (!new_id || (annex && !copy_annex(rewriting, annex, new_id)))
         return false;
     struct block *block = table_block(&rewriting->to, new_id);
     block->flags = old->flags & BLOCK_FROM_PEER;
@@ -60,11 +86,7 @@ static bool copy_block(struct rewriting *rewriting, uint32_t id)
     block->key = old->key;
     block->used_at = old->used_at;
     block->traits = old->traits;
-    struct extent_walk walk = table_walk(from, id);
-    for (const struct extent *extent; (extent = table_walk_next(&walk));) {
-        if (!copy_extent(rewriting, &last, *extent))
-            return false;
-    }
+    table_extra(&rewriting->to, new_id)->parent = table_extra(from, id)->parent;
     table_extra(&rewriting->to, new_id)->stamp = table_extra(from, id)->stamp;
     seal_new_block(&rewriting->to, new_id);
     table_extra(&rewriting->to, new_id)->checksum = table_extra(from, id)->checksum;

@@ -5,11 +5,13 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
+#include "sidecar/store/ops/annexes.h"
 #include "sidecar/store/ops/checks.h"
 #include "sidecar/store/ops/fill.h"
 #include "sidecar/store/ops/stale.h"
 
 #define BLOCK_COST 3 /* of reserving a new block, and of publishing it */
+#define ANNEX_PAGE_COST 16
 
 enum phase {
     PHASE_BEGIN,
@@ -145,6 +147,17 @@ static bool is_erased(const struct store *store, const struct request *request)
     return false;
 }
 
+/* A block has the annex of the key that names it. */
+static struct annex annex_of(const struct request *request, const struct key *key)
+{
+    const uint32_t *ends = request->save.annex_ends;
+    if (!ends)
+        return (struct annex){0};
+    size_t at = (size_t)(key - request->keys);
+    uint32_t start = at ? ends[at - 1] : 0;
+    return (struct annex){request->save.annexes + start, ends[at] - start};
+}
+
 /* A new block in the index, with one pin, or 0. A read of its key goes on outside the index. */
 static uint32_t reserve_new(struct store *store, struct request *request, uint32_t g,
                             struct key key, uint32_t being_read, int *budget)
@@ -160,6 +173,10 @@ static uint32_t reserve_new(struct store *store, struct request *request, uint32
         return 0;
     }
     block_zero_padding(store, id);
+    uint32_t first_key = request->state.save->groups[g].first_key;
+    if (first_key > 0 || request->parent)
+        block_set_parent_key(store, id,
+                             first_key ? request->keys[first_key - 1] : *request->parent);
     *block_stamp(store, id) = request->state.save->stamp;
     block_note_stamp(store, space, id);
     policy_admit(store->policy, request->state.save->cursor.turn, id);
@@ -222,7 +239,8 @@ static enum room find_or_reserve(struct store *store, struct request *request, u
                                budget))
         return ROOM_DECLINED;
     if (!id || block_is_being_read(block_at(&store->blocks, id))) {
-        enum room room = block_make_room(store, space->share, group->pages, budget);
+        enum room room = block_make_room(
+            store, space->share, group->pages + annex_pages(annex_of(request, key).bytes), budget);
         if (room == ROOM_LATER)
             return room;
         saved->id = room == ROOM_READY ? reserve_new(store, request, g, *key, id, budget) : 0;
@@ -255,6 +273,11 @@ static enum room reserve_block(struct store *store, struct request *request, uin
     if (!geometry->window)
         chain_append(store, &save->chain, saved.id);
     policy_touch(store->policy, &save->cursor, saved.id);
+    if (request->save.annex_ends) {
+        struct annex annex = annex_of(request, key);
+        block_give_annex(store, saved.id, annex);
+        *budget -= (int)annex_pages(annex.bytes) * ANNEX_PAGE_COST;
+    }
 
     struct transfer_block copy = {.shape = &geometry->shapes[request->member->shard],
                                   .group = g,

@@ -115,6 +115,8 @@ bool block_remove_stale(struct store *store, uint32_t id)
     }
     keep_let_go(store, id);
     if (block->pins) {
+        annex_free(&store->blocks, id);
+        watchers_mark(store, block);
         block_note_stamp(store, space_of(&store->blocks, block), id);
         return false;
     }

@@ -66,12 +66,16 @@ struct store {
     _Atomic uint32_t shown_swept_era;
     int64_t date_ms, last_saved_ms, last_applied_ms;
     int64_t first_expiry_ms; /* over all namespaces */
-    int64_t expiry_due_ns;   /* no sweep for that begins before */
+    int64_t expiry_due_ns;   /* no sweep for that begins before, unless somebody watches */
+    int64_t sweep_began_ns;
 
     bool wants_sweep;
     uint32_t sweep_from;    /* the slots from here down have yet to be swept */
     uint32_t announce_from; /* likewise, to be announced */
 
+    LIST_HEAD(, watcher) watchers;
+
+    unsigned char write_annex[MAX_ANNEX_BYTES];
     struct transfer write_pages; /* of the write that is being handed over */
     uint64_t writes_out;
 
@@ -108,6 +112,10 @@ void restoring_free(struct restoring *restoring);
 /* Has every block of the namespace looked at, because it is dropped, dead or no longer dead. */
 void sweep_request(struct store *store, struct space *space);
 void drop_begin(struct store *store, struct space *space, bool is_displaced);
+
+/* Tells the namespace's watchers that the block may have changed, or that all may have. */
+void watchers_mark(const struct store *store, const struct block *block);
+void watchers_reset(const struct store *store, const struct space *space);
 
 /* A buffer of a remote read has been answered. */
 void remote_read_note_buffer(struct store *store, uint32_t id, bool has_arrived);

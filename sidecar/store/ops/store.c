@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
+#include "sidecar/store/ops/annexes.h"
 #include "sidecar/store/ops/checks.h"
 #include "sidecar/store/ops/fill.h"
 #include "sidecar/store/ops/keep.h"
@@ -26,8 +27,10 @@ static bool end_read(struct reads *reads, uint32_t id, const struct read_batch *
         return is_kept;
     }
     is_kept = is_kept && !block_is_misshapen(store, space, id);
-    if (is_kept)
+    if (is_kept) {
         block_note_stamp(store, space, id);
+        block_give_annex(store, id, arrived->annex);
+    }
     block_end_read(store, id, is_kept, is_kept ? arrived->tier : 0);
     return is_kept;
 }
@@ -48,6 +51,7 @@ struct store *store_create(const struct store_config *config)
     reads_init(&store->reads, &store->blocks, end_read);
     struct key seed = {mix64(config->seed + 1), mix64(config->seed + 2)};
     if (blocks_init(&store->blocks, config->table, config->page_count, config->zone_count, seed)) {
+        store->blocks.bytes = config->pages;
         store->blocks.ttl_ms = config->ttl_ms;
         if (config->usable_pages)
             store->blocks.shares[COMMON_SHARE].page_limit = config->usable_pages;

@@ -12,6 +12,8 @@
 /* Between sweeps for expired blocks, so that they take under a hundredth of the thread's time. */
 #define MIN_EXPIRY_PAUSE_NS (100 * MILLISECOND)
 #define EXPIRY_PAUSE_NS_A_SLOT (4 * MICROSECOND)
+/* A subscriber hears of an expiry from the sweep, and must within a second. */
+#define WATCHED_EXPIRY_PAUSE_NS (500 * MILLISECOND)
 
 void sweep_request(struct store *store, struct space *space)
 {
@@ -24,6 +26,7 @@ void drop_begin(struct store *store, struct space *space, bool is_displaced)
     space->is_dropping = true;
     space->is_displaced = is_displaced;
     store->changes++;
+    watchers_reset(store, space);
     sweep_request(store, space);
 }
 
@@ -33,6 +36,7 @@ static void begin_sweep(struct store *store)
     store->sweep_from = blocks_slot_count(&store->blocks) - 1;
     store->sweeping_era = store->erasures.count;
     store->first_expiry_ms = NO_EXPIRY;
+    store->sweep_began_ns = store->now_ns;
     store->expiry_due_ns =
         store->now_ns + MAX(MIN_EXPIRY_PAUSE_NS, store->sweep_from * EXPIRY_PAUSE_NS_A_SLOT);
     for (uint32_t i = 0; i < store->blocks.spaces_end; i++) {
@@ -93,7 +97,10 @@ static int64_t expiry_due_ns(const struct store *store)
         return NEVER;
     /* The date may be set forward meanwhile. */
     int64_t left_ms = MIN(MAX(store->first_expiry_ms, store->date_ms) - store->date_ms, 60000);
-    return MAX(store->expiry_due_ns, store->now_ns + left_ms * MILLISECOND);
+    int64_t rested_ns = store->expiry_due_ns;
+    if (!LIST_EMPTY(&store->watchers))
+        rested_ns = MIN(rested_ns, store->sweep_began_ns + WATCHED_EXPIRY_PAUSE_NS);
+    return MAX(rested_ns, store->now_ns + left_ms * MILLISECOND);
 }
 
 int64_t sweep_some(struct store *store)

@@ -21,6 +21,7 @@ struct tier_copy {
     uint32_t pages;
     uint32_t age_ticks;    /* of SSD_CLOCK_TICKS */
     struct holder *holder; /* NULL while its disk is down or stalled */
+    bool has_annex;
 };
 
 struct tier_write {
@@ -32,6 +33,8 @@ struct tier_write {
     const struct extent *extents; /* only for the call */
     uint32_t extent_count;
     const struct generation *replaces; /* may be NULL */
+    struct key parent;
+    struct annex annex; /* only for the call */
 };
 
 enum tier_room {

@@ -8,6 +8,7 @@ struct store_stats store_stats(const struct store *store)
     struct store_stats stats = store->stats;
     stats.pool_bytes = blocks->page_count * PAGE_BYTES;
     stats.used_bytes = stats.pool_bytes - pages_free(blocks->pages) * PAGE_BYTES;
+    stats.annex_bytes = blocks->annex_pages * PAGE_BYTES;
     stats.blocks = blocks->published;
     stats.incomplete_blocks = blocks->filling;
     stats.pins = blocks->pins - stats.kept_blocks;
@@ -41,7 +42,7 @@ bool store_view_namespace(const struct store *store, uint32_t position, struct n
         .label = space->record->label,
         .geometry = space->geometry,
         .blocks = space->blocks,
-        .bytes = space->pages * PAGE_BYTES,
+        .bytes = (space->pages + space->annex_pages) * PAGE_BYTES,
         .instances = space->instances,
     };
     return true;
@@ -69,7 +70,7 @@ struct tenant_view store_view_tenant(const struct store *store, uint32_t number)
         const struct space *space = store->blocks.spaces[i];
         if (space && space->tenant == tenant) {
             view.blocks += space->blocks;
-            view.used_bytes += space->pages * PAGE_BYTES;
+            view.used_bytes += (space->pages + space->annex_pages) * PAGE_BYTES;
         }
     }
     return view;

@@ -43,6 +43,8 @@ struct member;
     X(damaged_blocks)   /* in the pool file, and left out */                                       \
     X(unchecked_blocks) /* restored, from before they had a checksum */                            \
     X(verified_blocks)                                                                             \
+    X(dropped_annexes)  /* for lack of room */                                                     \
+    X(damaged_annexes)  /* in the pool */                                                          \
     X(oversized_blocks) /* larger than their share of the pool */                                  \
     X(displaced_namespaces)
 
@@ -57,6 +59,8 @@ struct member;
     X(keeps)                                                                                       \
     X(kept_blocks)                                                                                 \
     X(kept_bytes)                                                                                  \
+    X(annex_bytes) /* of the pages that they take */                                               \
+    X(subscriptions)                                                                               \
     X(instances)                                                                                   \
     X(namespaces)                                                                                  \
     X(pending_checksums)                                                                           \

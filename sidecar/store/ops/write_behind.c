@@ -1,5 +1,6 @@
 /* Handing the tier the blocks that the policy wants written. */
 #include "base/clock.h"
+#include "sidecar/store/ops/annexes.h"
 #include "sidecar/store/ops/stale.h"
 
 #define WRITE_COST 8
@@ -33,6 +34,8 @@ static bool start_write(struct store *store, uint32_t id, const struct generatio
         .extents = pages->extents,
         .extent_count = pages->extent_count,
         .replaces = replaces,
+        .parent = block_parent_key(store, id),
+        .annex = {store->write_annex, block_read_annex(store, id, store->write_annex)},
     };
     if (!store->config.tier->write(store->config.tier, &write))
         return false;
@@ -87,7 +90,7 @@ static void write_if_needed(struct store *store, uint32_t id, enum tier_room roo
     if (tier->claim)
         tier->claim(tier, &name, tenant_of(store, id));
     bool found = tier->find(tier, &name, &copy);
-    if (found && copy.holder)
+    if (found && copy.holder && (copy.has_annex || !annex_slot(&store->blocks, id)))
         offer.age_ticks = copy.age_ticks;
     if (policy_decide_write(store->policy, id, offer) &&
         !block_is_stale(store, space_of(&store->blocks, block), id) &&

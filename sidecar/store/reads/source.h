@@ -10,7 +10,7 @@
 
 #include <sys/queue.h>
 
-#include "sidecar/store/blocks/blocks.h"
+#include "sidecar/store/blocks/annex.h"
 #include "sidecar/store/reads/meter.h"
 
 #define MAX_SOURCES 4
@@ -81,6 +81,7 @@ struct batch_block {
     bool lacking;  /* the holder does not have it at all, as opposed to not having it ready */
     uint32_t at;   /* its place in the query's group */
     struct block_stamp stamp; /* the source fills it in before it delivers the block */
+    struct annex annex;       /* likewise, if it has one; only for that call */
 };
 
 /* Blocks of one namespace to be read from one holder, in the order in which they are needed. */
