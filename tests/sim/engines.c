@@ -69,7 +69,8 @@ static void save(struct host *host, const struct question *prompt, uint32_t firs
     uint32_t step = model_key_step(model);
     struct question chunk = {SAVE, prompt->model, prompt->chain, .names_parent = below(4)};
     for (chunk.first = first; chunk.first < prompt->end; chunk.first = chunk.end) {
-        chunk.end = MIN(chunk.first + step * (1 + below(SHORT_PROMPT_KEYS / step)), prompt->end);
+        uint32_t keys = step * (1 + below(SHORT_PROMPT_KEYS / step));
+        chunk.end = MIN(chunk.first + keys, prompt->end);
         for (chunk.shard = 0; chunk.shard < model->shard_count; chunk.shard++) {
             if (below(32))
                 ask(host, chunk);

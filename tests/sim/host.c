@@ -99,6 +99,7 @@ static void boot(struct host *host)
 static void wind_down(struct host *host)
 {
     host->is_dying = true;
+    host->store->blocks.bytes = NULL; /* it writes no annex either */
     subscriber_stop(host);
     for (struct disk *disk = host->disks; disk < host->disks + world.ring_count; disk++)
         disk->ring->stopping = true;

@@ -22,7 +22,7 @@ def lasting(folder, shm):
     """The flags of a sidecar with a pool file and an SSD."""
     return lambda pool="8MiB", ssd="3MiB": (
         *("--pool-file", shm / "pool", "--pool-size", pool),
-        *("--ssd-dir", folder / "ssd", "--ssd-size", ssd, "--ssd-write", "always"),
+        *("--ssd-dir", folder / "ssd", "--ssd-size", ssd, "--ssd-write", "at-once"),
     )
 
 
@@ -89,8 +89,8 @@ def test_a_stored_block_gains_an_annex_in_both_tiers_and_keeps_it(sidecars, engi
 def test_annexes_count_against_the_tenants_share(sidecars, engines, folder):
     sidecar = sidecars("--tenant", f"a={folder}/a:64KiB", "--eviction", "lru")
     engine = engines(folder / "a")
-    for name in "xy":
-        assert engine.save(keys := chain(name, 16), annexes=annexes_of(keys)) == 8
+    for keys in (chain("x", 16), chain("y", 16)):
+        assert engine.save(keys, annexes=annexes_of(keys)) == 8
     (row,) = (row for row in sidecar.ask("tenants") if row["tenant"] == "a")
     assert (row["blocks"], row["used_bytes"], sidecar["dropped_annexes"]) == (8, 64 << 10, 0)
 
@@ -123,7 +123,7 @@ def test_a_damaged_annex_is_never_delivered_and_costs_no_block(sidecars, engines
     sidecar.kill()
     file = PoolFile(shm / "pool")
     file.flip(file.path.read_bytes().index(annexes[0]) + 100)
-    file.flip(file.extra(3) + 40, 2)  # the second block names another's annex
+    file.flip(file.extra(3) + 40, 1)  # the second block names another's annex
     file.flip(file.slot(6) + 24, 1)  # the third's lies on another's page
     sidecar.start()
     view = View(engine.cache).reach(ram=KEYS)

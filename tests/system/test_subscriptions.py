@@ -276,6 +276,6 @@ def test_a_drain_is_seen_by_the_host_that_receives_it(cluster):
     giver, taker = cluster.host(), cluster.host()
     giver.engine.save(KEYS, annexes=annexes_of(KEYS))
     view = View(taker.engine.cache).sync()
-    giver.sidecar.ctl("drain", "--to", "peers")
+    assert run("ipcctl", "drain", "--to", "peers", "--socket", giver.sidecar.socket).returncode == 0
     assert view.reach(ram=KEYS).annexes("ram", KEYS) == [b""] * 12
     assert sum(event.parent is not None for event in view.events) == 11
