@@ -271,7 +271,7 @@ test-sanitizers: ## the same suites under ASan with UBSan, and the threaded ones
 
 include packaging/install.mk
 # The image is built without the tests.
--include tests/stress.mk
+-include tests/stress.mk tests/routers.mk
 
 # ---- Linters ----
 

@@ -7,6 +7,7 @@ put `bench` and the folder that `scripts/install-routers` filled in PYTHONPATH.
 import json
 import socket
 import sys
+import time
 import urllib.error
 import urllib.request
 from typing import NamedTuple
@@ -65,7 +66,6 @@ class Service:
         return self
 
     def start(self):
-        """To start several side by side, `launch` each and then `await_start` each."""
         return self.launch().await_start()
 
     def await_start(self):
@@ -109,6 +109,14 @@ class Service:
                 return json.load(response)
         except urllib.error.HTTPError as error:
             raise AssertionError(f"{request.full_url}: {error}: {error.read().decode()}") from None
+
+
+def start_all(*services):
+    """Side by side."""
+    for service in services:
+        service.launch()
+    for service in services:
+        service.await_start()
 
 
 class ChatService(Service):
@@ -240,6 +248,7 @@ class VllmRouter(ChatService):
         # By default it would take two minutes to trust a restarted engine again.
         flags += ["--health-check-interval-secs", 1, "--health-success-threshold", 1]
         flags += ["--worker-startup-check-interval", 1, "--disable-circuit-breaker"]
+        flags += ["--log-level", "debug"]
         flags += ["--worker-urls", *(host.url for host in self.hosts)]
         for host in self.hosts:
             flags += ["--kv-event-source", f"{host.url}={host.events_endpoint}"]
@@ -249,6 +258,21 @@ class VllmRouter(ChatService):
 
     def await_start(self):
         return super().await_start().await_hosts()
+
+    def await_announcements(self):
+        """It cannot be asked what it knows. So this waits until its log shows a greeting and more
+        from each host, and then no further batch for a while."""
+
+        def batches():
+            lines = [line for line in self.log.splitlines() if "live sequence advanced" in line]
+            return [sum(host.url in line for line in lines) for host in self.hosts]
+
+        def have_ended():
+            before = batches()
+            time.sleep(2)
+            return min(before) >= 2 and batches() == before
+
+        eventually(have_ended, "the router has been told of both hosts", MAX_START_SECONDS)
 
     def await_hosts(self):
         """Until it holds every host healthy, as it must again after they have restarted."""

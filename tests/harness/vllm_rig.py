@@ -365,5 +365,6 @@ class Rig:
         assert {block.ref_cnt for block in self.pool.blocks if not block.is_null} == {0}
 
     def close(self):
+        self.scheduler.kv_event_publisher.shutdown()
         for connector in [self.scheduler.connector, *(rank.connector for rank in self.ranks)]:
             connector.shutdown()

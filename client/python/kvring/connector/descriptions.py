@@ -56,7 +56,9 @@ class Passage(NamedTuple):
         parents = [self.parent_hash, *self.hashes]
         own = [*self.own, *[None] * (len(self.hashes) - len(self.own))]
         return [
-            encode((value, parents[at], self.tokens[at * size : (at + 1) * size], self.common, own[at]))
+            encode(
+                (value, parents[at], self.tokens[at * size : (at + 1) * size], self.common, own[at])
+            )
             for at, value in enumerate(self.hashes)
         ]
 

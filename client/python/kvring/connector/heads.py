@@ -99,7 +99,9 @@ class Shards:
     def save(self, *arguments: Any, annexes: Any = None, **options: Any) -> Copies[kvring.Save]:
         first = self._caches[0]
         return self._on_each(
-            lambda cache: cache.save(*arguments, annexes=annexes if cache is first else None, **options)
+            lambda cache: cache.save(
+                *arguments, annexes=annexes if cache is first else None, **options
+            )
         )
 
     def load(self, *arguments: Any, **options: Any) -> Copies[kvring.Load]:

@@ -96,7 +96,10 @@ class RouterView:
             self._due.append(name)
             return
         self._awaited.append(name)
-        if len(self._awaited) > _MAX_AWAITED and (old := self._awaited.popleft()) not in self._records:
+        if (
+            len(self._awaited) > _MAX_AWAITED
+            and (old := self._awaited.popleft()) not in self._records
+        ):
             self._descriptions.pop(old, None)
 
     def repeat(self) -> None:
@@ -175,7 +178,9 @@ class RouterView:
             changes.repeated.setdefault(tier, []).append(block.hash)
         for tier in _names(tiers):
             last = runs[tier].blocks[-1] if tier in runs else None
-            if not (last and (last.hash, last.common) == (description.parent_hash, description.common)):
+            if not (
+                last and (last.hash, last.common) == (description.parent_hash, description.common)
+            ):
                 runs[tier] = Run(tier, [])
                 changes.stored.append(runs[tier])
             runs[tier].blocks.append(description)

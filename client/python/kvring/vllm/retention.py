@@ -73,10 +73,18 @@ def retention_of(request: Any, arrival: Arrival) -> Retention | None:
 
 
 def save(
-    cache: Shards, keys: list[bytes], blocks: Any, parent: bytes | None, terms: Retention, era: int, annexes: Any
+    cache: Shards,
+    keys: list[bytes],
+    blocks: Any,
+    parent: bytes | None,
+    terms: Retention,
+    era: int,
+    annexes: Any,
 ) -> Copies[kvring.Save]:
     """A sidecar that cannot erase still gets salted blocks, as it always did."""
-    operation = cache.save(keys, blocks, parent, erase_tag=terms.erase_tag, ttl=terms.ttl, era=era, annexes=annexes)
+    operation = cache.save(
+        keys, blocks, parent, erase_tag=terms.erase_tag, ttl=terms.ttl, era=era, annexes=annexes
+    )
     if terms.erase_tag and not terms.is_asked_for and operation.done():
         error = operation.error
         if error and error.errno == errno.EOPNOTSUPP:

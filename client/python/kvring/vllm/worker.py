@@ -272,7 +272,13 @@ class WorkerSide:
                 arrival = command.retention.arrival
                 era = self._eras.at(arrival.step) if self._is_far() else arrival.era
                 operation = retention.save(
-                    cache, command.keys, command.blocks, command.parent, command.retention, era, self._annexes(command)
+                    cache,
+                    command.keys,
+                    command.blocks,
+                    command.parent,
+                    command.retention,
+                    era,
+                    self._annexes(command),
                 )
                 self._saves.append(_Save(command, operation, clock.now()))
             except kvring.Error as error:
