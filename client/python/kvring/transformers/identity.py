@@ -1,0 +1,85 @@
+"""Everything that decides a block's bytes is in its namespace or in its key."""
+
+from __future__ import annotations
+
+import hashlib
+from array import array
+from itertools import chain
+from typing import Any
+
+import torch
+import transformers
+
+from kvring.connector import digest, weights
+from kvring.connector.factors import factor_text
+
+BLOCK_TOKENS = 32
+KEY_BYTES = hashlib.sha256().digest_size
+
+_SAMPLES_A_TENSOR = 16
+_ADAPTER_STATE = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
+
+
+def factors_of(model: Any, weights_id: str | None) -> dict[str, str]:
+    """The namespace. kvring adds the shapes and types of the attached tensors by itself."""
+    # No checkpoint holds RoPE's frequencies, but `model.to(dtype)` rounds them.
+    derived = [
+        buffer
+        for module in model.modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if name in module._non_persistent_buffers_set
+    ]
+    return {
+        "engine": f"transformers {transformers.__version__}",
+        "model": weights_id or weights.identity_of([weights.digest_model(model)]).value,
+        "kvring.name": model.name_or_path or type(model).__name__,
+        "class": type(model).__name__,
+        "config": factor_text(model.config),
+        "attention": str(model.config._attn_implementation),
+        "derived_buffers": digest.digest_of(digest.digest_each(derived)),
+    }
+
+
+def fingerprint_of(model: Any) -> list[Any]:
+    """Shows that the factors are out of date, and is cheap enough for every call.
+
+    torch counts the writes to a tensor, but not those through `.data`. So a few of its values are
+    read too.
+    """
+    marks: list[Any] = [factor_text(model.config), model.config._attn_implementation]
+    marks += [buffer.dtype for buffer in model.buffers()]
+    samples: dict[Any, list[Any]] = {}
+    for _, tensor in chain.from_iterable(map(weights.stored_tensors, model.modules())):
+        marks.append((tensor.data_ptr(), tensor.shape, tensor.is_inference() or tensor._version))
+        if type(tensor.data) is torch.Tensor and tensor.is_contiguous():
+            step = tensor.numel() // _SAMPLES_A_TENSOR | 1
+            samples.setdefault((tensor.device, tensor.dtype), []).append(
+                tensor.data.view(-1)[::step]
+            )
+    return marks + [
+        (kind, torch.cat(parts).view(torch.uint8).cpu().numpy().tobytes())
+        for kind, parts in samples.items()
+    ]
+
+
+def root_key(model: Any, salt: str | None) -> bytes:
+    """Where a call's chain of keys begins: what may differ between calls to the same weights."""
+    adapters = [
+        [vars(module).get(name) for name in _ADAPTER_STATE]
+        for module in model.modules()
+        if "_active_adapter" in vars(module)  # a layer of PEFT
+    ]
+    return hashlib.sha256(repr((salt, adapters)).encode()).digest()
+
+
+def block_keys(root: bytes, tokens: list[int]) -> list[bytes]:
+    """One for each whole block.
+
+    Each key hashes the one before it, because a token's KV depends on all earlier tokens. A hash
+    of the block's own tokens would find that passage's KV from another prompt, which is wrong.
+    """
+    keys = [root]
+    for end in range(BLOCK_TOKENS, len(tokens) + 1, BLOCK_TOKENS):
+        block = array("q", tokens[end - BLOCK_TOKENS : end])
+        keys.append(hashlib.sha256(keys[-1] + block.tobytes()).digest())
+    return keys[1:]
