@@ -47,7 +47,7 @@ def fingerprint_of(model: Any) -> list[Any]:
     read too.
     """
     marks: list[Any] = [factor_text(model.config), model.config._attn_implementation]
-    marks += [buffer.dtype for buffer in model.buffers()]
+    marks.append({buffer.dtype for buffer in model.buffers()})  # RoPE replaces its own
     samples: dict[Any, list[Any]] = {}
     for _, tensor in chain.from_iterable(map(weights.stored_tensors, model.modules())):
         marks.append((tensor.data_ptr(), tensor.shape, tensor.is_inference() or tensor._version))
