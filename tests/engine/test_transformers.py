@@ -127,7 +127,7 @@ def test_rows_share_blocks_however_they_are_padded(model):
     [
         ({"num_beams": 3, "num_return_sequences": 2}, 3),
         ({"do_sample": True, "num_return_sequences": 2}, 2),
-        ({"prompt_lookup_num_tokens": 3}, 1),
+        ({"prompt_lookup_num_tokens": 3, "eos_token_id": 2}, 1),
         ({"assistant_model": "another"}, 1),
         ({"guidance_scale": 1.5}, 1),
     ],

@@ -99,7 +99,8 @@ def check_inputs(inputs: dict[str, Any], prompt_length: int, length_limit: float
         is_absent = value is None or (isinstance(value, bool | dict) and not value)
         if name not in _KNOWN_INPUTS and not is_absent:
             raise UncachedError(f"it was given {name}")
-    _check_past(past := inputs.get("past_key_values"))
+    past: Any = inputs.get("past_key_values")
+    _check_past(past)
     tokens, mask, positions = map(inputs.get, ("input_ids", "attention_mask", "position_ids"))
     if past.get_seq_length() or tokens is None or not 0 < prompt_length <= tokens.shape[1]:
         raise UncachedError("its first step is not the whole prompt, as with prefill_chunk_size")

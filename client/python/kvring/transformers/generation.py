@@ -56,7 +56,7 @@ class Generation:
             self._owner.prefill_ended(id(self))
 
     def _begin(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        owner, kv, skipped = self._owner, [], 0
+        owner = self._owner
         with owner.or_uncached():
             self._pads = checks.check_inputs(inputs, self._prompt_length, owner.length_limit)
             self._root, self._era = owner.root_key(self._salt), owner.era()

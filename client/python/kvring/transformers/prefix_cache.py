@@ -47,8 +47,9 @@ class PrefixCache:
         modules = model.modules() if isinstance(model, torch.nn.Module) else ()
         self._model: Any = next((one for one in modules if isinstance(one, GenerationMixin)), None)
         if self._model is None:
+            kind = type(model).__name__
             raise kvring.UsageError(
-                f"attach needs a model of transformers that can generate, not {type(model).__name__}"
+                f"attach needs a model of transformers that can generate, not {kind}"
             )
         if isinstance(self._model.generate, PrefixCache):
             self._model.generate.close()
