@@ -210,6 +210,8 @@ static void announce(struct feed *feed, uint32_t i)
     uint8_t news = view_news(feed, sighting);
     if (news & IN_RAM)
         view_store(feed, sighting, IN_RAM, parent, in_ram);
+    if (sighting->tiers & IN_RAM)
+        header.parent = parent; /* which is the one that was climbed to */
     if (!feed->config.wants_annexes)
         header.annex = (struct annex){0};
     if (state != HEADER_READ || !generation_equal(header.generation, sighting->generation))

@@ -66,7 +66,7 @@ class Subscription:
         return self._closing.locked() or self._handle.closed
 
     def read(self, timeout: float | None = None, limit: int = 1024) -> list[BlockEvent]:
-        """Up to `limit` events, as soon as there are any. Empty at the timeout, or once it is closed.
+        """Up to `limit` events, as soon as there are any. Empty at the timeout, or once closed.
 
         It raises `Error` with EOPNOTSUPP while the sidecar is too old to have subscriptions, and
         with EUSERS while it has too many. A later read may succeed.
