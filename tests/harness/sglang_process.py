@@ -1,0 +1,86 @@
+"""A real SGLang server on the CPU, started with command-line flags alone."""
+
+import json
+import os
+import socket
+import sys
+import urllib.error
+import urllib.request
+
+import psutil
+
+from harness.process import ServerProcess
+from harness.sidecar import eventually
+
+ENVIRONMENT = {
+    "SGLANG_USE_CPU_ENGINE": "1",
+    "SGLANG_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_OFFLINE": "1",
+    "DO_NOT_TRACK": "1",
+    "OMP_NUM_THREADS": "1",
+}
+TWO_RANKS = {
+    "SGLANG_CPU_OMP_THREADS_BIND": "0|1",
+    "SGLANG_NCCL_SO_PATH": "/nonexistent",  # PyPI's torch brings one, which needs a GPU
+}
+ON_THE_CPU = (
+    "--device cpu --dtype float32 --attention-backend torch_native --page-size 16 "
+    "--max-total-tokens 8192 --skip-tokenizer-init --skip-server-warmup --sleep-on-idle"
+).split()
+
+
+def linker_flags(**settings):
+    config = {
+        "linker": "KvringLinker",
+        "linker_module_path": "kvring.sglang",
+        "linker_extra_config": settings,
+        "prefetch_policy": "wait_complete",  # its default goes by the machine's pace
+    }
+    return [
+        "--enable-unified-cache-external-linker",
+        *("--unified-cache-external-linker-backend", "dynamic"),
+        *("--unified-cache-external-linker-config", json.dumps(config)),
+    ]
+
+
+class Server(ServerProcess):
+    def __init__(self, folder, model, *flags, env=None):
+        super().__init__(folder)
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self.port = free.getsockname()[1]
+        command = [sys.executable, "-m", "sglang.launch_server", "--model-path", model]
+        command += ["--port", self.port, *ON_THE_CPU, *flags]
+        self.spawn(command, os.environ | ENVIRONMENT | (env or {}))
+
+    def await_start(self):
+        eventually(lambda: self.process.poll() is not None or "ready to roll" in self.log, "", 900)
+        assert self.process.poll() is None, self.log
+        return self
+
+    def call(self, path, body=None, method=None):
+        data = None if body is None else json.dumps(body).encode()
+        address, headers = f"http://127.0.0.1:{self.port}", {"Content-Type": "application/json"}
+        request = urllib.request.Request(f"{address}/{path}", data, headers, method=method)
+        try:
+            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
+                return reply.read().decode()
+        except urllib.error.HTTPError as error:
+            raise AssertionError(f"{path}: {error.read()}\n{self.log[-3000:]}") from None
+
+    def generate(self, tokens, **fields):
+        """The greedy tokens, and how many of the prompt's were cached."""
+        sampling = {"temperature": 0, "max_new_tokens": 12, "ignore_eos": True}
+        body = {"input_ids": tokens, "sampling_params": sampling} | fields
+        answer = json.loads(self.call("generate", body))
+        return answer["output_ids"], answer["meta_info"]["cached_tokens"]
+
+    def flush(self):
+        """Once every save has ended."""
+        self.call("flush_cache?timeout=300", {})
+
+    def kill(self):
+        if self.process.poll() is None:
+            for child in psutil.Process(self.process.pid).children(recursive=True):
+                child.kill()
+        super().kill()

@@ -1,0 +1,54 @@
+import logging
+import os
+
+import pytest
+
+from harness.held_copies import HeldCopies
+from harness.sglang_process import ENVIRONMENT
+
+os.environ |= ENVIRONMENT
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    from harness.sglang_rig import Clock
+
+    monkeypatch.setattr("kvring.connector.clock.now", made := Clock())
+    return made
+
+
+@pytest.fixture
+def rigs(sidecars, clock):
+    """Makes engines around the real prefix tree. None may hold a page once it is idle."""
+    from harness.sglang_rig import Scheduler
+
+    made = []
+
+    def make(sidecar, *shape, **options):
+        made.append(Scheduler(getattr(sidecar, "socket", sidecar), clock, *shape, **options))
+        return made[-1]
+
+    yield make
+    try:
+        for rig in made:
+            rig.run()
+            rig.assert_nothing_is_held()
+    finally:
+        for rig in made:
+            rig.close()
+
+
+@pytest.fixture
+def said():
+    """The connector's warnings."""
+    warnings = []
+    handler = logging.Handler(logging.WARNING)
+    handler.emit = lambda record: warnings.append(record.getMessage())
+    logging.getLogger("sglang.kvring").addHandler(handler)
+    yield warnings
+    logging.getLogger("sglang.kvring").removeHandler(handler)
+
+
+@pytest.fixture
+def copies(monkeypatch):
+    return HeldCopies(monkeypatch)

@@ -1,0 +1,109 @@
+"""Whole SGLang servers on the CPU. A start is dear, so each test takes one through many events."""
+
+import re
+
+import pytest
+
+from harness.sglang_process import TWO_RANKS, Server, linker_flags
+from harness.sidecar import eventually
+from harness.tiny_models import make_adapter, make_model
+
+pytestmark = pytest.mark.timeout(1800)
+PROMPT = [3 + place * 37 % 900 for place in range(700)]
+WHOLE_PAGES = 688
+# So that no result depends on the machine's pace.
+ALWAYS = {"always_load": True, "lookup_timeout": 10}
+
+
+@pytest.fixture
+def servers(folder, sidecars):
+    made = []
+
+    def start(*arguments, **options):
+        made.append(Server(folder / f"engine-{len(made)}", *arguments, **options))
+        return made[-1].await_start()
+
+    yield start
+    for server in made:
+        server.kill()
+
+
+def with_lora(name, path):
+    return ["--enable-lora", "--lora-backend", "torch_native", "--lora-paths", f"{name}={path}"]
+
+
+def test_output_is_equal_across_a_restart_a_kill_and_new_weights(sidecar, servers, folder):
+    flags = [*linker_flags(socket=sidecar.socket, **ALWAYS), "--chunked-prefill-size", "256"]
+    model = make_model(folder / "model", "llama")
+    server = servers(model, *flags, *with_lora("a", make_adapter(folder / "a", 1)))
+    plain, cached = server.generate(PROMPT)
+    assert cached == 0
+    adapted, cached = server.generate(PROMPT, lora_path="a")
+    assert (cached, adapted != plain) == (0, True)
+    later = PROMPT + plain + PROMPT[:40]
+    server.flush()
+    went_on, cached = server.generate(later)
+    assert cached == 704  # with generated tokens
+    server.flush()
+    server.kill()
+
+    # The same bytes under other paths and names, and the other way of scheduling.
+    model = make_model(folder / "copy", "llama")
+    flags += ["--disable-overlap-schedule", "--enable-metrics"]
+    server = servers(model, *flags, *with_lora("b", make_adapter(folder / "b", 1)))
+    assert server.generate(PROMPT) == (plain, WHOLE_PAGES)
+    assert server.generate(PROMPT, lora_path="b") == (adapted, WHOLE_PAGES)
+    assert server.generate(PROMPT, cache_salt="mine") == (plain, 0)
+    hits = re.search(r'sglang:kvring_hit_tokens_total\{.*tier="ram"\} (\S+)', server.call("metrics"))
+    assert float(hits[1]) == 2 * WHOLE_PAGES
+
+    server.flush()
+    server.call("release_memory_occupation", {"tags": ["kv_cache"]})
+    eventually(lambda: sidecar["clients"] == 0)
+    server.call("resume_memory_occupation", {"tags": ["kv_cache"]})
+    server.generate(PROMPT[:5])
+    eventually(lambda: sidecar["clients"] == 1)
+    assert server.generate(PROMPT) == (plain, WHOLE_PAGES)
+
+    server.flush()
+    server.call("unified-cache/external-linker", method="DELETE")
+    assert server.generate(PROMPT) == (plain, 0)
+    server.flush()
+    server.call("unified-cache/external-linker", method="PUT")
+    eventually(lambda: sidecar["clients"] == 1)
+    assert server.generate(PROMPT) == (plain, WHOLE_PAGES)
+
+    server.flush()
+    sidecar.kill()
+    assert server.generate(later) == (went_on, 0)
+    sidecar.start()
+    eventually(lambda: sidecar["clients"] == 1)
+    server.flush()
+    assert server.generate(PROMPT) == (plain, 0)
+    server.flush()
+    assert server.generate(PROMPT) == (plain, WHOLE_PAGES)
+
+    server.flush()
+    other = make_model(folder / "other", "llama", seed=1)
+    server.call("update_weights_from_disk", {"model_path": other})
+    renewed, cached = server.generate(PROMPT)
+    assert (cached, renewed != plain) == (0, True)
+    server.flush()
+    assert server.generate(PROMPT) == (renewed, WHOLE_PAGES)
+
+
+def test_two_ranks_of_a_sliding_window_hybrid_agree(sidecar, servers, folder):
+    model = make_model(folder / "model", "ministral")
+    flags = linker_flags(socket=sidecar.socket, **ALWAYS | {"lookup_timeout": 2})
+    server = servers(model, *flags, "--tp-size", "2", env=TWO_RANKS)
+    assert "hybrid_swa=True" in server.log
+    computed, cached = server.generate(PROMPT)
+    assert cached == 0
+    server.flush()
+    assert server.generate(PROMPT) == (computed, WHOLE_PAGES)
+    server.flush()
+    with sidecar.frozen():
+        assert server.generate(PROMPT) == (computed, 0)
+    server.flush()
+    sidecar.kill()
+    assert server.generate(PROMPT) == (computed, 0)
