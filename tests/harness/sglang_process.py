@@ -27,7 +27,7 @@ TWO_RANKS = {
 ON_THE_CPU = (
     "--device cpu --dtype float32 --attention-backend torch_native --page-size 16 "
     "--max-total-tokens 8192 --skip-tokenizer-init --skip-server-warmup --sleep-on-idle"
-).split()
+)
 
 
 def linker_flags(**settings):
@@ -50,7 +50,7 @@ class Server(ServerProcess):
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port = free.getsockname()[1]
         command = [sys.executable, "-m", "sglang.launch_server", "--model-path", model]
-        command += ["--port", self.port, *ON_THE_CPU, *flags]
+        command += ["--port", self.port, *ON_THE_CPU.split(), *flags]
         self.spawn(command, os.environ | ENVIRONMENT | (env or {}))
 
     def await_start(self):
@@ -63,7 +63,9 @@ class Server(ServerProcess):
         address, headers = f"http://127.0.0.1:{self.port}", {"Content-Type": "application/json"}
         request = urllib.request.Request(f"{address}/{path}", data, headers, method=method)
         try:
-            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
+            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+                request
+            ) as reply:
                 return reply.read().decode()
         except urllib.error.HTTPError as error:
             raise AssertionError(f"{path}: {error.read()}\n{self.log[-3000:]}") from None

@@ -52,7 +52,9 @@ def lora(seed):
 def _token_rows(pool):
     """Each buffer, with how to index it by slots. It takes nothing from the connector."""
     page = pool.page_size
-    for buffer in pool.kv_buffer if hasattr(pool, "kv_lora_rank") else pool.k_buffer + pool.v_buffer:
+    for buffer in (
+        pool.kv_buffer if hasattr(pool, "kv_lora_rank") else pool.k_buffer + pool.v_buffer
+    ):
         if getattr(pool, "use_hnd", False):
             yield buffer, lambda slots: (slots // page, slice(None), slots % page)
         else:
@@ -115,7 +117,6 @@ class Scheduler:
         )
         self.waiting_queue, self.last_batch = [], None
         self.running_batch = SimpleNamespace(batch_is_full=False)
-        self.flush_wrapper = SimpleNamespace(handle=lambda message: self.flush_cache())
         self.weight_updater = SimpleNamespace(offload_tags=set())
         self.numbers, self.cached, self.started, self.steps = itertools.count(), {}, [], 0
         self.has_state = pools.requests.holds_state_slots
@@ -293,7 +294,9 @@ class Scheduler:
 
     def is_idle(self):
         linker = self.tree_cache.linker
-        return not (self.waiting_queue or (linker and (linker.prefetches or linker.pending_offloads)))
+        return not (
+            self.waiting_queue or (linker and (linker.prefetches or linker.pending_offloads))
+        )
 
     def until(self, condition):
         eventually(lambda: self.step() or condition(), timeout=60)
@@ -308,7 +311,7 @@ class Scheduler:
         return self.cached[request]
 
     def flush(self):
-        assert self.flush_wrapper.handle(None)
+        assert self.flush_cache()
 
     def update(self, call, **fields):
         """What the connector sees of a call to SGLang's weight updater."""

@@ -21,7 +21,10 @@ def verdicts():
     for name in ServerArgs.__struct_fields__:
         yield f"settings: {factors.verdict(name, groups.get(name, ''))}", name
     for name in inspect.signature(Req).parameters:
-        yield f"requests: {'pass by' if name in keys.UNHASHED_INPUTS else 'hashed or neutral'}", name
+        yield (
+            f"requests: {'pass by' if name in keys.UNHASHED_INPUTS else 'hashed or neutral'}",
+            name,
+        )
     for name, _ in inspect.getmembers(SchedulerWeightUpdaterManager, inspect.isfunction):
         if not name.startswith("_"):
             yield f"updater: {'new weights' if name in engine.CHANGES_WEIGHTS else 'other'}", name

@@ -3,16 +3,19 @@
 import re
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from harness.sglang_process import TWO_RANKS, Server, linker_flags
 from harness.sidecar import eventually
-from harness.tiny_models import make_adapter, make_model
+from harness.tiny_models import KINDS, make_adapter, make_model
 
 pytestmark = pytest.mark.timeout(1800)
 PROMPT = [3 + place * 37 % 900 for place in range(700)]
 WHOLE_PAGES = 688
 # So that no result depends on the machine's pace.
 ALWAYS = {"always_load": True, "lookup_timeout": 10}
+GEMMA = {"head_dim": 64, "sliding_window": 150, "attn_logit_softcapping": None}
+GEMMA["hidden_act"] = "gelu_pytorch_tanh"
 
 
 @pytest.fixture
@@ -28,14 +31,23 @@ def servers(folder, sidecars):
         server.kill()
 
 
-def with_lora(name, path):
+def with_lora(name, folder):
+    """SGLang ignores an adapter for the values that has nothing for the queries."""
+    path = make_adapter(folder / name, 1)
+    weights = load_file(f"{path}/adapter_model.safetensors")
+    for key, values in list(weights.items()):
+        weights[key.replace("v_proj", "q_proj")] = values.repeat(2 if "lora_B" in key else 1, 1)
+    save_file(weights, f"{path}/adapter_model.safetensors")
     return ["--enable-lora", "--lora-backend", "torch_native", "--lora-paths", f"{name}={path}"]
 
 
-def test_output_is_equal_across_a_restart_a_kill_and_new_weights(sidecar, servers, folder):
+def test_output_is_equal_across_a_restart_a_kill_and_new_weights(
+    sidecar, servers, folder, monkeypatch
+):
+    monkeypatch.setenv("STAND_IN_PINNING", "1")
     flags = [*linker_flags(socket=sidecar.socket, **ALWAYS), "--chunked-prefill-size", "256"]
     model = make_model(folder / "model", "llama")
-    server = servers(model, *flags, *with_lora("a", make_adapter(folder / "a", 1)))
+    server = servers(model, *flags, *with_lora("a", folder))
     plain, cached = server.generate(PROMPT)
     assert cached == 0
     adapted, cached = server.generate(PROMPT, lora_path="a")
@@ -50,11 +62,13 @@ def test_output_is_equal_across_a_restart_a_kill_and_new_weights(sidecar, server
     # The same bytes under other paths and names, and the other way of scheduling.
     model = make_model(folder / "copy", "llama")
     flags += ["--disable-overlap-schedule", "--enable-metrics"]
-    server = servers(model, *flags, *with_lora("b", make_adapter(folder / "b", 1)))
+    server = servers(model, *flags, *with_lora("b", folder))
     assert server.generate(PROMPT) == (plain, WHOLE_PAGES)
     assert server.generate(PROMPT, lora_path="b") == (adapted, WHOLE_PAGES)
     assert server.generate(PROMPT, cache_salt="mine") == (plain, 0)
-    hits = re.search(r'sglang:kvring_hit_tokens_total\{.*tier="ram"\} (\S+)', server.call("metrics"))
+    hits = re.search(
+        r'sglang:kvring_hit_tokens_total\{.*tier="ram"\} (\S+)', server.call("metrics")
+    )
     assert float(hits[1]) == 2 * WHOLE_PAGES
 
     server.flush()
@@ -92,8 +106,9 @@ def test_output_is_equal_across_a_restart_a_kill_and_new_weights(sidecar, server
     assert server.generate(PROMPT) == (renewed, WHOLE_PAGES)
 
 
-def test_two_ranks_of_a_sliding_window_hybrid_agree(sidecar, servers, folder):
-    model = make_model(folder / "model", "ministral")
+def test_two_ranks_of_a_sliding_window_hybrid_agree(sidecar, servers, folder, monkeypatch):
+    monkeypatch.setitem(KINDS, "gemma2", GEMMA)
+    model = make_model(folder / "model", "gemma2")
     flags = linker_flags(socket=sidecar.socket, **ALWAYS | {"lookup_timeout": 2})
     server = servers(model, *flags, "--tp-size", "2", env=TWO_RANKS)
     assert "hybrid_swa=True" in server.log

@@ -94,7 +94,7 @@ def test_tails_are_evicted_before_heads(sidecars, rigs):
         rig.serve(prompt(tokens))
     for seed in range(1, 7):
         rig.serve(prompt(100, seed))
-    eventually(lambda: sidecar["evictions"] > 0)
+    eventually(lambda: sidecar["evicted_blocks"] > 0)
     hit = rigs(sidecar, "mla", tokens=8192).observe()
     hit.add(prompt(1600))
     for seed in range(1, 7):

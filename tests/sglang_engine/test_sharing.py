@@ -83,7 +83,15 @@ def test_an_unsafe_setting_turns_caching_off_and_the_engine_serves(sidecar, rigs
     rig.flush()
     assert rig.serve(PROMPT) == 0
     (message,) = said
-    assert f"caching is off for this engine: with --{next(iter(flags)).replace('_', '-')}" in message
+    assert (
+        f"caching is off for this engine: with --{next(iter(flags)).replace('_', '-')}" in message
+    )
+
+
+def test_an_sglang_without_a_wrapped_call_turns_caching_off(sidecar, rigs, said, monkeypatch):
+    monkeypatch.delattr("harness.sglang_rig.Scheduler.run_batch")
+    rigs(sidecar)
+    assert said == ["kvring: caching is off for this engine: this SGLang has no run_batch"]
 
 
 @pytest.mark.parametrize(
@@ -135,7 +143,9 @@ def test_a_lora_with_new_bytes_under_its_old_id_waits_for_a_flush(sidecar, rigs,
 
 
 def serve_image(rig, pixel):
-    item = MultimodalDataItem(Modality.IMAGE, feature=torch.full((4, 4), pixel), offsets=[(20, 39)])
+    item = MultimodalDataItem(
+        modality=Modality.IMAGE, feature=torch.full((4, 4), pixel), offsets=[(20, 39)]
+    )
     item.set_pad_value()
     request = rig.make_request(PROMPT)
     request.origin_input_ids[20:40] = array("q", [7] * 20)  # even if the placeholders were equal
@@ -157,8 +167,9 @@ def test_images_pass_by_where_clients_name_their_content(sidecar, rigs):
 
 @pytest.mark.parametrize("field", ["input_embeds", "token_type_ids"])
 def test_an_input_that_no_hash_covers_passes_by(sidecar, rigs, field):
-    rigs(sidecar).serve(PROMPT, **{field: [1] * 200})
-    assert rigs(sidecar).serve(PROMPT) == 0
+    rig = rigs(sidecar)
+    rig.serve(PROMPT, **{field: [1] * 200})
+    assert rig.serve(PROMPT) == 0  # nor from SGLang's own cache, whence it would be saved
     assert rigs(sidecar).serve(PROMPT, **{field: [1] * 200}) == 0
 
 

@@ -18,7 +18,7 @@ from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWei
 import kvring
 from kvring.connector.costs import Costs, Step
 from kvring.sglang import identity
-from kvring.sglang.keys import Adapters
+from kvring.sglang.keys import Adapters, has_unhashed_input
 from kvring.sglang.namespace import Namespace
 from kvring.sglang.reporting import Reporter
 from kvring.sglang.settings import Settings, UnsupportedError, logger
@@ -35,6 +35,7 @@ CHANGES_WEIGHTS = (
     "update_weights_from_ipc",
     "update_weights_from_tensor",
 )
+_WATCHED = (*CHANGES_WEIGHTS, "check_weights", "release_memory_occupation")
 _READING_CHECKS = ("snapshot", "compare", "checksum", "raw_checksum")
 _ATTRIBUTE = "_kvring_engine"
 
@@ -47,11 +48,6 @@ def _caller(class_name: str) -> Any:
             return owner
         frame = frame.f_back
     raise UnsupportedError(f"the linker was not made by SGLang's {class_name}")
-
-
-def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """`wrapper` gets the original before its arguments."""
-    setattr(owner, name, functools.partial(wrapper, getattr(owner, name)))
 
 
 @functools.cache
@@ -69,7 +65,7 @@ def _watch_weight_updater() -> None:
 
         setattr(SchedulerWeightUpdaterManager, name, watched)
 
-    for name in (*CHANGES_WEIGHTS, "check_weights", "release_memory_occupation"):
+    for name in _WATCHED:
         watch(name)
 
 
@@ -88,13 +84,31 @@ class Engine:
         self, scheduler: Any, tree: Any, server_args: Any, params: Any, settings: Settings
     ) -> None:
         self.scheduler, self.tree = scheduler, tree
+        # Each wrapper gets the original before its arguments.
+        wrapped: list[tuple[Any, str, Callable[..., Any]]] = [
+            (scheduler, "_prefetch_kvcache", self._enqueue),
+            (scheduler, "run_batch", self._run_batch),
+            (scheduler, "process_batch_result", self._process_batch_result),
+            (scheduler, "flush_cache", self._flush),
+            (tree, "reset", self._reset),
+            (tree, "checkpoint_into_tree", self._checkpoint),
+            (tree, "check_hicache_events", self._check_events),
+            (tree, "check_prefetch_progress", self._check_progress),
+            (tree, "_abandon_attempt", self._abandon),
+            (tree.tree_core, "build_external_linker_offload_transfers", self._build_offload),
+        ]
+        needed = [(SchedulerWeightUpdaterManager, name) for name in _WATCHED]
+        for owner, name in [entry[:2] for entry in wrapped] + needed:
+            if not hasattr(owner, name):
+                raise UnsupportedError(f"this SGLang has no {name}")
         workers = filter(None, (scheduler.tp_worker, scheduler.draft_worker))
         runners = [runner for worker in workers for _, runner in worker.weight_update_runners()]
         found, memory = identity.establish(server_args, params, tree, runners, settings)
         self.namespace = Namespace(found, memory, settings)
         self._attach_on_every_rank()
         self.adapters = Adapters(runners[0])
-        self.costs = Costs(steps_at_once=1)
+        # On a GPU a load first waits for its slots, which come after the pass that is under way.
+        self.costs = Costs(steps_at_once=1 if memory.device.type == "cpu" else 2)
         self.reporter = Reporter(
             found.factors["kvring.name"], identity.world()[0], params.enable_metrics
         )
@@ -106,16 +120,8 @@ class Engine:
         self._steps_begun = self._steps_ended = 0
 
         _watch_weight_updater()
-        _wrap(scheduler, "_prefetch_kvcache", self._enqueue)
-        _wrap(scheduler, "run_batch", self._run_batch)
-        _wrap(scheduler, "process_batch_result", self._process_batch_result)
-        _wrap(scheduler.flush_wrapper, "handle", self._flush)
-        _wrap(tree, "reset", self._reset)
-        _wrap(tree, "checkpoint_into_tree", self._checkpoint)
-        _wrap(tree, "check_hicache_events", self._check_events)
-        _wrap(tree, "check_prefetch_progress", self._check_progress)
-        _wrap(tree, "_abandon_attempt", self._abandon)
-        _wrap(tree.tree_core, "build_external_linker_offload_transfers", self._build_offload)
+        for owner, name, wrapper in wrapped:
+            setattr(owner, name, functools.partial(wrapper, getattr(owner, name)))
 
     def _attach_on_every_rank(self) -> None:
         problem = None
@@ -146,7 +152,9 @@ class Engine:
     # ---- Requests ----
 
     def _enqueue(self, original: Any, request: Any, *arguments: Any, **options: Any) -> Any:
-        # Also while detached, since SGLang's cache then fills with this adapter's KV.
+        # Also while detached: what enters SGLang's own cache may be saved with a later request.
+        if has_unhashed_input(request):
+            request.skip_radix_cache_insert = True
         adapter = None if request.lora_id is None else self.adapters.digest(request.lora_id)
         if self.linker:
             self.linker.arrives(request, adapter)
@@ -199,7 +207,9 @@ class Engine:
     def _process_batch_result(self, original: Any, *arguments: Any, **options: Any) -> Any:
         """With overlap scheduling, one later step may have begun."""
         result = original(*arguments, **options)
-        self._steps_ended = min(max(self._steps_ended + 1, self._steps_begun - 1), self._steps_begun)
+        self._steps_ended = min(
+            max(self._steps_ended + 1, self._steps_begun - 1), self._steps_begun
+        )
         self.costs.step_ended(self._steps_ended, 0)
         return result
 
@@ -211,9 +221,9 @@ class Engine:
             self.linker.end_operations()
             type(self.tree).check_hicache_events(self.tree)  # which begins no new one
 
-    def _flush(self, original: Any, message: Any) -> Any:
+    def _flush(self, original: Any, *arguments: Any, **options: Any) -> Any:
         self._end_operations()
-        return original(message)
+        return original(*arguments, **options)
 
     def _reset(self, original: Any) -> None:
         original()

@@ -39,6 +39,10 @@ class Tracked:
     has_saved: bool = False
 
 
+def has_unhashed_input(request: Any) -> bool:
+    return any(getattr(request, name, None) is not None for name in UNHASHED_INPUTS)
+
+
 def _digest_adapter(adapter: Any) -> str:
     parts = [layer.weights for layer in adapter.layers]
     parts += [adapter.embedding_layers, adapter.added_tokens_embeddings]
@@ -70,7 +74,13 @@ class Adapters:
         return self._digests[adapter] if len(seen) == 1 else None
 
     def tree_is_emptied(self) -> None:
-        self._in_tree.clear()
+        """Requests that wait may yet fill it with the adapters that are loaded."""
+        loaded = self._runner.lora_manager.loras if self._in_tree else {}
+        self._in_tree = {
+            lora_id: {self._digests[adapter]}
+            for lora_id, adapter in loaded.items()
+            if adapter in self._digests
+        }
 
 
 class Keys:
@@ -82,9 +92,7 @@ class Keys:
 
     def track(self, request: Any, adapter: str | None, era: int) -> None:
         """As it enters the queue. A request that is retracted keeps its first terms."""
-        if request in self._tracked:
-            return
-        if any(getattr(request, name, None) is not None for name in UNHASHED_INPUTS):
+        if request in self._tracked or has_unhashed_input(request):
             return
         if request.multimodal_inputs is not None and self._trusts_media_hashes:
             return

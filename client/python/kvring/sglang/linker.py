@@ -163,7 +163,7 @@ class KvringLinker(UnifiedCacheLinker):
         elif finding and finding.pages and not pages:
             finding.search.unpin()
         self._has_agreed_on_a_load |= pages > 0
-        return pages, functools.partial(self._load, finding, pages)
+        return pages, functools.partial(self._load, finding, pages) if finding else None
 
     def _load(self, finding: Finding, pages: int, transfers: list[Any]) -> Future[bool] | None:
         lookups, search = self._lookups, finding.search

@@ -21,8 +21,8 @@ class Reporter:
             # Only now, since SGLang first tells prometheus_client to share between processes.
             from prometheus_client import Counter, Histogram
 
-            labels = {0: [model_name, rank]}
-            self._metrics = Metrics("sglang", Counter, Histogram, ["model_name", "rank"], labels)
+            labels, values = ["model_name", "rank"], [model_name, str(rank)]
+            self._metrics = Metrics("sglang", Counter, Histogram, labels, {0: values})
 
     def report(self) -> None:
         data = self.recorder.take()
