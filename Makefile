@@ -248,7 +248,7 @@ bench-vllm: $(VLLM_VENV)/ready ## the time of the scheduler's calls into the con
 
 test-gpu: $(VENV)/ready ## the GPU suite and benchmark on a real GPU
 	@$(MAKE) all
-	$(VENV)/bin/pip install -q torch
+	$(VENV)/bin/pip install -q torch transformers
 	@$(WITH_BUILD) scripts/gpu-check $(VENV)/bin/python
 
 gpu-bundle: $(VENV)/ready ## pack those for a GPU host with no network
@@ -271,7 +271,7 @@ test-sanitizers: ## the same suites under ASan with UBSan, and the threaded ones
 
 include packaging/install.mk
 # The image is built without the tests.
--include tests/stress.mk tests/routers.mk
+-include tests/stress.mk tests/routers.mk tests/sglang.mk
 
 # ---- Linters ----
 
