@@ -13,8 +13,8 @@ MAKEFLAGS += --no-print-directory
 
 BUILD_PACKAGES := gcc libc6-dev pkg-config libxxhash-dev libsodium-dev libjansson-dev \
 	libnuma-dev libhiredis-dev liburing-dev liburcu-dev libibverbs-dev libmicrohttpd-dev \
-	libncurses-dev libarchive-dev python3
-TEST_PACKAGES := check python3-venv fuse3 redis-server tmux spin bzip2 xz-utils zstd
+	libncurses-dev libarchive-dev libssl-dev libuv1-dev python3
+TEST_PACKAGES := check python3-venv fuse3 redis-server tmux spin bzip2 xz-utils zstd openssl
 RDMA_PACKAGES := qemu-system-x86 busybox-static cpio kmod xz-utils iproute2 ibverbs-providers
 LINT_PACKAGES := clang-format clang-tidy
 
@@ -40,8 +40,9 @@ META_SERVER_OBJECTS := $(call objects,meta/server/*.c)
 SIDECAR_OBJECTS := $(DIRECTORY_OBJECTS) \
 	$(call objects,sidecar/*.c sidecar/*/*.c sidecar/*/$(GPU)/*.c sidecar/peer/*/*.c \
 	sidecar/store/*/*.c)
+TLS_LIBS := -lssl -lcrypto
 SIDECAR_LIBS := -lsodium -ljansson -lnuma -lxxhash -luring -lurcu-cds -lurcu-memb -lurcu-common \
-	-lhiredis -libverbs -lmicrohttpd -lm
+	-lhiredis -libverbs -lmicrohttpd -luv $(TLS_LIBS) -lm
 PROGRAMS := $(addprefix $(BUILD)/bin/,kvringd kvring-meta ipcctl kvring-bench)
 LIBRARIES := $(addprefix $(BUILD)/lib/,libkvring.so libkvring.a pkgconfig/kvring.pc)
 PYTHON_PACKAGE := $(BUILD)/python/kvring/libkvring.so
@@ -92,7 +93,7 @@ $(BUILD)/bin/kvringd: $(SIDECAR_OBJECTS) $(SHARED_PARTS)
 
 $(BUILD)/bin/kvring-meta: $(META_SERVER_OBJECTS) $(call objects,meta/directory.c meta/erasures.c meta/planner.c) \
 		$(SHARED_PARTS)
-	$(call link,-lsodium -ljansson -lmicrohttpd)
+	$(call link,-lsodium -ljansson -lmicrohttpd $(TLS_LIBS))
 
 $(BUILD)/bin/ipcctl: $(call objects,shmipc/ipcctl/*.c) $(SHARED_PARTS)
 	$(call link,-ljansson -lncursesw -ltinfo)
@@ -101,7 +102,7 @@ BENCH_SOURCES := bench/*.c sidecar/store/*/*.c sidecar/sizing/bare*.c sidecar/co
 	$(if $(CUDA_INCLUDE),bench/cuda/*.c sidecar/copy/plan.c sidecar/copy/cuda/issue.c)
 $(BUILD)/bin/kvring-bench: $(call objects,$(BENCH_SOURCES)) $(LIBRARY_OBJECTS) $(DIRECTORY_OBJECTS) \
 		$(SHARED_PARTS)
-	$(call link,-ljansson -lhiredis -lsodium -lxxhash -larchive -lm)
+	$(call link,-ljansson -lhiredis -lsodium -lxxhash -larchive $(TLS_LIBS) -lm)
 
 # Never unloaded: it has threads and fork handlers.
 SHARED_FLAGS := -shared -Wl,-soname,$(SONAME),--version-script=client/libkvring.map,-z,nodelete
@@ -175,7 +176,7 @@ $(BUILD)/tests/stand-in/libcuda.so.1: $(call objects,tests/cuda/*.c)
 
 # So that Python can put both back ends through one suite.
 $(BUILD)/tests/libdirectory.so: $(DIRECTORY_OBJECTS) $(SHARED_PARTS)
-	$(call link,-shared -lhiredis -lsodium -ljansson)
+	$(call link,-shared -lhiredis -lsodium -ljansson $(TLS_LIBS))
 
 test-built: $(BUILD)/tests/libdirectory.so
 test-built: built $(BUILD)/tests/unit $(if $(CUDA_INCLUDE),$(BUILD)/tests/stand-in/libcuda.so.1)
@@ -271,7 +272,7 @@ test-sanitizers: ## the same suites under ASan with UBSan, and the threaded ones
 
 include packaging/install.mk
 # The image is built without the tests.
--include tests/stress.mk tests/routers.mk tests/sglang.mk
+-include tests/stress.mk tests/routers.mk tests/sglang.mk tests/network.mk
 
 # ---- Linters ----
 

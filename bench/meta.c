@@ -197,7 +197,8 @@ static json_t *measure_server(struct meta_bench *bench, const char *scheme, uint
 {
     char url[sizeof bench->server.socket + 16];
     snprintf(url, sizeof url, "%s://%s", scheme, bench->server.socket);
-    must(bench, directory_locate(&bench->location, url, NULL, &(struct secret){0}, &bench->error));
+    must(bench,
+         directory_locate(&bench->location, url, NULL, &(struct credentials){0}, &bench->error));
     json_t *report = json_object();
     measure(bench, entries, crowd, report);
     return report;

@@ -26,7 +26,7 @@ static int dial(struct directory **directory, const struct directory_location *l
     client->directory.location = location;
     *directory = &client->directory;
     return handshake_dial(&client->wire, location->seeds[0].text, SERVICE_DIRECTORY,
-                          &location->secret, deadline_ns, error);
+                          &location->credentials, deadline_ns, error);
 }
 
 static void hang_up(struct directory *directory)

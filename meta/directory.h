@@ -8,7 +8,7 @@
  */
 #pragma once
 
-#include "base/net/secret.h"
+#include "base/net/credentials.h"
 #include "meta/plan.h"
 
 #define DIRECTORY_UPDATES 4096 /* in one call */
@@ -23,7 +23,7 @@ struct directory_location {
     struct address seeds[DIRECTORY_SEEDS]; /* tried in turn; there is at least one */
     uint32_t seed_count;
     char shown[512]; /* the URL without its password, for logs */
-    struct secret secret;
+    struct credentials credentials;
     /* Valkey and Redis. */
     char user[256], password[SECRET_FILE_BYTES + 1];
     uint32_t database;
@@ -35,7 +35,8 @@ struct directory_location {
  * shows the password.
  */
 int directory_locate(struct directory_location *location, const char *url,
-                     const char *password_file, const struct secret *secret, struct error *error);
+                     const char *password_file, const struct credentials *credentials,
+                     struct error *error);
 
 struct directory;
 

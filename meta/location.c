@@ -148,9 +148,10 @@ static int read_url(struct directory_location *location, char *url, const char *
 }
 
 int directory_locate(struct directory_location *location, const char *url,
-                     const char *password_file, const struct secret *secret, struct error *error)
+                     const char *password_file, const struct credentials *credentials,
+                     struct error *error)
 {
-    *location = (struct directory_location){.secret = *secret};
+    *location = (struct directory_location){.credentials = *credentials};
     char copy[URL_BYTES];
     url += strspn(url, BLANKS_AND_QUOTES);
     size_t length = strlen(url);

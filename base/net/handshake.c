@@ -4,6 +4,7 @@
 #include <sodium.h>
 #include <string.h>
 
+#include "base/log.h"
 #include "base/net/address.h"
 #include "base/util.h"
 
@@ -12,33 +13,16 @@
 
 #define SUPPORT_MARK "versions"
 
-/*
- * Every version begins with these fields. Release 0.1 refuses a longer hello, and takes the last
- * four fields for one random challenge. So it accepts this one, and its proof covers all of it.
- */
-struct hello {
-    uint32_t magic;
-    uint32_t min_version;
-    uint32_t service;
-    uint32_t has_secret;
-    char mark[8]; /* SUPPORT_MARK, or else the next two fields are random too */
-    uint32_t max_version;
-    uint32_t features;
-    uint8_t challenge[16];
-};
+#define ANY_TLS (CLUSTER_TLS_BY_SECRET | CLUSTER_TLS_BY_CERTIFICATE)
 
-enum side {
-    DIALLER,
-    LISTENER,
-};
-
-/* A proof covers who gives it and both hellos, so it is of no use in any other place. */
+/* A proof covers who gives it, both hellos and the session, so it is of no use anywhere else. */
 struct transcript {
     uint32_t prover;
     struct hello hellos[2];
+    uint8_t binding[TLS_KEY_BYTES]; /* left out without TLS */
 };
 
-_Static_assert(sizeof(struct transcript) == 100, "both sides sign the same bytes");
+_Static_assert(offsetof(struct transcript, binding) == 100, "release 0.1 signs these bytes");
 
 static const char *service_name(uint32_t service)
 {
@@ -53,8 +37,8 @@ static struct protocol_support support_of(const struct hello *hello)
                                      MAX(hello->min_version, hello->max_version), hello->features};
 }
 
-static int check_hello(const struct hello *ours, const struct hello *theirs, enum side side,
-                       struct error *error)
+static int check_hello(const struct hello *ours, const struct hello *theirs,
+                       enum connection_side side, struct error *error)
 {
     if (theirs->service != ours->service)
         return FAIL(error, EPROTO, "%s was expected at the address of %s",
@@ -66,15 +50,36 @@ static int check_hello(const struct hello *ours, const struct hello *theirs, enu
     return 0;
 }
 
-static int trade_hellos(struct wire *wire, struct transcript *transcript, enum side side,
-                        int64_t deadline_ns, struct error *error)
+void handshake_begin(struct handshake *handshake, struct wire *wire, enum connection_side side,
+                     enum service service, const struct credentials *credentials)
 {
-    struct hello *ours = &transcript->hellos[side];
-    struct hello *theirs = &transcript->hellos[!side];
+    *handshake = (struct handshake){credentials, side};
+    struct hello *ours = &handshake->hellos[side];
+    *ours = (struct hello){
+        .magic = MAGIC,
+        .min_version = MIN_CLUSTER_VERSION,
+        .service = service,
+        .has_secret = credentials->secret.present,
+        .max_version = MAX_CLUSTER_VERSION,
+        .features = CLUSTER_FEATURES,
+    };
+    if (credentials->tls && credentials->secret.present)
+        ours->features |= CLUSTER_TLS_BY_SECRET;
+    if (credentials->has_certificate)
+        ours->features |= CLUSTER_TLS_BY_CERTIFICATE;
+    memcpy(ours->mark, SUPPORT_MARK, sizeof ours->mark);
     randombytes_buf(ours->challenge, sizeof ours->challenge);
     write_bytes(wire_begin(wire, FRAME_HELLO), ours, sizeof *ours);
     wire_end(wire);
+    wire->reads_exactly = true;
+}
 
+static int take_hello(struct handshake *handshake, struct wire *wire, int64_t deadline_ns,
+                      struct error *error)
+{
+    enum connection_side side = handshake->side;
+    const struct hello *ours = &handshake->hellos[side];
+    struct hello *theirs = &handshake->hellos[!side];
     struct reader body = {0};
     int code = wire_expect(wire, FRAME_HELLO, &body, MAX_HELLO_BYTES, deadline_ns, error);
     if (code != 0 && code != -EPROTO)
@@ -95,73 +100,159 @@ static int trade_hellos(struct wire *wire, struct transcript *transcript, enum s
     return code ? code : wire_check_end(&body, "a hello", error);
 }
 
-static void give_proof(struct wire *wire, struct transcript *transcript, enum side side,
-                       const struct secret *secret)
-{
-    uint8_t proof[crypto_auth_BYTES];
-    transcript->prover = side;
-    crypto_auth(proof, (const uint8_t *)transcript, sizeof *transcript, secret->key);
-    write_bytes(wire_begin(wire, FRAME_PROOF), proof, sizeof proof);
-    wire_end(wire);
-}
+/* ---- Proofs ---- */
 
-static int take_proof(struct wire *wire, struct transcript *transcript, enum side prover,
-                      const struct secret *secret, int64_t deadline_ns, struct error *error)
+static int make_proof(const struct handshake *handshake, struct wire *wire,
+                      enum connection_side prover, uint8_t proof[crypto_auth_BYTES],
+                      struct error *error)
 {
-    uint8_t proof[crypto_auth_BYTES];
-    struct reader body;
-    int code = wire_expect(wire, FRAME_PROOF, &body, sizeof proof, deadline_ns, error);
-    if (code != 0)
-        return code;
-    read_bytes(&body, proof, sizeof proof);
-    transcript->prover = prover;
-    if (crypto_auth_verify(proof, (const uint8_t *)transcript, sizeof *transcript, secret->key) !=
-        0)
-        return FAIL(error, EACCES, "the secrets differ; give both sides the same --secret-file");
+    struct transcript transcript = {prover, {handshake->hellos[0], handshake->hellos[1]}};
+    if (wire->tls && !tls_binding(wire->tls, transcript.binding))
+        return FAIL_MEMORY(error);
+    crypto_auth(proof, (const uint8_t *)&transcript,
+                wire->tls ? sizeof transcript : offsetof(struct transcript, binding),
+                handshake->credentials->secret.key);
     return 0;
 }
 
-static int shake(struct wire *wire, enum side side, enum service service,
-                 const struct secret *secret, int64_t deadline_ns, struct error *error)
+static int give_proof(const struct handshake *handshake, struct wire *wire, struct error *error)
 {
-    struct transcript transcript = {0};
-    transcript.hellos[side] = (struct hello){
-        .magic = MAGIC,
-        .min_version = MIN_CLUSTER_VERSION,
-        .service = service,
-        .has_secret = secret->present,
-        .max_version = MAX_CLUSTER_VERSION,
-        .features = CLUSTER_FEATURES,
-    };
-    memcpy(transcript.hellos[side].mark, SUPPORT_MARK, sizeof transcript.hellos[side].mark);
-    int code = trade_hellos(wire, &transcript, side, deadline_ns, error);
-    if (code != 0)
+    uint8_t proof[crypto_auth_BYTES];
+    int code = make_proof(handshake, wire, handshake->side, proof, error);
+    if (code == 0) {
+        write_bytes(wire_begin(wire, FRAME_PROOF), proof, sizeof proof);
+        wire_end(wire);
+    }
+    return code;
+}
+
+static int take_proof(const struct handshake *handshake, struct wire *wire, int64_t deadline_ns,
+                      struct error *error)
+{
+    uint8_t given[crypto_auth_BYTES] = {0};
+    uint8_t right[crypto_auth_BYTES];
+    struct reader body;
+    int code = wire_expect(wire, FRAME_PROOF, &body, sizeof given, deadline_ns, error);
+    if (code != 0 || (code = make_proof(handshake, wire, !handshake->side, right, error)) != 0)
         return code;
-    if (side == DIALLER)
-        give_proof(wire, &transcript, side, secret);
-    code = take_proof(wire, &transcript, side == DIALLER ? LISTENER : DIALLER, secret, deadline_ns,
-                      error);
-    if (code == 0 && side == LISTENER)
-        give_proof(wire, &transcript, side, secret);
+    read_bytes(&body, given, sizeof given);
+    if (sodium_memcmp(given, right, sizeof right) != 0)
+        return FAIL(error, EACCES,
+                    "the secrets differ, or the handshake was altered on the way; give both sides "
+                    "the same --secret-file");
+    return 0;
+}
+
+/* ---- Encryption ---- */
+
+static const char *why_no_tls(const struct handshake *handshake)
+{
+    const struct hello *theirs = &handshake->hellos[!handshake->side];
+    if (support_of(theirs).features == 0)
+        return "it is of release 0.1";
+    return theirs->has_secret ? "it has --encryption off" : "it has no --tls-cert";
+}
+
+/* The hello is the last that is sent in the clear, and is far smaller than any socket's buffer. */
+static int begin_tls(const struct handshake *handshake, struct wire *wire, struct error *error)
+{
+    const struct credentials *credentials = handshake->credentials;
+    if (wire_flush(wire, 0, error) != 0)
+        return FAIL(error, ECONNRESET, "it closed the connection");
+    if (wire->agreement.features & CLUSTER_TLS_BY_CERTIFICATE) {
+        wire->tls = tls_begin_with_certificate(credentials->tls, wire->fd, handshake->side,
+                                               credentials->certificate_name);
+    } else {
+        uint8_t key[TLS_KEY_BYTES];
+        crypto_kdf_derive_from_key(key, sizeof key, 0, "kvrg-tls", credentials->secret.key);
+        wire->tls = tls_begin_with_key(credentials->tls, wire->fd, handshake->side, key);
+    }
+    return wire->tls ? 0 : FAIL_MEMORY(error);
+}
+
+static void warn_of_clear_text(const struct handshake *handshake, const struct wire *wire)
+{
+    struct address_parts other = address_of_socket(wire->fd, THEIR_END);
+    log_write(LOG_WARNING, other.host,
+              "the connection with %s at %s is not encrypted, since %s; --encryption required "
+              "would refuse it",
+              service_name(handshake->side == DIALLER ? handshake->hellos[DIALLER].service
+                                                      : SERVICE_PEER),
+              other.host, why_no_tls(handshake));
+}
+
+const char *handshake_encryption(const struct wire *wire)
+{
+    if (!wire->tls)
+        return "none";
+    return wire->agreement.features & CLUSTER_TLS_BY_CERTIFICATE ? "certificates" : "secret";
+}
+
+/* ---- The steps ---- */
+
+static int begin_proofs(struct handshake *handshake, struct wire *wire, struct error *error)
+{
+    handshake->state = AWAITING_PROOF;
+    return handshake->side == DIALLER ? give_proof(handshake, wire, error) : 0;
+}
+
+static int choose_encryption(struct handshake *handshake, struct wire *wire, struct error *error)
+{
+    wire->reads_exactly = false;
+    if (wire->agreement.features & ANY_TLS) {
+        handshake->state = SHAKING_TLS;
+        return begin_tls(handshake, wire, error);
+    }
+    if (handshake->credentials->needs_encryption)
+        return FAIL(error, EPERM, "encryption is required here, and %s", why_no_tls(handshake));
+    return begin_proofs(handshake, wire, error);
+}
+
+static int end_proofs(struct handshake *handshake, struct wire *wire, struct error *error)
+{
+    handshake->state = FLUSHING;
+    if (handshake->credentials->tls && !wire->tls)
+        warn_of_clear_text(handshake, wire);
+    return handshake->side == LISTENER ? give_proof(handshake, wire, error) : 0;
+}
+
+int handshake_advance(struct handshake *handshake, struct wire *wire, int64_t deadline_ns,
+                      struct error *error)
+{
+    int code = 0;
+    if (handshake->state == AWAITING_HELLO &&
+        (code = take_hello(handshake, wire, deadline_ns, error)) == 0)
+        code = choose_encryption(handshake, wire, error);
+    if (code == 0 && handshake->state == SHAKING_TLS &&
+        (code = wire_shake_tls(wire, deadline_ns, error)) == 0)
+        code = begin_proofs(handshake, wire, error);
+    if (code == 0 && handshake->state == AWAITING_PROOF &&
+        (code = take_proof(handshake, wire, deadline_ns, error)) == 0)
+        code = end_proofs(handshake, wire, error);
     return code ? code : wire_flush(wire, deadline_ns, error);
 }
 
 int handshake_dial(struct wire *wire, const char *address, enum service service,
-                   const struct secret *secret, int64_t deadline_ns, struct error *error)
+                   const struct credentials *credentials, int64_t deadline_ns, struct error *error)
 {
     *wire = (struct wire){.fd = -1};
     int fd = address_connect(address, deadline_ns, error);
     if (fd < 0)
         return fd;
     *wire = wire_open(fd);
-    int code = shake(wire, DIALLER, service, secret, deadline_ns, error);
+    struct handshake handshake;
+    handshake_begin(&handshake, wire, DIALLER, service, credentials);
+    int code = handshake_advance(&handshake, wire, deadline_ns, error);
+    /* Only a refusal to go without TLS is news to the other side. */
     if (code != 0)
-        wire_close(wire, NULL);
+        wire_close(wire, code == -EPERM ? error->text : NULL);
     return code;
 }
 
-int handshake_accept(struct wire *wire, enum service service, const struct secret *secret,
+int handshake_accept(struct wire *wire, enum service service, const struct credentials *credentials,
                      int64_t deadline_ns, struct error *error)
 {
-    return shake(wire, LISTENER, service, secret, deadline_ns, error);
+    struct handshake handshake;
+    handshake_begin(&handshake, wire, LISTENER, service, credentials);
+    return handshake_advance(&handshake, wire, deadline_ns, error);
 }

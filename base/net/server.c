@@ -39,7 +39,7 @@ int net_server_open(struct net_server *server, const struct net_server_config *c
         return FAIL(error, -fd, "--listen: %s", error->text);
     server->fd = fd;
     server->bound = address_of_socket(fd, OUR_END);
-    if (!config->secret->present && !config->allow_no_secret &&
+    if (!credentials_keep_strangers_out(config->credentials) && !config->allow_no_secret &&
         !address_is_loopback(&server->bound))
         return FAIL(error, EACCES,
                     "--listen %s is open to other hosts; give --secret-file, or --allow-no-secret "
@@ -69,7 +69,7 @@ static void *visit(void *argument)
     const struct net_server_config *config = &server->config;
     struct wire wire = wire_open(visitor->fd);
     struct error error;
-    int code = handshake_accept(&wire, config->service, config->secret,
+    int code = handshake_accept(&wire, config->service, config->credentials,
                                 clock_now_ns() + HANDSHAKE_NS, &error);
     pthread_mutex_lock(&server->lock);
     stop_being_stranger(visitor);

@@ -12,7 +12,7 @@
 
 struct net_server_config {
     const char *listen;
-    const struct secret *secret; /* outlives the server */
+    const struct credentials *credentials; /* outlive the server */
     bool allow_no_secret;
     enum service service;
     uint32_t max_connections;

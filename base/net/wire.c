@@ -34,6 +34,7 @@ void wire_close(struct wire *wire, const char *reason)
         wire_end(wire);
         wire_flush(wire, 0, &ignored);
     }
+    tls_free(wire->tls);
     fd_close(&wire->fd);
     free(wire->out.data);
     free(wire->in);
@@ -62,7 +63,8 @@ void wire_abandon(struct wire *wire)
 
 short wire_poll_events(const struct wire *wire)
 {
-    return wire->out.bytes ? POLLIN | POLLOUT : POLLIN;
+    return wire->out.bytes || (wire->tls && tls_wants_output(wire->tls)) ? POLLIN | POLLOUT
+                                                                         : POLLIN;
 }
 
 static int await(const struct wire *wire, short events, int64_t deadline_ns, struct error *error)
@@ -92,6 +94,8 @@ static void skip_bytes(struct msghdr *message, size_t bytes)
 /* How many bytes the socket took, which may be none. */
 static ssize_t send_some(const struct wire *wire, const struct msghdr *message, struct error *error)
 {
+    if (wire->tls)
+        return tls_send(wire->tls, message->msg_iov, message->msg_iovlen, error);
     ssize_t sent = sendmsg(wire->fd, message, MSG_NOSIGNAL);
     if (sent >= 0 || errno == EAGAIN || errno == EINTR)
         return MAX(sent, 0);
@@ -123,6 +127,25 @@ int wire_flush(struct wire *wire, int64_t deadline_ns, struct error *error)
     return code;
 }
 
+int wire_shake_tls(struct wire *wire, int64_t deadline_ns, struct error *error)
+{
+    int code;
+    while ((code = tls_shake(wire->tls, error)) == 0 &&
+           (code = await(wire, wire_poll_events(wire), deadline_ns, error)) == 0)
+        continue;
+    return MIN(code, 0);
+}
+
+ssize_t wire_send_some(struct wire *wire, const struct iovec *parts, size_t count,
+                       struct error *error)
+{
+    int code = send_queued(wire, error);
+    if (code != 0 || wire->out.bytes > 0 || count == 0)
+        return code;
+    return send_some(wire, &(struct msghdr){.msg_iov = (struct iovec *)parts, .msg_iovlen = count},
+                     error);
+}
+
 int wire_send_parts(struct wire *wire, struct iovec *parts, size_t count, int64_t deadline_ns,
                     struct error *error)
 {
@@ -146,6 +169,19 @@ int wire_send_bytes(struct wire *wire, const void *data, size_t bytes, int64_t d
                            error);
 }
 
+/* How many bytes the socket had, which may be none. */
+static ssize_t receive_waiting(struct wire *wire, struct msghdr *message, struct error *error)
+{
+    if (wire->tls)
+        return tls_receive(wire->tls, message->msg_iov, message->msg_iovlen, error);
+    ssize_t got = recvmsg(wire->fd, message, 0);
+    if (got == 0)
+        return FAIL(error, ECONNRESET, "it closed the connection");
+    if (got < 0 && errno != EAGAIN && errno != EINTR)
+        return FAIL(error, ECONNRESET, "the connection broke: %m");
+    return MAX(got, 0);
+}
+
 /* At least one byte, or an error. */
 static ssize_t receive_some(struct wire *wire, struct msghdr *message, int64_t deadline_ns,
                             struct error *error)
@@ -153,13 +189,9 @@ static ssize_t receive_some(struct wire *wire, struct msghdr *message, int64_t d
     for (;;) {
         /* A side that has closed may have said why first, so a failed send waits for the read. */
         int code = send_queued(wire, error);
-        ssize_t got = recvmsg(wire->fd, message, 0);
-        if (got > 0)
+        ssize_t got = receive_waiting(wire, message, error);
+        if (got != 0)
             return got;
-        if (got == 0)
-            return FAIL(error, ECONNRESET, "it closed the connection");
-        if (errno != EAGAIN && errno != EINTR)
-            return FAIL(error, ECONNRESET, "the connection broke: %m");
         if (code != 0 || (code = await(wire, wire_poll_events(wire), deadline_ns, error)) != 0)
             return code;
     }
@@ -182,7 +214,8 @@ static int fill(struct wire *wire, size_t bytes, int64_t deadline_ns, struct err
         wire->in_capacity = bytes + MIN_BUFFER_BYTES;
     }
     while (wire->in_end < bytes) {
-        struct iovec room = {wire->in + wire->in_end, wire->in_capacity - wire->in_end};
+        struct iovec room = {wire->in + wire->in_end,
+                             (wire->reads_exactly ? bytes : wire->in_capacity) - wire->in_end};
         ssize_t got = receive_some(wire, &(struct msghdr){.msg_iov = &room, .msg_iovlen = 1},
                                    deadline_ns, error);
         if (got < 0)
@@ -232,16 +265,49 @@ int wire_expect(struct wire *wire, uint32_t type, struct reader *body, uint32_t 
     return 0;
 }
 
+static size_t take_buffered(struct wire *wire, const struct iovec *parts, size_t count)
+{
+    size_t start = wire->in_start;
+    for (size_t i = 0; i < count && wire->in_start < wire->in_end; i++) {
+        size_t bytes = MIN(parts[i].iov_len, wire->in_end - wire->in_start);
+        memcpy(parts[i].iov_base, wire->in + wire->in_start, bytes);
+        wire->in_start += bytes;
+    }
+    return wire->in_start - start;
+}
+
+ssize_t wire_receive_some(struct wire *wire, const struct iovec *parts, size_t count,
+                          struct error *error)
+{
+    if (wire->in_start < wire->in_end)
+        return (ssize_t)take_buffered(wire, parts, count);
+    return receive_waiting(
+        wire, &(struct msghdr){.msg_iov = (struct iovec *)parts, .msg_iovlen = count}, error);
+}
+
+bool wire_has_input(const struct wire *wire)
+{
+    return wire->in_start < wire->in_end || (wire->tls && tls_has_input(wire->tls));
+}
+
+void wire_trim(struct wire *wire)
+{
+    if (wire->in_start == wire->in_end) {
+        free(wire->in);
+        wire->in = NULL;
+        wire->in_start = wire->in_end = wire->in_capacity = 0;
+    }
+    if (wire->out.bytes == 0 && !wire->out.failed) {
+        free(wire->out.data);
+        wire->out = (struct writer){0};
+    }
+}
+
 int wire_receive_parts(struct wire *wire, struct iovec *parts, size_t count, int64_t deadline_ns,
                        struct error *error)
 {
     struct msghdr message = {.msg_iov = parts, .msg_iovlen = count};
-    while (message.msg_iovlen > 0 && wire->in_start < wire->in_end) {
-        size_t bytes = MIN(message.msg_iov->iov_len, wire->in_end - wire->in_start);
-        memcpy(message.msg_iov->iov_base, wire->in + wire->in_start, bytes);
-        wire->in_start += bytes;
-        skip_bytes(&message, bytes);
-    }
+    skip_bytes(&message, take_buffered(wire, parts, count));
     while (message.msg_iovlen > 0) {
         ssize_t got = receive_some(wire, &message, deadline_ns, error);
         if (got < 0)

@@ -1,6 +1,6 @@
 /*
- * Frames on a TCP connection: a type and a length of 32 bits each, then the body, all
- * little-endian.
+ * Frames on a TCP connection, with or without TLS: a type and a length of 32 bits each, then the
+ * body, all little-endian.
  *
  * One thread uses a wire. Every wait also sends what is queued, so two sides that both write cannot
  * block each other. After -ETIMEDOUT from wire_receive() or wire_flush() nothing is lost and the
@@ -13,17 +13,8 @@
 #include "base/bytes.h"
 #include "base/error.h"
 #include "base/negotiation.h"
-
-/*
- * Of everything that sidecars and kvring-meta say to each other. A new frame or flag needs a
- * feature, and is sent only if the wire's agreement has it.
- */
-#define MIN_CLUSTER_VERSION 1
-#define MAX_CLUSTER_VERSION 1
-#define CLUSTER_STAMPS 1U   /* a grant carries each block's tag, age and time to live */
-#define CLUSTER_DRAIN 2U    /* a sidecar takes over the blocks of one that drains */
-#define CLUSTER_ERASURES 4U /* the directory lists hosts, and carries erasures to them */
-#define CLUSTER_FEATURES (CLUSTER_STAMPS | CLUSTER_DRAIN | CLUSTER_ERASURES)
+#include "base/net/features.h"
+#include "base/net/tls.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "frames are written as they lie");
 
@@ -36,6 +27,8 @@ enum common_frame {
 
 struct wire {
     int fd;
+    struct tls_session *tls; /* NULL in the clear; the wire frees it */
+    bool reads_exactly;      /* while the next bytes may be TLS's */
     struct writer out;
     size_t sent_bytes, open_frame;
     char *in;
@@ -89,6 +82,28 @@ int wire_send_bytes(struct wire *wire, const void *data, size_t bytes, int64_t d
                     struct error *error);
 int wire_receive_bytes(struct wire *wire, void *data, size_t bytes, int64_t deadline_ns,
                        struct error *error);
+
+/*
+ * For an event loop: the same, but they never wait, and give the bytes that were moved, perhaps
+ * none. Queued frames go first. The bytes that were not sent must be offered again, unchanged, and
+ * no frame may be queued before all of them are.
+ */
+ssize_t wire_send_some(struct wire *wire, const struct iovec *parts, size_t count,
+                       struct error *error);
+ssize_t wire_receive_some(struct wire *wire, const struct iovec *parts, size_t count,
+                          struct error *error);
+
+/*
+ * Bytes have left the socket and not yet been received, so a poll would not show them. They may be
+ * less than a frame.
+ */
+bool wire_has_input(const struct wire *wire);
+
+/* Frees the buffers that are empty. The last frame's body is no longer valid. */
+void wire_trim(struct wire *wire);
+
+/* The handshake of the session in `tls`. After -ETIMEDOUT it can be called again. */
+int wire_shake_tls(struct wire *wire, int64_t deadline_ns, struct error *error);
 
 /* What to poll the socket for, once wire_receive() has timed out. */
 short wire_poll_events(const struct wire *wire);

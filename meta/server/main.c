@@ -22,9 +22,10 @@
 #define WARNING_PAUSE_NS (60 * SECOND)
 
 struct meta {
-    const char *secret_file, *http_address;
+    const char *http_address;
     uint64_t max_entries;
-    struct secret secret;
+    struct credentials_config credentials_config;
+    struct credentials credentials;
     struct net_server_config config;
     struct net_server server;
     struct shared_catalog shared;
@@ -39,8 +40,7 @@ static void read_options(struct meta *meta, int argc, char **argv)
     const struct option_spec options[] = {
         {"listen", OPTION_TEXT, &meta->config.listen, "HOST:PORT", "127.0.0.1:7100",
          "Where sidecars reach it. Port 0 takes a free one."},
-        {"secret-file", OPTION_TEXT, &meta->secret_file, "PATH", NULL,
-         "The secret that every sidecar must prove. Needed beyond loopback."},
+        CREDENTIALS_OPTIONS(meta->credentials_config),
         {"allow-no-secret", OPTION_SWITCH, &meta->config.allow_no_secret, NULL, "off",
          "Listen beyond loopback without a secret, trusting all who can connect."},
         {"max-entries", OPTION_COUNT, &meta->max_entries, "N", "100000000",
@@ -98,7 +98,8 @@ static int serve_until_signal(struct meta *meta, int signal_fd, struct error *er
         (code = http_open(&http, meta->http_address, error)) != 0)
         return code;
     log_info("kvring-meta " KVRING_VERSION " listens on %s %s a secret",
-             address_join(&meta->server.bound).text, meta->secret.present ? "with" : "without");
+             address_join(&meta->server.bound).text,
+             meta->credentials.secret.present ? "with" : "without");
     service_notify("READY=1");
     struct pollfd stop = {.fd = signal_fd, .events = POLLIN};
     while (!stop.revents) {
@@ -114,7 +115,9 @@ static int serve_until_signal(struct meta *meta, int signal_fd, struct error *er
 static int run(struct meta *meta, struct error *error)
 {
     int signal_fd = service_prepare(error);
-    int code = signal_fd < 0 ? signal_fd : secret_read(&meta->secret, meta->secret_file, error);
+    int code = signal_fd < 0
+                   ? signal_fd
+                   : credentials_open(&meta->credentials, &meta->credentials_config, error);
     if (code != 0)
         return code;
     struct key seed;
@@ -128,6 +131,7 @@ static int run(struct meta *meta, struct error *error)
     if (!net_server_close(&meta->server, clock_now_ns() + STOP_TIMEOUT_NS))
         return FAIL(error, ETIMEDOUT, "a connection did not end within %.0f s",
                     clock_seconds(STOP_TIMEOUT_NS));
+    credentials_close(&meta->credentials);
     catalog_destroy(meta->shared.catalog);
     erasure_book_destroy(meta->shared.erasures);
     return code;
@@ -136,7 +140,7 @@ static int run(struct meta *meta, struct error *error)
 int main(int argc, char **argv)
 {
     static struct meta meta = {
-        .config = {.secret = &meta.secret,
+        .config = {.credentials = &meta.credentials,
                    .service = SERVICE_DIRECTORY,
                    .max_connections = MAX_CONNECTIONS,
                    .serve = requests_serve,

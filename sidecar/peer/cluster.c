@@ -64,7 +64,7 @@ static int open_port(struct cluster *cluster, struct error *error)
 {
     struct net_server_config config = {
         .listen = cluster->config.listen,
-        .secret = &cluster->secret,
+        .credentials = &cluster->credentials,
         .allow_no_secret = cluster->config.allow_no_secret,
         .service = SERVICE_PEER,
         .max_connections = MAX_PEERS,
@@ -84,9 +84,10 @@ static int open_parts(struct cluster *cluster, struct error *error)
     int code = event_queue_open(&cluster->publisher.base.events, error);
     for (unsigned i = 0; i < DIRECTORY_CLIENTS; i++)
         code = event_queue_open(&cluster->directory_clients[i].base.events, error) ? -EMFILE : code;
-    if (code != 0 || (code = secret_read(&cluster->secret, config->secret_file, error)) != 0 ||
+    if (code != 0 ||
+        (code = credentials_open(&cluster->credentials, &config->credentials, error)) != 0 ||
         (code = directory_locate(&cluster->location, config->meta, config->meta_password_file,
-                                 &cluster->secret, error)) != 0 ||
+                                 &cluster->credentials, error)) != 0 ||
         (code = nics_open(&cluster->nics, &config->nics, error)) != 0)
         return code;
     return config->listen ? open_port(cluster, error) : 0;
@@ -111,6 +112,7 @@ int cluster_open(struct cluster **opened, const struct cluster_config *config, u
         .is_reachable = directory_client_is_reachable,
         .forget = owners_forget,
     };
+    cluster->known_owners = owners_interface;
     cluster->hooks =
         (struct cluster_hooks){note_change, peer_server_read_answered, peer_server_read_released};
     cluster->config = *config;
@@ -190,6 +192,7 @@ void cluster_close(struct cluster *cluster)
         event_queue_close(&cluster->directory_clients[i].base.events);
     dirty_free(&cluster->publisher.dirty);
     follower_free(&cluster->follower);
+    credentials_close(&cluster->credentials);
     free(cluster);
 }
 

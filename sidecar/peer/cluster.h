@@ -20,10 +20,12 @@ struct cluster_config {
     const char *meta_password_file;
     const char *listen; /* NULL on a host that only fetches */
     const char *advertise;
-    const char *secret_file;
+    struct tls_files meta_tls; /* of Valkey or Redis */
+    struct credentials_config credentials;
     bool allow_no_secret;
     struct nic_config nics;
     unsigned peer_tiers;
+    uint64_t peer_streams, peer_threads; /* 0 threads leaves it to the host's size */
     uint64_t meta_timeout_ns, epoch_timeout_ns, peer_timeout_ns, pin_timeout_ns;
     uint64_t erasure_wait_ns;
 };

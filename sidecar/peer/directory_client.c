@@ -5,7 +5,7 @@
 #include <errno.h>
 #include <stdlib.h>
 
-#include "sidecar/peer/owners.h"
+#include "sidecar/peer/parts.h"
 
 #define MAX_WAITING 1024
 #define MIN_CONNECT_NS SECOND
@@ -64,85 +64,21 @@ static void deliver_answer(struct event *event)
 
 /* ---- On its own ---- */
 
-static void take_plan(struct directory_client *client, struct source_query *query,
-                      const struct query_group *group, uint32_t at)
-{
-    const struct plan *plan = &client->plan;
-    uint8_t numbers[PLAN_OWNERS];
-    for (uint32_t i = 0; i < plan->owner_count; i++)
-        numbers[i] = owners_add(client->base.cluster, query, &plan->owners[i]);
-    for (const struct plan_leg *leg = plan->legs; leg < plan->legs + plan->leg_count; leg++) {
-        memset(group->holders + at + leg->first, numbers[leg->owner], leg->count);
-        memset(group->tiers + at + leg->first, leg->tier, leg->count);
-    }
-}
-
-/* The next question covers blocks that the same owner, or none, was found to lack. */
-static struct plan_question narrow(struct directory_client *client,
-                                   const struct source_query *query, struct plan_question question,
-                                   uint32_t at, uint32_t end)
-{
-    const struct query_group *group = &query->groups[question.group];
-    uint8_t refuser = group->refusers[at];
-    question.held = group->held + at;
-    for (; at < end && question.key_count < PLAN_KEYS && group->refusers[at] == refuser; at++)
-        client->keys[question.key_count++] = query->keys[(at + 1) * group->span - 1];
-    if (refuser)
-        client->excluded[question.excluded_count++] = query_peer(query, refuser)->contact.address;
-    return question;
-}
-
-/* Lowers `*key_count` to the leading keys that a group without a window can have. */
-static int plan_group(struct directory_client *client, struct source_query *query,
-                      const struct plan_question *general, uint32_t *key_count, struct error *error)
-{
-    const struct query_group *group = &query->groups[general->group];
-    int64_t timeout_ns = (int64_t)client->base.cluster->config.meta_timeout_ns;
-    for (uint32_t at = 0; at < *key_count / group->span;) {
-        if (group->held[at] == IN_RAM) {
-            at++;
-            continue;
-        }
-        int64_t now_ns = clock_now_ns();
-        if (now_ns >= query->deadline_ns) /* so that a backlog clears at once */
-            break;
-        struct plan_question question =
-            narrow(client, query, *general, at, *key_count / group->span);
-        int code = directory_plan(client->base.directory, &question, &client->plan,
-                                  now_ns + timeout_ns, error);
-        if (code != 0)
-            return code;
-        take_plan(client, query, group, at);
-        if (client->plan.key_count < question.key_count)
-            *key_count = (at + client->plan.key_count) * group->span;
-        at += question.key_count;
-    }
-    return 0;
-}
-
-/* Groups without a window go first, since they bound what is worth asking of the others. */
 static int plan_groups(struct directory_client *client, struct source_query *query,
                        const struct address *self, struct error *error)
 {
     struct cluster *cluster = client->base.cluster;
-    uint32_t own = *self->text != '\0';
-    client->excluded[0] = *self;
-    struct plan_question question = {
-        .id = &query->id,
-        .keys = client->keys,
-        .tiers = cluster_peer_tiers(cluster),
-        .excluded = client->excluded,
-        .excluded_count =
-            own + owners_to_exclude(cluster, client->excluded + own, PLAN_EXCLUDED - own - 1),
-    };
-    uint32_t key_count = query->end_key;
+    struct locating *locating =
+        locating_begin(query, &cluster->known_owners, self, cluster_peer_tiers(cluster));
     int code = 0;
-    for (uint32_t turn = 0; code == 0 && turn < 2 * query->group_count; turn++) {
-        question.with_gaps = turn >= query->group_count;
-        question.group = question.with_gaps ? turn - query->group_count : turn;
-        if (query->groups[question.group].has_window == question.with_gaps)
-            code = plan_group(client, query, &question, &key_count, error);
+    for (const struct plan_question *question;
+         locating && code == 0 && (question = locating_question(locating, clock_now_ns()));) {
+        code = directory_plan(client->base.directory, question, &client->plan,
+                              clock_now_ns() + (int64_t)cluster->config.meta_timeout_ns, error);
+        if (code == 0)
+            locating_take_plan(locating, &client->plan);
     }
+    locating_end(locating);
     return code;
 }
 

@@ -234,7 +234,7 @@ static int dial(struct peer *peer, struct error *error)
     if (!peer->down)
         peer->excluded_from_ns = now_ns + allowance_ns(peer, 0) / EXCLUDE_DIVISOR;
     int code =
-        handshake_dial(&peer->wire, peer->contact.address.text, SERVICE_PEER, &cluster->secret,
+        handshake_dial(&peer->wire, peer->contact.address.text, SERVICE_PEER, &cluster->credentials,
                        now_ns + MIN(allowance_ns(peer, 0), LONGEST_DIAL_NS), error);
     owners_show_socket(peer, peer->wire.fd);
     struct link *link = NULL;

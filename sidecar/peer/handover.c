@@ -94,7 +94,7 @@ static int dial(struct handover *handover, struct receiver *receiver, struct err
     struct cluster *cluster = handover->cluster;
     struct wire *wire = &receiver->wire;
     int64_t deadline_ns = clock_now_ns() + LONGEST_DIAL_NS;
-    int code = handshake_dial(wire, receiver->address.text, SERVICE_PEER, &cluster->secret,
+    int code = handshake_dial(wire, receiver->address.text, SERVICE_PEER, &cluster->credentials,
                               deadline_ns, error);
     if (code != 0)
         return code;

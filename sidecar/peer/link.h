@@ -18,6 +18,8 @@
 struct nic_config {
     struct option_list names; /* each NAME or NAME:PORT; or the one word "auto", or "none" */
     uint64_t region_bytes;    /* the most to register as one region; 0 leaves it to the card */
+    uint64_t traffic_class, service_level;
+    const char *gid_index, *partition_key; /* as typed; NULL leaves them to the card */
 };
 
 struct nics;

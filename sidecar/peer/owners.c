@@ -57,9 +57,10 @@ static struct peer *hold(struct cluster *cluster, const struct address *address)
     return peer;
 }
 
-uint8_t owners_add(struct cluster *cluster, struct source_query *query,
+static uint8_t add(struct known_owners *owners, struct source_query *query,
                    const struct address *address)
 {
+    struct cluster *cluster = CONTAINER_OF(owners, struct cluster, known_owners);
     for (uint32_t number = 1; number <= query->holder_count; number++) {
         if (strcmp(query_peer(query, (uint8_t)number)->contact.address.text, address->text) == 0)
             return (uint8_t)number;
@@ -75,8 +76,9 @@ void owners_forget(struct source *source, const struct source_query *query)
         query_peer(query, number)->queries--;
 }
 
-uint32_t owners_to_exclude(struct cluster *cluster, struct address *excluded, uint32_t most)
+static uint32_t to_exclude(struct known_owners *owners, struct address *excluded, uint32_t most)
 {
+    struct cluster *cluster = CONTAINER_OF(owners, struct cluster, known_owners);
     uint32_t count = 0;
     int64_t now_ns = clock_now_ns();
     struct contact *contact;
@@ -88,6 +90,13 @@ uint32_t owners_to_exclude(struct cluster *cluster, struct address *excluded, ui
     pthread_mutex_unlock(&cluster->lock);
     return count;
 }
+
+static const struct address *address_of(const struct holder *holder)
+{
+    return &CONTAINER_OF(holder, struct peer, holder)->contact.address;
+}
+
+const struct known_owners owners_interface = {add, address_of, to_exclude};
 
 void owners_show_socket(struct peer *peer, int socket_fd)
 {

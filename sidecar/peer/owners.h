@@ -38,12 +38,8 @@ static inline struct peer *query_peer(const struct source_query *query, uint32_t
 
 /* ---- For a directory client ---- */
 
-/* Returns its number among the query's holders, or 0 if it cannot have one. */
-uint8_t owners_add(struct cluster *cluster, struct source_query *query,
-                   const struct address *address);
-
-/* Those that are silent or down. Returns how many. */
-uint32_t owners_to_exclude(struct cluster *cluster, struct address *excluded, uint32_t most);
+/* For the cluster's `known_owners`. */
+extern const struct known_owners owners_interface;
 
 /* ---- For the main thread, once the directory clients have stopped ---- */
 

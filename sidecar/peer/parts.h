@@ -7,6 +7,7 @@
 #include "sidecar/peer/cluster.h"
 #include "sidecar/peer/dirty.h"
 #include "sidecar/peer/follower.h"
+#include "sidecar/peer/locating.h"
 #include "sidecar/peer/protocol.h"
 
 #define DIRECTORY_CLIENTS 2
@@ -73,8 +74,6 @@ struct directory_client {
     _Atomic bool up;
     _Atomic uint32_t waiting;
     TAILQ_HEAD(, query_job) jobs;
-    struct key keys[PLAN_KEYS];
-    struct address excluded[PLAN_EXCLUDED];
     struct plan plan;
 };
 
@@ -88,7 +87,8 @@ struct cluster {
     struct cluster_hooks hooks;
     struct cluster_config config;
     uint64_t boot_id;
-    struct secret secret;
+    struct credentials credentials;
+    struct known_owners known_owners;
     struct directory_location location;
     struct nics *nics;
     struct net_server server;

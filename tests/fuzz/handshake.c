@@ -29,10 +29,10 @@ static bool greet_client(int fd)
 /* No input can know the challenge, so the best that one can do is to fail at the proof. */
 static bool greet_host(int fd)
 {
-    static const struct secret secret = {true, "a secret"};
+    static const struct credentials credentials = {{true, "a secret"}};
     struct wire wire = wire_open(fd);
     struct error error;
-    int code = handshake_accept(&wire, SERVICE_PEER, &secret, 0, &error);
+    int code = handshake_accept(&wire, SERVICE_PEER, &credentials, 0, &error);
     MUST(code != 0 && text_is_printable(error.text));
     MUST(wire.agreement.version <= MAX_CLUSTER_VERSION &&
          (wire.agreement.features & ~(uint32_t)CLUSTER_FEATURES) == 0);

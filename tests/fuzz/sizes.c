@@ -55,7 +55,7 @@ bool fuzz_try(struct reader input)
     taken += units_parse_switch(text, &(bool){0}, &error) == 0;
     taken += try_address(text);
     taken += try_tenant(text);
-    taken += directory_locate(&location, text, NULL, &(struct secret){0}, &error) == 0;
+    taken += directory_locate(&location, text, NULL, &(struct credentials){0}, &error) == 0;
     text_make_printable(text);
     MUST(text_is_printable(text));
     free(text);

@@ -6,7 +6,7 @@ static struct error error;
 
 static int locate(const char *url, const char *password_file)
 {
-    return directory_locate(&location, url, password_file, &(struct secret){0}, &error);
+    return directory_locate(&location, url, password_file, &(struct credentials){0}, &error);
 }
 
 static const struct {
