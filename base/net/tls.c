@@ -219,6 +219,9 @@ struct tls_session *tls_begin_with_key(struct tls *tls, int fd, enum connection_
     if (session) {
         session->has_key = true;
         memcpy(session->key, key, sizeof session->key);
+        /* A listener has no certificate to fall back on, and a dialler trusts none. */
+        if (side == LISTENER)
+            SSL_set_verify(session->ssl, SSL_VERIFY_NONE, NULL);
     }
     return session;
 }

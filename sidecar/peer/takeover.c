@@ -174,7 +174,7 @@ int takeover_serve(struct cluster *cluster, struct wire *wire, struct error *err
         return FAIL_MEMORY(error);
     }
     *takeover = (struct takeover){cluster, wire, intake};
-    if (owners_add(cluster, intake_query(intake), &from))
+    if (cluster->known_owners.add(&cluster->known_owners, intake_query(intake), &from))
         protocol_write_drain(wire, &self);
     else
         code = FAIL(error, EUSERS, "this host cannot fetch from one more peer");

@@ -127,7 +127,7 @@ def test_a_failed_handshake_gives_one_clear_message(meta, owner, handshake, comp
 
 
 def test_a_newer_sidecar_that_still_speaks_this_version_is_served(meta):
-    with RawWire.dial(meta.address).shake(DIRECTORY, SECRET, 1, 5, features=0xFF) as wire:
+    with RawWire.dial(meta.address).shake(DIRECTORY, SECRET, 1, 5, features=0xFF07) as wire:
         assert wire.proved
         assert keys_covered(wire, NAMESPACE, KEYS) == 0
 
