@@ -1,6 +1,7 @@
 #include "sidecar/store/blocks/annex.h"
 
 #include "base/xxh3.h"
+#include "sidecar/store/blocks/blocks.h"
 
 /* Seeded by the block's name, so that no other block's annex passes. */
 static uint64_t checksum_of(const struct block *block, const unsigned char *data, uint32_t bytes)

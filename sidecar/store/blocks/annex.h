@@ -5,7 +5,10 @@
  */
 #pragma once
 
-#include "sidecar/store/blocks/blocks.h"
+#include "sidecar/store/blocks/pages.h"
+#include "sidecar/store/blocks/table.h"
+
+struct blocks;
 
 /* Borrowed bytes. With a length of 0 it is no annex. */
 struct annex {
@@ -16,12 +19,6 @@ struct annex {
 static inline uint32_t annex_pages(uint64_t bytes)
 {
     return (uint32_t)divide_up(bytes, PAGE_BYTES);
-}
-
-/* 0 if the block has no annex. */
-static inline uint32_t annex_slot(const struct blocks *blocks, uint32_t id)
-{
-    return atomic_load_explicit(&table_extra(&blocks->table, id)->annex, memory_order_relaxed);
 }
 
 /* For a block that is filling or published, and has none. False if its share has no room. */

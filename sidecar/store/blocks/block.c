@@ -1,5 +1,5 @@
 /* One block: its slot, its pages and its changes of state. */
-#include "sidecar/store/blocks/annex.h"
+#include "sidecar/store/blocks/blocks.h"
 
 /* Up to this part of a share may stay free so that large blocks get long runs. */
 #define SLACK_DIVISOR 32

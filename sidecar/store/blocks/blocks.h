@@ -5,6 +5,7 @@
 #pragma once
 
 #include "base/invariant.h"
+#include "sidecar/store/blocks/annex.h"
 #include "sidecar/store/blocks/bits.h"
 #include "sidecar/store/blocks/index.h"
 #include "sidecar/store/blocks/pages.h"
@@ -157,4 +158,10 @@ static inline bool block_remove_pin(struct blocks *blocks, uint32_t id)
         return false;
     space_of(blocks, block)->share->pinned_pages -= block_pages(blocks, id);
     return true;
+}
+
+/* 0 if the block has no annex. */
+static inline uint32_t annex_slot(const struct blocks *blocks, uint32_t id)
+{
+    return atomic_load_explicit(&table_extra(&blocks->table, id)->annex, memory_order_relaxed);
 }

@@ -10,7 +10,7 @@
 
 #include <sys/queue.h>
 
-#include "sidecar/store/blocks/annex.h"
+#include "sidecar/store/blocks/blocks.h"
 #include "sidecar/store/reads/meter.h"
 
 #define MAX_SOURCES 4
