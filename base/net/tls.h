@@ -1,6 +1,7 @@
 /*
  * TLS from OpenSSL, on non-blocking sockets. A `struct tls` holds what a program presents and
  * trusts, and any thread may make sessions from it. A session belongs to one wire, which frees it.
+ * OpenSSL writes to the socket itself, so the program must ignore SIGPIPE.
  */
 #pragma once
 

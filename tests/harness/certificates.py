@@ -24,7 +24,9 @@ class Issued(NamedTuple):
     ca: object
 
     def flags(self, prefix="--tls"):
-        return tuple(part for name, path in self._asdict().items() for part in (f"{prefix}-{name}", path))
+        return tuple(
+            part for name, path in self._asdict().items() for part in (f"{prefix}-{name}", path)
+        )
 
 
 class Authority:
@@ -32,7 +34,12 @@ class Authority:
 
     def __init__(self, folder):
         folder.mkdir()
-        self.folder, self.path, self.key, self.count = folder, folder / "ca.pem", folder / "ca.key", 0
+        self.folder, self.path, self.key, self.count = (
+            folder,
+            folder / "ca.pem",
+            folder / "ca.key",
+            0,
+        )
         subject = ("-subj", f"/CN={folder.name}")
         openssl("req", "-x509", *NEW_KEY, *subject, "-keyout", self.key, "-out", self.path)
 

@@ -46,6 +46,7 @@ int main(void)
         {"link rdma", add_link_rdma_tests, "threaded"},
         {"location", add_location_tests},
         {"catalog", add_catalog_tests},
+        {"tls", add_tls_tests},
     };
     if (sodium_init() < 0)
         return 1;

@@ -26,6 +26,7 @@ void add_link_tcp_tests(TCase *tests);
 void add_link_rdma_tests(TCase *tests);
 void add_location_tests(TCase *tests);
 void add_catalog_tests(TCase *tests);
+void add_tls_tests(TCase *tests);
 
 /* Property tests take their seed from Check's loop index, so a failure names it. */
 
