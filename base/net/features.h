@@ -7,14 +7,14 @@
 #define MIN_CLUSTER_VERSION 1
 #define MAX_CLUSTER_VERSION 1
 
-#define CLUSTER_STAMPS 1U      /* a grant carries each block's tag, age and time to live */
-#define CLUSTER_DRAIN 2U       /* a sidecar takes over the blocks of one that drains */
-#define CLUSTER_ERASURES 4U    /* the directory lists hosts, and carries erasures to them */
-#define CLUSTER_STREAMS 32U    /* a peer's bytes travel on connections of their own */
-#define CLUSTER_PIPELINING 64U /* the directory's plans are numbered, and come in any order */
-#define CLUSTER_CHOICES 128U   /* a plan names each owner of a block, for the requester to choose */
+#define CLUSTER_STAMPS 1U    /* a grant carries each block's tag, age and time to live */
+#define CLUSTER_DRAIN 2U     /* a sidecar takes over the blocks of one that drains */
+#define CLUSTER_ERASURES 4U  /* the directory lists hosts, and carries erasures to them */
+#define CLUSTER_STREAMS 32U  /* a peer's bytes travel on connections of their own */
+#define CLUSTER_CLAIMS 64U   /* an epoch begins only if no other host has the address */
+#define CLUSTER_CHOICES 128U /* a plan names each owner of a block, for the requester to choose */
 #define CLUSTER_FEATURES                                                                           \
-    (CLUSTER_STAMPS | CLUSTER_DRAIN | CLUSTER_ERASURES | CLUSTER_STREAMS | CLUSTER_PIPELINING |    \
+    (CLUSTER_STAMPS | CLUSTER_DRAIN | CLUSTER_ERASURES | CLUSTER_STREAMS | CLUSTER_CLAIMS |        \
      CLUSTER_CHOICES)
 
 /* A side offers these if its credentials allow. */

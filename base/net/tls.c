@@ -7,6 +7,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "base/clock.h"
 #include "base/log.h"
 #include "base/net/tls_session.h"
 #include "base/util.h"
@@ -15,6 +16,7 @@
 /* The fastest suite where the processor has AES. A shared key is tied to one suite's hash. */
 #define SUITE "TLS_AES_128_GCM_SHA256"
 #define SUITE_ID ((const unsigned char *)"\x13\x01")
+#define RETRY_NS (10 * SECOND)
 #define READ_AHEAD_BYTES (64 * KIB)
 
 struct file_version {
@@ -31,6 +33,7 @@ struct tls {
     pthread_mutex_t lock;
     SSL_CTX *with_certificate;
     struct file_version tried[3]; /* whether or not they could be used */
+    int64_t retry_ns;             /* if not; the cause may be a passing one */
 };
 
 static SSL_CTX *new_context(enum tls_purpose purpose)
@@ -40,8 +43,11 @@ static SSL_CTX *new_context(enum tls_purpose purpose)
         return NULL;
     bool is_ours = purpose == TLS_FOR_CLUSTER;
     SSL_CTX_set_min_proto_version(context, is_ours ? TLS1_3_VERSION : TLS1_2_VERSION);
-    if (is_ours)
+    if (is_ours) {
         SSL_CTX_set_ciphersuites(context, SUITE);
+        /* The name marks the members, and another service's wildcard must not match it. */
+        X509_VERIFY_PARAM_set_hostflags(SSL_CTX_get0_param(context), X509_CHECK_FLAG_NO_WILDCARDS);
+    }
     /* Frames carry their lengths, so a stream that is cut short is never taken for a whole one. */
     SSL_CTX_set_options(context, SSL_OP_IGNORE_UNEXPECTED_EOF | SSL_OP_NO_RENEGOTIATION);
     SSL_CTX_set_mode(context, SSL_MODE_ENABLE_PARTIAL_WRITE | SSL_MODE_ACCEPT_MOVING_WRITE_BUFFER |
@@ -153,9 +159,11 @@ static int load(struct tls *tls, struct error *error)
 static void renew(struct tls *tls)
 {
     struct error error;
-    if (!note_versions(tls))
+    if (!note_versions(tls) && clock_now_ns() < tls->retry_ns)
         return;
-    if (load(tls, &error) == 0)
+    bool is_renewed = load(tls, &error) == 0;
+    tls->retry_ns = is_renewed ? NEVER : clock_now_ns() + RETRY_NS;
+    if (is_renewed)
         log_info("read the renewed certificates; new connections use them");
     else
         log_warning("the earlier certificates stay in use: %s", error.text);
@@ -167,8 +175,8 @@ int tls_open(struct tls **opened, enum tls_purpose purpose, const struct tls_fil
     struct tls *tls = *opened = malloc(sizeof *tls);
     if (!tls)
         return FAIL_MEMORY(error);
-    *tls =
-        (struct tls){purpose, .with_key = new_context(purpose), .lock = PTHREAD_MUTEX_INITIALIZER};
+    *tls = (struct tls){purpose, .with_key = new_context(purpose),
+                        .lock = PTHREAD_MUTEX_INITIALIZER, .retry_ns = NEVER};
     int code = tls->with_key ? 0 : FAIL(error, EIO, "cannot start OpenSSL: %s", tls_take_reason());
     if (code == 0) {
         SSL_CTX_set_psk_use_session_callback(tls->with_key, offer_key);

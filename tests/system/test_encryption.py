@@ -134,10 +134,10 @@ def test_certificates_need_no_secret_and_admit_nobody_without_one(cluster_with, 
 
 
 def test_a_name_keeps_out_the_other_certificates_of_the_authority(cluster_with, authority):
-    name = ("--tls-name", "cache.example")
-    cluster = cluster_with(*authority.issue("cache.example").flags(), *name, secret=None)
-    join(cluster, without_secret(cluster, *authority.issue("cache.example").flags(), *name))
-    without_secret(cluster, *authority.issue("web.example").flags())
+    name = ("--tls-name", "cache.corp.example")
+    cluster = cluster_with(*authority.issue(name[1]).flags(), *name, secret=None)
+    join(cluster, without_secret(cluster, *authority.issue(name[1]).flags(), *name))
+    without_secret(cluster, *authority.issue("*.corp.example").flags())
     await_log(cluster.directory, "its certificate is refused: hostname mismatch")
 
 
