@@ -2,7 +2,8 @@
 
 - Identity: `weights`, `digest`, `factors`, `ranks`
 - Several hosts, and other TP sizes: `hosts`, `heads`
-- Settings: `settings`
+- Settings: `settings`; a request's erase tag and time to live: `retention`
+- Routers: `announcer`, `descriptions`, `router_view`, `subscribers`
 - Load or compute: `costs`, `fit`, `lookups`, `search`, `clock`
 - Statistics: `stats`
 

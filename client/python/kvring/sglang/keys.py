@@ -9,7 +9,6 @@ from __future__ import annotations
 import itertools
 import weakref
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
 from sglang.srt.mem_cache.radix_cache import RadixKey
@@ -17,8 +16,8 @@ from sglang.srt.mem_cache.utils import get_hash_str
 
 from kvring.connector import digest
 from kvring.connector.factors import factor_text
+from kvring.connector.retention import Arrival, Retention, read_retention
 from kvring.sglang.settings import logger
-from kvring.vllm.retention import Retention, retention_of
 
 # They change a request's KV, and SGLang's hashes do not cover them.
 UNHASHED_INPUTS = (
@@ -97,13 +96,11 @@ class Keys:
         if request.multimodal_inputs is not None and self._trusts_media_hashes:
             return
         params = request.sampling_params.custom_params
-        terms = SimpleNamespace(
-            kv_transfer_params=params if isinstance(params, dict) else None,
-            cache_salt=request._user_cache_salt,
-        )
+        params = params if isinstance(params, dict) else {}
+        retention = read_retention(params, request._user_cache_salt, Arrival(era), logger)
         # An adapter may be missing on one rank alone, so that must not untrack the request.
-        is_unknown = request.lora_id is not None and adapter is None
-        retention = None if is_unknown else retention_of(terms, era)
+        if request.lora_id is not None and adapter is None:
+            retention = None
         self._tracked[request] = Tracked(next(self._numbers), adapter, retention)
 
     def tracked(self, request: Any) -> Tracked | None:

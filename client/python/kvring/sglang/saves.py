@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections import deque
 from typing import Any
 
@@ -10,10 +11,10 @@ import torch
 
 import kvring
 from kvring.connector import clock
+from kvring.connector.retention import save_on_terms
 from kvring.connector.stats import Recorder
 from kvring.sglang.copies import Blocks, Copier, Copy
 from kvring.sglang.keys import Keys, packed
-from kvring.vllm import retention
 
 _MAX_IN_FLIGHT = 128  # well within the library's limit, at which a submit would wait
 _PATIENCE_SECONDS = 0.5  # of an engine that needs the pages back
@@ -49,7 +50,8 @@ class Saves:
 
         def submit(blocks: Blocks, stream: Any) -> kvring.Save:
             with torch.cuda.stream(stream) if stream is not None else contextlib.nullcontext():
-                return retention.save(cache, table, blocks, parent, terms)
+                save = functools.partial(cache.save, table, blocks, parent)
+                return save_on_terms(save, terms, terms.arrival.era, None)
 
         copy = Copy(self._copier, slots, len(keys), submit)
         self._pending.append(copy)

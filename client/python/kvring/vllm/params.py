@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-ERASE_TAG, TTL = "kvring_erase_tag", "kvring_ttl"
+from kvring.connector.retention import ERASE_TAG, TTL
+
 SAVED_TOKENS = "kvring_saved_tokens"  # from the engine that prefilled
 OTHER_PARAMS = (ERASE_TAG, TTL, SAVED_TOKENS)
 
