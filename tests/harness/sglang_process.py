@@ -24,6 +24,7 @@ TWO_RANKS = {
     "SGLANG_CPU_OMP_THREADS_BIND": "0|1",
     "SGLANG_NCCL_SO_PATH": "/nonexistent",  # PyPI's torch brings one, which needs a GPU
 }
+ADMIN_KEY = "test"  # SGLang changes no weights for a caller without one
 ON_THE_CPU = (
     "--device cpu --dtype float32 --attention-backend torch_native --page-size 16 "
     "--max-total-tokens 8192 --skip-tokenizer-init --skip-server-warmup --sleep-on-idle"
@@ -50,17 +51,21 @@ class Server(ServerProcess):
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port = free.getsockname()[1]
         command = [sys.executable, "-m", "sglang.launch_server", "--model-path", model]
-        command += ["--port", self.port, *ON_THE_CPU.split(), *flags]
+        command += ["--port", self.port, "--admin-api-key", ADMIN_KEY, *ON_THE_CPU.split(), *flags]
         self.spawn(command, os.environ | ENVIRONMENT | (env or {}))
 
     def await_start(self):
-        eventually(lambda: self.process.poll() is not None or "ready to roll" in self.log, "", 900)
+        def has_started():  # SGLang may say that it is ready before it listens
+            return "ready to roll" in self.log and "Uvicorn running" in self.log
+
+        eventually(lambda: self.process.poll() is not None or has_started(), "SGLang starts", 900)
         assert self.process.poll() is None, self.log
         return self
 
     def call(self, path, body=None, method=None):
         data = None if body is None else json.dumps(body).encode()
-        address, headers = f"http://127.0.0.1:{self.port}", {"Content-Type": "application/json"}
+        address = f"http://127.0.0.1:{self.port}"
+        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {ADMIN_KEY}"}
         request = urllib.request.Request(f"{address}/{path}", data, headers, method=method)
         try:
             with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(

@@ -4,22 +4,26 @@ The model's KV is a hash of its weights, the adapter and the tokens so far. It c
 that it finds cached. The loop makes the calls that SGLang's scheduler makes, in its order.
 """
 
+import atexit
 import hashlib
 import itertools
+import json
 from array import array
 from types import SimpleNamespace
 
 import torch
 from sglang.srt.managers.req import Req
 from sglang.srt.managers.req_types import FINISH_LENGTH
+from sglang.srt.managers.scheduler_components.kv_events_publisher import SchedulerKvEventsPublisher
 from sglang.srt.mem_cache.allocation import alloc_req_slots
 from sglang.srt.mem_cache.base_prefix_cache import CacheRequestOutcome
 from sglang.srt.mem_cache.cache_init_params import CacheInitParams
 from sglang.srt.mem_cache.common import release_kv_cache
+from sglang.srt.mem_cache.events import KvEventLoraNames
 from sglang.srt.mem_cache.kv.alloc.demand import KVDemand
 from sglang.srt.mem_cache.registry import TreeCacheBuildContext, create_unified_radix_cache
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
-from sglang.srt.runtime_context import get_context
+from sglang.srt.runtime_context import get_context, get_parallel
 from sglang.srt.sampling.sampling_params import SamplingParams
 
 from harness import sglang_pools
@@ -82,7 +86,9 @@ class Scheduler:
         options=None,
         model=None,
         group=None,
+        events=None,
     ):
+        """`events` is --kv-events-config."""
         config = {
             "linker": "KvringLinker",
             "linker_module_path": "kvring.sglang",
@@ -120,6 +126,7 @@ class Scheduler:
         self.weight_updater = SimpleNamespace(offload_tags=set())
         self.numbers, self.cached, self.started, self.steps = itertools.count(), {}, [], 0
         self.has_state = pools.requests.holds_state_slots
+        self.events, self.kv_event_lora_names = events, KvEventLoraNames()
         params = CacheInitParams(
             False,
             pools.requests,
@@ -127,6 +134,9 @@ class Scheduler:
             pools.page,
             tp_cache_group=group,
             attn_tp_cache_group=group,
+            enable_kv_cache_events=bool(events),
+            dynamo_kv_event_format=bool(events) and events.get("format") == "dynamo",
+            kv_event_lora_names=self.kv_event_lora_names,
             **pools.params,
         )
         self.tree_cache = create_unified_radix_cache(
@@ -144,6 +154,7 @@ class Scheduler:
                 tp_group=None,
             )
         )
+        self.init_kv_events_publisher()
 
     def set_weights(self, value):
         for parameter in self.model.parameters():
@@ -151,6 +162,20 @@ class Scheduler:
         self.weights = value
 
     # ---- What the connector wraps ----
+
+    def init_kv_events_publisher(self):
+        rank = SimpleNamespace(
+            pp_rank=0, attn_tp_rank=0, attn_cp_rank=0, attn_dp_size=1, attn_dp_rank=0, dp_rank=0
+        )
+        with get_parallel().override(**vars(rank)):
+            self.kv_events_publisher = SchedulerKvEventsPublisher(
+                kv_events_config=self.events and json.dumps(self.events),
+                tree_cache=self.tree_cache,
+                send_metrics_from_scheduler=None,
+                get_max_running_requests=None,
+                max_total_num_tokens=0,
+                get_stats=None,
+            )
 
     def _prefetch_kvcache(self, request):
         if self.tree_cache.linker:
@@ -241,6 +266,7 @@ class Scheduler:
         return self.enqueue(self.make_request(tokens, **fields))
 
     def enqueue(self, request):
+        self.kv_event_lora_names.register(request)
         self._prefetch_kvcache(request)
         self.waiting_queue.append(request)
         return request
@@ -291,6 +317,7 @@ class Scheduler:
                 extend_lens=[it.extend_len for it in admitted],
             )
             self.process_batch_result(batch, self.run_batch(batch))
+        self.kv_events_publisher.publish_kv_events()
 
     def is_idle(self):
         linker = self.tree_cache.linker
@@ -341,3 +368,8 @@ class Scheduler:
     def close(self):
         if self.tree_cache.linker:
             self.tree_cache.linker.close()
+        if engine := getattr(self, "_kvring_engine", None):
+            engine.routing.close()
+        if publisher := self.kv_events_publisher.kv_event_publisher:
+            atexit.unregister(publisher.shutdown)
+            publisher.shutdown()

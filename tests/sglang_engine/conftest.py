@@ -4,6 +4,7 @@ import os
 import pytest
 
 from harness.held_copies import HeldCopies
+from harness.kv_events import Index
 from harness.sglang_process import ENVIRONMENT
 
 os.environ |= ENVIRONMENT
@@ -36,6 +37,20 @@ def rigs(sidecars, clock):
     finally:
         for rig in made:
             rig.close()
+
+
+@pytest.fixture
+def routers():
+    """Makes a router's index of the engine that publishes at an endpoint."""
+    made = []
+
+    def listen(endpoint):
+        made.append(Index(endpoint))
+        return made[-1].await_greeting()
+
+    yield listen
+    for index in made:
+        index.close()
 
 
 @pytest.fixture

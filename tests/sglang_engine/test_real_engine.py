@@ -1,10 +1,12 @@
 """Whole SGLang servers on the CPU. A start is dear, so each test takes one through many events."""
 
+import json
 import re
 
 import pytest
 from safetensors.torch import load_file, save_file
 
+from harness.kv_events import prefixes_of
 from harness.sglang_process import TWO_RANKS, Server, linker_flags
 from harness.sidecar import eventually
 from harness.tiny_models import KINDS, make_adapter, make_model
@@ -42,10 +44,11 @@ def with_lora(name, folder):
 
 
 def test_output_is_equal_across_a_restart_a_kill_and_new_weights(
-    sidecar, servers, folder, monkeypatch
+    sidecar, servers, routers, folder, monkeypatch
 ):
     monkeypatch.setenv("STAND_IN_PINNING", "1")
-    flags = [*linker_flags(socket=sidecar.socket, **ALWAYS), "--chunked-prefill-size", "256"]
+    flags = linker_flags(socket=sidecar.socket, store_tokens=True, **ALWAYS)
+    flags += ["--chunked-prefill-size", "256"]
     model = make_model(folder / "model", "llama")
     server = servers(model, *flags, *with_lora("a", folder))
     plain, cached = server.generate(PROMPT)
@@ -62,8 +65,18 @@ def test_output_is_equal_across_a_restart_a_kill_and_new_weights(
     # The same bytes under other paths and names, and the other way of scheduling.
     model = make_model(folder / "copy", "llama")
     flags += ["--disable-overlap-schedule", "--enable-metrics"]
+    endpoint = f"ipc://{folder}/events"
+    flags += ["--kv-events-config", json.dumps({"publisher": "zmq", "endpoint": endpoint})]
     server = servers(model, *flags, *with_lora("b", folder))
+    router = routers(endpoint)
+    held = {*prefixes_of(later, 16), *prefixes_of(PROMPT + adapted, 16)}
+    router.await_blocks(GPU=[], CPU_PINNED=held)  # before any request
     assert server.generate(PROMPT) == (plain, WHOLE_PAGES)
+    router.await_blocks(GPU=prefixes_of(PROMPT + plain, 16))
+    hashes = {
+        name: {it for at, it in router.counts if at == name} for name in ("GPU", "CPU_PINNED")
+    }
+    assert hashes["GPU"] < hashes["CPU_PINNED"]
     assert server.generate(PROMPT, lora_path="b") == (adapted, WHOLE_PAGES)
     assert server.generate(PROMPT, cache_salt="mine") == (plain, 0)
     hits = re.search(
@@ -74,9 +87,9 @@ def test_output_is_equal_across_a_restart_a_kill_and_new_weights(
     server.flush()
     server.call("release_memory_occupation", {"tags": ["kv_cache"]})
     eventually(lambda: sidecar["clients"] == 0)
+    router.await_blocks(GPU=[], CPU_PINNED=[])
     server.call("resume_memory_occupation", {"tags": ["kv_cache"]})
-    server.generate(PROMPT[:5])
-    eventually(lambda: sidecar["clients"] == 1)
+    router.await_blocks(CPU_PINNED=held)
     assert server.generate(PROMPT) == (plain, WHOLE_PAGES)
 
     server.flush()
@@ -88,7 +101,9 @@ def test_output_is_equal_across_a_restart_a_kill_and_new_weights(
     assert server.generate(PROMPT) == (plain, WHOLE_PAGES)
 
     server.flush()
+    router.await_blocks(GPU=[], CPU_PINNED=held)
     sidecar.kill()
+    router.await_blocks(CPU_PINNED=[])
     assert server.generate(later) == (went_on, 0)
     sidecar.start()
     eventually(lambda: sidecar["clients"] == 1)
@@ -106,15 +121,18 @@ def test_output_is_equal_across_a_restart_a_kill_and_new_weights(
     assert server.generate(PROMPT) == (renewed, WHOLE_PAGES)
 
 
-def test_two_ranks_of_a_sliding_window_hybrid_agree(sidecar, servers, folder, monkeypatch):
+def test_two_ranks_of_a_sliding_window_hybrid_agree(sidecar, servers, routers, folder, monkeypatch):
     monkeypatch.setitem(KINDS, "gemma2", GEMMA)
     model = make_model(folder / "model", "gemma2")
     flags = linker_flags(socket=sidecar.socket, **ALWAYS | {"lookup_timeout": 2})
+    events = {"publisher": "zmq", "endpoint": f"ipc://{folder}/events", "format": "dynamo"}
+    flags += ["--kv-events-config", json.dumps(events)]
     server = servers(model, *flags, "--tp-size", "2", env=TWO_RANKS)
     assert "hybrid_swa=True" in server.log
     computed, cached = server.generate(PROMPT)
     assert cached == 0
     server.flush()
+    routers(events["endpoint"]).await_blocks(CPU_PINNED=prefixes_of(PROMPT + computed, 16))
     assert server.generate(PROMPT) == (computed, WHOLE_PAGES)
     server.flush()
     with sidecar.frozen():

@@ -33,13 +33,13 @@ class Subscribers:
         self._greeted_at = 0.0
         self._is_coming = self._has_come = False
         self._know_engines_blocks = False
-        self._were_cleared = False
+        self.were_cleared = False
 
     def engine_published(self, has_cleared: bool) -> None:
         """Any thread may call it. Routers clear every tier, whichever the engine meant."""
         self._know_engines_blocks |= self._has_come
         if has_cleared:
-            self._were_cleared = True
+            self.were_cleared = True
 
     def need_all(self, send: Callable[[list[Any]], None], cleared: Callable[[], Any]) -> bool:
         now = time.monotonic()
@@ -55,8 +55,8 @@ class Subscribers:
             if not self._know_engines_blocks:  # it may still have those of the engine's last start
                 send([cleared()])
             return True
-        if self._were_cleared:
-            self._were_cleared = False
+        if self.were_cleared:
+            self.were_cleared = False
             return True
         return False
 

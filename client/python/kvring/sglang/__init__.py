@@ -9,6 +9,7 @@ not, and reach SGLang only through futures and the sums that it takes of them.
 - The keys: `keys`
 - Load or compute: `queue` says when a request looks, and `searches` what it finds
 - Copies: `copies`, `saves`
+- Routers: `routing`, `events`
 - Statistics: `reporting`
 """
 

@@ -21,6 +21,7 @@ from kvring.sglang import identity
 from kvring.sglang.keys import Adapters, has_unhashed_input
 from kvring.sglang.namespace import Namespace
 from kvring.sglang.reporting import Reporter
+from kvring.sglang.routing import Routing
 from kvring.sglang.settings import Settings, UnsupportedError, logger
 
 if TYPE_CHECKING:
@@ -86,6 +87,7 @@ class Engine:
         self.scheduler, self.tree = scheduler, tree
         # Each wrapper gets the original before its arguments.
         wrapped: list[tuple[Any, str, Callable[..., Any]]] = [
+            (scheduler, "init_kv_events_publisher", self._init_publisher),
             (scheduler, "_prefetch_kvcache", self._enqueue),
             (scheduler, "run_batch", self._run_batch),
             (scheduler, "process_batch_result", self._process_batch_result),
@@ -104,7 +106,8 @@ class Engine:
         workers = filter(None, (scheduler.tp_worker, scheduler.draft_worker))
         runners = [runner for worker in workers for _, runner in worker.weight_update_runners()]
         found, memory = identity.establish(server_args, params, tree, runners, settings)
-        self.namespace = Namespace(found, memory, settings)
+        self.routing = Routing(scheduler, params, settings)
+        self.namespace = Namespace(found, memory, settings, self.routing)
         self._attach_on_every_rank()
         self.adapters = Adapters(runners[0])
         # On a GPU a load first waits for its slots, which come after the pass that is under way.
@@ -140,6 +143,10 @@ class Engine:
             f" because {status.staged_because}" if status.staged_because else "",
             "attached" if status.connected else f"waiting for the sidecar: {status.problem}",
         )
+
+    def _init_publisher(self, original: Any) -> None:
+        original()
+        self.routing.start(self.namespace.cache)
 
     @property
     def is_busy(self) -> bool:

@@ -55,12 +55,13 @@ class KvringLinker(UnifiedCacheLinker):
         self._recorder = engine.reporter.recorder
         self._keys = Keys(params.page_size, params.is_eagle, engine.trusts_media_hashes)
         self._copier = Copier(self._memory, self.record_transfer_ready)
-        self.saves = Saves(engine.tree, self._keys, self._copier, self._recorder)
+        self.saves = Saves(engine.tree, self._keys, self._copier, engine.routing, self._recorder)
         self.queue = Queue(engine.scheduler, engine.tree, self._look_again)
         self._lookups: QueueLookups | None = None
         self._new_loads: list[Loading] = []
         self._has_agreed_on_a_load = False
         self._attaches_of_empty_tree = 1
+        self._closings_seen = -1
         self._is_on, engine.linker = True, self
 
     @property
@@ -73,7 +74,7 @@ class KvringLinker(UnifiedCacheLinker):
             raise ValueError("kvring: prefetch_async_lookup must be true, or left out")
 
     def _attached(self) -> QueueLookups | None:
-        """After new weights or released memory, the next request attaches again."""
+        """After new weights or released memory, it attaches again."""
         engine = self._engine
         cache = engine.namespace.cache
         if cache is None and not engine.is_memory_released:
@@ -97,7 +98,12 @@ class KvringLinker(UnifiedCacheLinker):
         self._keys.track(request, adapter, lookups.cache.status().era if lookups else 0)
 
     def step(self, check_events: Callable[[], None]) -> None:
-        lookups = self._lookups if self._engine.namespace.cache else None
+        namespace = self._engine.namespace
+        # Without waiting for a request, since routers send none until they hear of the blocks.
+        if self._closings_seen != namespace.closings and not self._engine.is_memory_released:
+            self._closings_seen = namespace.closings
+            self._attached()
+        lookups = self._lookups if namespace.cache else None
         if lookups:
             lookups.is_busy = self._engine.is_busy
         if self._engine.tree.linker.pending_offloads and self.queue.is_short_of_room():
@@ -109,7 +115,7 @@ class KvringLinker(UnifiedCacheLinker):
                 load.wait_briefly()
             self._new_loads, self._has_agreed_on_a_load = [], False
             self._engine.tree.linker.check_prefetch_events()
-        if lookups and lookups.cache is self._engine.namespace.cache:
+        if lookups and lookups.cache is namespace.cache:
             self.queue.read_ahead(lookups)
             lookups.end_step()
         self._engine.reporter.report()
@@ -174,6 +180,7 @@ class KvringLinker(UnifiedCacheLinker):
         if is_misplaced and not lookups.pin_shorter(search, pages):
             return None
         cache, hit = lookups.cache, search.hit
+        self._engine.routing.saw(finding.request, search.first, search.table[:pages])
         slots = {str(transfer.name): transfer.device_indices for transfer in transfers}
         copy = Copy(
             self._copier, slots, pages, lambda blocks, on: cache.load(hit, blocks, stream=on)
@@ -192,12 +199,13 @@ class KvringLinker(UnifiedCacheLinker):
         if not transfers or transfers[0].name != PoolName.KV:
             return False
         lookups = self._attached()
-        if lookups is None or not self._engine.namespace.saves_for(tracked.number):
-            self.saves.skip(counts_as_stored=lookups is not None)
+        if lookups is None:
+            self.saves.skip(counts_as_stored=False)
             return True
         # SGLang offers a node once. A sidecar that has restarted since may lack the prompt's head.
         has_restarted = lookups.cache.status().attaches > self._attaches_of_empty_tree
-        self.saves.add(lookups.cache, request, self._engine.node, transfers, has_restarted)
+        cache = lookups.cache if self._engine.namespace.saves_for(tracked.number) else None
+        self.saves.add(cache, request, self._engine.node, transfers, has_restarted)
         return True
 
     def num_completed_offloads(self) -> int:

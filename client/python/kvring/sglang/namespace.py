@@ -11,18 +11,22 @@ import contextlib
 import kvring
 from kvring.sglang.identity import Identity
 from kvring.sglang.pools import Memory
+from kvring.sglang.routing import Routing
 from kvring.sglang.settings import Settings
 
 _REATTACH_SECONDS = 0.1  # the library goes on trying by itself
 
 
 class Namespace:
-    def __init__(self, identity: Identity, memory: Memory, settings: Settings) -> None:
+    def __init__(
+        self, identity: Identity, memory: Memory, settings: Settings, routing: Routing
+    ) -> None:
         self.identity, self.memory, self._settings = identity, memory, settings
+        self._routing = routing
         self.cache: kvring.Cache | None = None
         self._generation = 0  # of the weights
         self._may_hold_stale_kv = False
-        self._closings = 0
+        self.closings = 0
 
     def attach(self) -> kvring.Cache:
         identity, is_replicated = self.identity, self.memory.is_replicated
@@ -33,11 +37,12 @@ class Namespace:
             self.memory.groups(),
             factors,
             socket=self._settings.socket,
-            instance=f"sglang-{identity.instance}-{self._closings}",
+            instance=f"sglang-{identity.instance}-{self.closings}",
             shard=0 if is_replicated else identity.neighbours.index(identity.rank),
             shards=1 if is_replicated else len(identity.neighbours),
-            timeout=_REATTACH_SECONDS if self._closings else None,
+            timeout=_REATTACH_SECONDS if self.closings else None,
         )
+        self._routing.follow(self.cache)
         return self.cache
 
     def saves_for(self, request_number: int) -> bool:
@@ -53,7 +58,8 @@ class Namespace:
     def close(self, retire: bool = False) -> None:
         """Returns once the sidecar has let go of the memory. All ranks call it equally often."""
         cache, self.cache = self.cache, None
-        self._closings += 1
+        self._routing.follow(None)
+        self.closings += 1
         if cache:
             if retire:
                 with contextlib.suppress(kvring.Error):

@@ -15,14 +15,18 @@ from kvring.connector.retention import save_on_terms
 from kvring.connector.stats import Recorder
 from kvring.sglang.copies import Blocks, Copier, Copy
 from kvring.sglang.keys import Keys, packed
+from kvring.sglang.routing import Routing
 
 _MAX_IN_FLIGHT = 128  # well within the library's limit, at which a submit would wait
 _PATIENCE_SECONDS = 0.5  # of an engine that needs the pages back
 
 
 class Saves:
-    def __init__(self, tree: Any, keys: Keys, copier: Copier, recorder: Recorder) -> None:
-        self._tree, self._keys, self._copier, self._recorder = tree, keys, copier, recorder
+    def __init__(
+        self, tree: Any, keys: Keys, copier: Copier, routing: Routing, recorder: Recorder
+    ) -> None:
+        self._tree, self._keys, self._copier = tree, keys, copier
+        self._routing, self._recorder = routing, recorder
         self._pending: deque[Copy | bool] = deque()  # a result, where there is nothing to copy
         self._results: deque[bool] = deque()
 
@@ -30,8 +34,14 @@ class Saves:
         self._pending.append(counts_as_stored)
 
     def add(
-        self, cache: kvring.Cache, request: Any, node: Any, transfers: list[Any], from_root: bool
+        self,
+        cache: kvring.Cache | None,
+        request: Any,
+        node: Any,
+        transfers: list[Any],
+        from_root: bool,
     ) -> None:
+        """There is no `cache` where it is another rank's turn to save."""
         tracked = self._keys.tracked(request)
         assert tracked
         if not (terms := tracked.retention):
@@ -46,12 +56,18 @@ class Saves:
         start = max(first - 1, 0)
         keys = self._keys.of(request, start, hashes[start:])
         parent = bytes.fromhex(keys.pop(0)) if first else None
-        table: Any = packed(keys)
+        table = packed(keys)
+        self._routing.saw(request, first, table)
+        if cache is None:
+            self.skip(True)
+            return
+        save = functools.partial(cache.save, table, parent=parent)
+        annexes = self._routing.annexes(request, first, hashes)
 
         def submit(blocks: Blocks, stream: Any) -> kvring.Save:
             with torch.cuda.stream(stream) if stream is not None else contextlib.nullcontext():
-                save = functools.partial(cache.save, table, blocks, parent)
-                return save_on_terms(save, terms, terms.arrival.era, None)
+                of_blocks = functools.partial(save, blocks)
+                return save_on_terms(of_blocks, terms, terms.arrival.era, annexes)
 
         copy = Copy(self._copier, slots, len(keys), submit)
         self._pending.append(copy)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from dataclasses import dataclass
 
-from kvring.connector.settings import CommonSettings
+from kvring.connector.settings import ServerSettings
 
 logger = logging.getLogger("sglang.kvring")
 
@@ -15,5 +15,5 @@ class UnsupportedError(Exception):
 
 
 @dataclass(frozen=True)
-class Settings(CommonSettings):
+class Settings(ServerSettings):
     WHERE = "linker_extra_config"
