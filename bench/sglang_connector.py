@@ -102,7 +102,7 @@ def main() -> None:
     def prompts(count: int, tokens: int) -> list[list[int]]:
         return list(generator.integers(10, 40000, (count, tokens)).tolist())
 
-    long_prompts, speedups = prompts(LONG_PROMPTS, LONG_TOKENS), []
+    long_prompts, speedups, limits = prompts(LONG_PROMPTS, LONG_TOKENS), [], []
     paces: list[float] = []
     with serving(FLAGS) as alone:
         with serving(f"{FLAGS} {KVRING_FLAGS}") as cached:
@@ -125,12 +125,18 @@ def main() -> None:
             restarted.warm_up(prompts(1, PROMPT_TOKENS))
             for prompt in long_prompts:
                 computed, expected, _ = alone.generate([prompt], 1)
+                own = alone.generate([prompt], 1)[0]  # from SGLang's own cache, which no load beats
                 loaded, answer, hit = restarted.generate([prompt], 1)
                 if answer != expected:
                     sys.exit(f"The first token was {answer} with kvring, and {expected} without")
-                print(f"{hit} of {LONG_TOKENS} tokens hit: {loaded:.3f} s for {computed:.3f} s")
+                print(
+                    f"{hit} of {LONG_TOKENS} tokens hit: {loaded:.3f} s, for {computed:.3f} s "
+                    f"computed and {own:.3f} s from SGLang's own cache"
+                )
                 speedups.append(computed / loaded)
+                limits.append(computed / own)
     print(f"First token after a restart, times sooner than computed: {median_of(speedups)}")
+    print(f"The same from SGLang's own cache, without a restart: {median_of(limits)}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 # SGLang on the CPU: its tests, demo and benchmark.
 
-.PHONY: test-sglang demo-sglang bench-sglang
+.PHONY: test-sglang test-sglang-engines test-sglang-pools demo-sglang bench-sglang
 
 SGLANG := build/sglang
 $(SGLANG)/ready: scripts/install-sglang $(VLLM_VENV)/ready
@@ -18,7 +18,15 @@ FETCH_MODEL = PYTHONPATH=bench $(VLLM_VENV)/bin/python -m serving.models
 test-sglang: $(SGLANG)/ready ## the connector with real SGLang on the CPU
 	@scripts/install-packages iproute2 fuse3
 	@$(MAKE) all
-	@$(WITH_SGLANG) $(VLLM_VENV)/bin/python -m pytest -W ignore tests/sglang_engine
+	@$(MAKE) -k -j2 --output-sync test-sglang-engines test-sglang-pools
+
+# Side by side, since an engine's start leaves a core idle.
+SGLANG_PYTEST = $(WITH_SGLANG) $(VLLM_VENV)/bin/python -m pytest -W ignore
+SGLANG_ENGINE_TESTS := tests/sglang_engine/test_real_engine.py
+test-sglang-engines:
+	@$(SGLANG_PYTEST) $(SGLANG_ENGINE_TESTS)
+test-sglang-pools:
+	@$(SGLANG_PYTEST) tests/sglang_engine --ignore $(SGLANG_ENGINE_TESTS)
 
 demo-sglang: $(SGLANG)/ready ## real SGLang on the CPU, across its restart and the sidecar's kill
 	@scripts/install-packages iproute2

@@ -72,15 +72,20 @@ class Server(ServerProcess):
                 request
             ) as reply:
                 return reply.read().decode()
-        except urllib.error.HTTPError as error:
-            raise AssertionError(f"{path}: {error.read()}\n{self.log[-3000:]}") from None
+        except OSError as error:
+            problem = error.read() if isinstance(error, urllib.error.HTTPError) else error
+            raise AssertionError(f"{path}: {problem}\n{self.log[-8000:]}") from None
 
     def generate(self, tokens, **fields):
         """The greedy tokens, and how many of the prompt's were cached."""
+        return self.generate_all([tokens], **fields)[0]
+
+    def generate_all(self, prompts, **fields):
+        """They arrive together."""
         sampling = {"temperature": 0, "max_new_tokens": 12, "ignore_eos": True}
-        body = {"input_ids": tokens, "sampling_params": sampling} | fields
-        answer = json.loads(self.call("generate", body))
-        return answer["output_ids"], answer["meta_info"]["cached_tokens"]
+        body = {"input_ids": prompts, "sampling_params": sampling} | fields
+        answers = json.loads(self.call("generate", body))
+        return [(it["output_ids"], it["meta_info"]["cached_tokens"]) for it in answers]
 
     def flush(self):
         """Once every save has ended."""

@@ -7,6 +7,7 @@ from datetime import timedelta
 import pytest
 import torch
 
+from harness.kv_events import prefixes_of
 from harness.sglang_rig import Scheduler, prompt
 from harness.sidecar import eventually
 
@@ -70,6 +71,24 @@ def test_heads_are_stored_for_each_rank_and_mla_once(sidecar, engines, shape, pa
     assert (sidecar["blocks"], sidecar["saved_bytes"]) == (24, 24 * page_bytes)
     engine = engines([sidecar, sidecar], shape)
     assert [engine(Scheduler.serve, prompt(200, seed)) for seed in range(2)] == [HIT, HIT]
+
+
+@pytest.mark.parametrize("shape", ["mha", "mla"])
+@pytest.mark.parametrize("store_tokens", [True, False])
+def test_the_first_rank_announces_what_any_rank_saved(
+    sidecar, engines, routers, folder, shape, store_tokens
+):
+    """With the tokens stored, that is the first rank of a later engine."""
+    events = {"publisher": "zmq", "endpoint": f"ipc://{folder}/events"}
+    storing, publishing = [{"settings": {"store_tokens": True}}] * 2, ({"events": events}, {})
+    engine = engines([sidecar, sidecar], shape, storing if store_tokens else publishing)
+    prompts = [prompt(50, seed) for seed in range(2)]
+    for tokens in prompts:
+        engine(Scheduler.serve, tokens)
+    if store_tokens:
+        engines([sidecar, sidecar], shape, publishing)
+    held = [prefix for tokens in prompts for prefix in prefixes_of(tokens, 16)]
+    routers(events["endpoint"]).await_blocks(CPU_PINNED=held)
 
 
 def test_one_ranks_weights_split_the_namespace_of_all(sidecar, engines):

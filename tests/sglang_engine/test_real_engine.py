@@ -43,6 +43,16 @@ def with_lora(name, folder):
     return ["--enable-lora", "--lora-backend", "torch_native", "--lora-paths", f"{name}={path}"]
 
 
+def serve_a_crowd(server):
+    """More than the engine has room for, so that requests wait and its own cache evicts."""
+    prompts = [[10 + number, *PROMPT[1:]] for number in range(16)]
+    computed = server.generate_all(prompts)
+    assert {cached for _, cached in computed} == {0}
+    server.flush()
+    assert server.generate_all(prompts) == [(tokens, WHOLE_PAGES) for tokens, _ in computed]
+    server.flush()
+
+
 def test_output_is_equal_across_a_restart_a_kill_and_new_weights(
     sidecar, servers, routers, folder, monkeypatch
 ):
@@ -119,6 +129,7 @@ def test_output_is_equal_across_a_restart_a_kill_and_new_weights(
     assert (cached, renewed != plain) == (0, True)
     server.flush()
     assert server.generate(PROMPT) == (renewed, WHOLE_PAGES)
+    serve_a_crowd(server)
 
 
 def test_two_ranks_of_a_sliding_window_hybrid_agree(sidecar, servers, routers, folder, monkeypatch):
@@ -134,7 +145,7 @@ def test_two_ranks_of_a_sliding_window_hybrid_agree(sidecar, servers, routers, f
     server.flush()
     routers(events["endpoint"]).await_blocks(CPU_PINNED=prefixes_of(PROMPT + computed, 16))
     assert server.generate(PROMPT) == (computed, WHOLE_PAGES)
-    server.flush()
+    serve_a_crowd(server)
     with sidecar.frozen():
         assert server.generate(PROMPT) == (computed, 0)
     server.flush()

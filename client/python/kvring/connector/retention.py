@@ -9,11 +9,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from kvring.connector.search import Pending
+import kvring
+from kvring.connector.heads import Copies
 
 ERASE_TAG, TTL = "kvring_erase_tag", "kvring_ttl"
 
-_Save = TypeVar("_Save", bound=Pending[int])
+_Save = TypeVar("_Save", bound="kvring.Save | Copies[kvring.Save]")
 
 
 class Arrival(NamedTuple):

@@ -22,6 +22,8 @@ from kvring.sglang.settings import logger
 
 
 class QueueLookups(Lookups):
+    cache: kvring.Cache
+
     def look_ahead(self, search: Search) -> bool | None:
         """Whether a request that cannot start yet has a hit worth loading. None is to ask again."""
         if search.probe is None and search.estimate is None:
