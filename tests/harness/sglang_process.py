@@ -46,11 +46,11 @@ def linker_flags(**settings):
 
 
 class Server(ServerProcess):
-    def __init__(self, folder, model, *flags, env=None):
+    def __init__(self, folder, model, *flags, env=None, module="sglang.launch_server"):
         super().__init__(folder)
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port = free.getsockname()[1]
-        command = [sys.executable, "-m", "sglang.launch_server", "--model-path", model]
+        command = [sys.executable, "-m", module, "--model-path", model]
         command += ["--port", self.port, "--admin-api-key", ADMIN_KEY, *ON_THE_CPU.split(), *flags]
         self.spawn(command, os.environ | ENVIRONMENT | (env or {}))
 

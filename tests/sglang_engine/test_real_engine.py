@@ -44,7 +44,10 @@ def with_lora(name, folder):
 
 
 def serve_a_crowd(server):
-    """More than the engine has room for, so that requests wait and its own cache evicts."""
+    """More than the engine has room for, so that requests wait and its own cache evicts.
+
+    A flush alone leaves the right bytes in the slots, where a load that did nothing would find them.
+    """
     prompts = [[10 + number, *PROMPT[1:]] for number in range(16)]
     computed = server.generate_all(prompts)
     assert {cached for _, cached in computed} == {0}
@@ -138,7 +141,7 @@ def test_two_ranks_of_a_sliding_window_hybrid_agree(sidecar, servers, routers, f
     flags = linker_flags(socket=sidecar.socket, **ALWAYS | {"lookup_timeout": 2})
     events = {"publisher": "zmq", "endpoint": f"ipc://{folder}/events", "format": "dynamo"}
     flags += ["--kv-events-config", json.dumps(events)]
-    server = servers(model, *flags, "--tp-size", "2", env=TWO_RANKS)
+    server = servers(model, *flags, "--tp-size", "2", env=TWO_RANKS, module="windowed_server")
     assert "hybrid_swa=True" in server.log
     computed, cached = server.generate(PROMPT)
     assert cached == 0
