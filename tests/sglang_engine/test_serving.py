@@ -1,5 +1,6 @@
 """Failures, the choice between loading and computing, and requests that compete."""
 
+import random
 import types
 
 import pytest
@@ -192,3 +193,27 @@ def test_a_copy_waits_for_its_slots_and_follows_the_forward_pass(warm, monkeypat
     arrived.append(True)
     warm.run()
     assert (warm.cached[request], ordered) == (HIT, [0])
+
+
+@pytest.mark.parametrize("shape", ["mha", "sliding", "sparse", "eagle"])
+def test_a_small_engine_stays_right_through_aborts_flushes_and_kills(sidecars, shm, rigs, shape):
+    sidecar = sidecars("--pool-size", "16MiB", "--pool-file", shm / "pool")
+    rig, chance = rigs(sidecar, shape, tokens=1024).observe(), random.Random(1)
+    rig.most_at_once = 2
+    for turn in range(300):
+        tokens = prompt(chance.randrange(3) * 64) + prompt(200, seed=chance.randrange(1, 6))
+        rig.add(tokens[: chance.randrange(20, len(tokens))])
+        for _ in range(chance.randrange(3)):
+            rig.step()
+        if rig.waiting_queue and chance.random() < 0.15:
+            rig.abort(chance.choice(rig.waiting_queue))
+        if chance.random() < 0.05:
+            rig.flush()
+        if turn % 100 == 50:
+            sidecar.kill()
+        elif turn % 100 == 60:
+            sidecar.start()
+            eventually(lambda: is_attached(rig))
+    rig.run()
+    assert rig.total("hit_tokens") > 0
+    rig.until(lambda: sidecar["pins"] == 0)
