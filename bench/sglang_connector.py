@@ -1,12 +1,14 @@
 """SGLang with kvring against SGLang alone, with default settings, as ratios within one run.
 
-Both servers stay up and take turns, so a change in the machine's pace reaches both.
+Both servers stay up and take turns, so a change in the machine's pace reaches both. Two starts of
+SGLang can differ by more than kvring costs, so one server also takes turns with its linker detached.
 """
 
 from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import json
 import socket
 import subprocess
@@ -14,7 +16,7 @@ import sys
 import tempfile
 import time
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -23,9 +25,11 @@ import psutil
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LONG_TOKENS, LONG_PROMPTS = 2040, 3
 BATCH, PROMPT_TOKENS, ANSWER_TOKENS = 2, 200, 8
+ADMIN_KEY = "bench"  # for detaching the linker
 FLAGS = (
     "--device cpu --dtype float32 --attention-backend torch_native --page-size 16 "
-    "--max-total-tokens 4096 --skip-tokenizer-init --skip-server-warmup --sleep-on-idle"
+    "--max-total-tokens 4096 --skip-tokenizer-init --skip-server-warmup --sleep-on-idle "
+    f"--admin-api-key {ADMIN_KEY}"
 )
 KVRING_FLAGS = (
     "--enable-unified-cache-external-linker --unified-cache-external-linker-backend dynamic "
@@ -42,9 +46,10 @@ class Server:
         self._log = log
         self._process = subprocess.Popen([sys.executable, *command.split()], stdout=log, stderr=log)
 
-    def _post(self, path: str, body: object) -> bytes:
-        address, headers = f"http://127.0.0.1:{self._port}", {"Content-Type": "application/json"}
-        request = urllib.request.Request(f"{address}/{path}", json.dumps(body).encode(), headers)
+    def _call(self, path: str, body: object, method: str = "POST") -> bytes:
+        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {ADMIN_KEY}"}
+        address, data = f"http://127.0.0.1:{self._port}/{path}", json.dumps(body).encode()
+        request = urllib.request.Request(address, data, headers, method=method)
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
             return bytes(reply.read())
 
@@ -61,13 +66,20 @@ class Server:
         """The seconds, the answers and the cached tokens."""
         sampling = {"temperature": 0, "max_new_tokens": tokens, "ignore_eos": True}
         began = time.perf_counter()
-        reply = self._post("generate", {"input_ids": prompts, "sampling_params": sampling})
+        reply = self._call("generate", {"input_ids": prompts, "sampling_params": sampling})
         seconds, answers = time.perf_counter() - began, json.loads(reply)
         cached = sum(answer["meta_info"]["cached_tokens"] for answer in answers)
         return seconds, [answer["output_ids"] for answer in answers], cached
 
     def end_saves(self) -> None:
-        self._post("flush_cache?timeout=60", {})
+        self._call("flush_cache?timeout=60", {})
+
+    def with_linker(self, is_attached: bool) -> Server:
+        """And with its own cache emptied."""
+        self.end_saves()
+        self._call("unified-cache/external-linker", {}, "PUT" if is_attached else "DELETE")
+        self.end_saves()  # after the step in which the connector attaches
+        return self
 
     def kill(self) -> None:
         if self._process.poll() is None:
@@ -93,9 +105,20 @@ def median_of(ratios: list[float]) -> str:
     return f"{np.median(ratios):.3f} ({low:.3f} to {high:.3f} over {len(ratios)} rounds)"
 
 
+def paces(seconds: float, prompts: Callable[[], Any], server: Callable[[bool], Server]) -> str:
+    """Of the server with kvring, over that without. They take turns to go first."""
+    ratios: list[float] = []
+    until = time.monotonic() + seconds
+    while time.monotonic() < until or len(ratios) % 2:
+        batch, turns = prompts(), (True, False) if len(ratios) % 2 else (False, True)
+        took = {turn: server(turn).generate(batch, ANSWER_TOKENS)[0] for turn in turns}
+        ratios.append(took[False] / took[True])
+    return median_of(ratios)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=120, help="for the rounds without hits")
+    parser.add_argument("--seconds", type=float, default=90, help="of each comparison without hits")
     seconds = parser.parse_args().seconds
     generator = np.random.default_rng(0)
 
@@ -103,20 +126,16 @@ def main() -> None:
         return list(generator.integers(10, 40000, (count, tokens)).tolist())
 
     long_prompts, speedups, limits = prompts(LONG_PROMPTS, LONG_TOKENS), [], []
-    paces: list[float] = []
     with serving(FLAGS) as alone:
         with serving(f"{FLAGS} {KVRING_FLAGS}") as cached:
             for server in (alone, cached):
                 server.warm_up(prompts(BATCH, PROMPT_TOKENS))
-            until = time.monotonic() + seconds
-            while time.monotonic() < until or len(paces) % 2:
-                batch, order = prompts(BATCH, PROMPT_TOKENS), (alone, cached)
-                turns = reversed(order) if len(paces) % 2 else order
-                took = {server: server.generate(batch, ANSWER_TOKENS)[0] for server in turns}
-                paces.append(took[alone] / took[cached])
-            print(
-                f"Throughput when nothing hits, of SGLang's alone: {median_of(paces)}", flush=True
-            )
+            batch = functools.partial(prompts, BATCH, PROMPT_TOKENS)
+            pace = paces(seconds, batch, lambda has_kvring: cached if has_kvring else alone)
+            print(f"Throughput when nothing hits, of SGLang's alone: {pace}", flush=True)
+            pace = paces(seconds, batch, cached.with_linker)
+            print(f"The same, of that server's with its linker detached: {pace}", flush=True)
+            cached.with_linker(True)
             for prompt in long_prompts:
                 cached.generate([prompt], 1)
             cached.end_saves()
