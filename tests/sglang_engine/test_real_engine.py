@@ -46,7 +46,7 @@ def with_lora(name, folder):
 def serve_a_crowd(server):
     """More than the engine has room for, so that requests wait and its own cache evicts.
 
-    A flush alone leaves the right bytes in the slots, where a load that did nothing would find them.
+    A flush alone leaves the right bytes in the slots, so a load that did nothing would pass.
     """
     prompts = [[10 + number, *PROMPT[1:]] for number in range(16)]
     computed = server.generate_all(prompts)
