@@ -1,7 +1,7 @@
 """SGLang with kvring against SGLang alone, with default settings, as ratios within one run.
 
 Both servers stay up and take turns, so a change in the machine's pace reaches both. Two starts of
-SGLang can differ by more than kvring costs, so one server also takes turns with its linker detached.
+SGLang can differ by more than kvring costs, so one server also runs with its linker detached.
 """
 
 from __future__ import annotations
