@@ -10,8 +10,9 @@
 #include "sidecar/admin/naming.h"
 
 #define MESSAGE_NS (5 * SECOND)
-#define IDLE_NS (10 * MILLISECOND) /* nothing wakes this thread, so a change costs no system call  \
-                                    */
+#define IDLE_NS                                                                                    \
+    (10 * MILLISECOND) /* nothing wakes this thread, so a change costs no system call              \
+                        */
 #define DISK_NS (100 * MICROSECOND)
 #define MAX_WANTED 2048U
 #define NICENESS 5
@@ -24,8 +25,9 @@ struct subscription {
     struct feed_config config;
     struct feed *feed;
     struct writer events;
-    size_t sent_bytes; /* of those */
-    bool is_named;     /* the namespace is known */
+    size_t sent_bytes;     /* of those */
+    uint32_t gathered_era; /* the erasures that the first of them had seen */
+    bool is_named;         /* the namespace is known */
 
     /* Of the call that the control thread is working on. */
     struct event event;
@@ -78,9 +80,30 @@ static int rest(const struct subscription *subscription, int64_t duration_ns, st
     return ppoll(&watch, 1, &timeout, NULL) > 0 ? FAIL(error, ECONNRESET, "the reader hung up") : 0;
 }
 
-static int await_request(const struct subscription *subscription, uint32_t *wanted,
-                         struct error *error)
+static void forget_events(struct subscription *subscription)
 {
+    if (subscription->events.bytes)
+        explicit_bzero(subscription->events.data, subscription->events.bytes);
+    subscription->events.bytes = subscription->sent_bytes = 0;
+}
+
+/* Unsent annexes must not outlast an erasure, however long the reader stays away. */
+static void guard_unsent(struct subscription *subscription)
+{
+    struct pollfd watch = {subscription->socket_fd, POLLIN};
+    for (bool is_asked = false;
+         subscription->config.wants_annexes && subscription->events.bytes && !is_asked;) {
+        is_asked = poll(&watch, 1, IDLE_NS / MILLISECOND) > 0;
+        if (store_swept_era(subscription->admin->store) != subscription->gathered_era) {
+            forget_events(subscription);
+            feed_note_loss(subscription->feed);
+        }
+    }
+}
+
+static int await_request(struct subscription *subscription, uint32_t *wanted, struct error *error)
+{
+    guard_unsent(subscription);
     struct message request;
     int code = message_expect(subscription->socket_fd, MESSAGE_MORE, &request, NEVER, error);
     if (code != 0)
@@ -92,19 +115,14 @@ static int await_request(const struct subscription *subscription, uint32_t *want
     return 0;
 }
 
-static void forget_events(struct subscription *subscription)
-{
-    if (subscription->events.bytes)
-        explicit_bzero(subscription->events.data, subscription->events.bytes);
-    subscription->events.bytes = subscription->sent_bytes = 0;
-}
-
 /* Returns once there are some: as many as are wanted, or all that can be had without waiting. */
 static int gather(struct subscription *subscription, uint32_t wanted, struct error *error)
 {
     const struct writer *events = &subscription->events;
     int code = 0;
     for (int64_t disk_ns = DISK_NS; code == 0;) {
+        if (events->bytes == 0)
+            subscription->gathered_era = store_swept_era(subscription->admin->store);
         enum feed_state state = feed_advance(subscription->feed, &subscription->events, wanted);
         if (state == FEED_FAILED)
             return FAIL(error, ENOMEM, "there is no memory for this subscription");

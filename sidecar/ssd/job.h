@@ -21,7 +21,7 @@ struct ssd_job_spec {
     uint64_t offset;              /* of that generation, for a read */
     struct block_stamp stamp;
     const char *label;  /* of a write; the job has its own copy */
-    struct key parent;  /* of a write */
+    struct key parent;  /* of a write, or as a read has found it */
     struct annex annex; /* of a write, likewise copied */
     uint8_t annex_pages;
 };

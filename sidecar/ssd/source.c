@@ -89,6 +89,7 @@ void ssd_end_read(struct ssd *ssd, const struct ssd_job *job)
         start_read(ssd, batch, job->block, &job->spec.generation))
         return;
     batch->blocks[job->block].stamp = job->spec.stamp;
+    batch->blocks[job->block].parent = job->spec.parent;
     batch->blocks[job->block].annex = (struct annex){job->annex, job->annex_bytes};
     source_deliver(batch, job->block, job->succeeded);
 }

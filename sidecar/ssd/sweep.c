@@ -6,9 +6,12 @@
 #define REST_NS (100 * MILLISECOND)
 /* So that expiry takes little of a large ring's time. */
 #define REST_NS_PER_ENTRY (10 * MICROSECOND)
-#define WATCHED_REST_NS (400 * MILLISECOND) /* a subscriber must hear of an expiry in a second */
-#define LOOK_AGAIN_MS 250 /* the date can jump, a tenant can become known, a subscriber can come   \
-                           */
+/* A subscriber hears of an expiry from the sweep, which may then take this many times as much. */
+#define WATCHED_HASTE 10
+#define MIN_WATCHED_REST_NS (400 * MILLISECOND)
+#define LOOK_AGAIN_MS                                                                              \
+    250 /* the date can jump, a tenant can become known, a subscriber can come                     \
+         */
 
 bool ssd_ring_has_erased(const struct ssd_ring *ring, const struct namespace_id *id,
                          const char *tenant, uint64_t tag, uint32_t era)
@@ -72,7 +75,7 @@ static int64_t next_sweep_ns(const struct ssd_ring *ring)
         return ring->now_ns + MIN(left_ms, LOOK_AGAIN_MS) * MILLISECOND;
     int64_t rest_ns = REST_NS + (int64_t)sweep->walked * REST_NS_PER_ENTRY;
     if (ring->setup.namespaces->subscriptions > 0)
-        rest_ns = MIN(rest_ns, WATCHED_REST_NS);
+        rest_ns = MIN(rest_ns, MAX(MIN_WATCHED_REST_NS, rest_ns / WATCHED_HASTE));
     return MIN(sweep->ended_ns + rest_ns, ring->now_ns + LOOK_AGAIN_MS * MILLISECOND);
 }
 

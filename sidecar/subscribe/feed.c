@@ -77,8 +77,15 @@ void feed_close(struct feed *feed)
 /* ---- Resets ---- */
 
 /* A backlog that has outgrown the view is mostly of blocks that have gone again. */
+void feed_note_loss(struct feed *feed)
+{
+    feed->has_lost_events = true;
+}
+
 bool feed_will_reset(const struct feed *feed)
 {
+    if (feed->has_lost_events)
+        return true;
     uint64_t max_backlog = feed->view.count + 2 * (uint64_t)feed->config.max_marks;
     if (feed->phase == SNAPSHOT_AWAITS_RECOVERY)
         return !feed->has_begun;
@@ -91,6 +98,7 @@ static void reset(struct feed *feed)
     plan_clear(feed);
     ref_table_clear(&feed->view);
     feed->has_begun = true;
+    feed->has_lost_events = false;
     feed->is_synced = false;
     feed->phase = SNAPSHOT_AWAITS_RECOVERY;
     feed_emit(feed, (struct block_event){EVENT_RESET}, NULL);

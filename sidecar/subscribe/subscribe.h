@@ -12,9 +12,10 @@
 #include "shmipc/subscription.h"
 #include "sidecar/ssd/ssd.h"
 
-#define MAX_SUBSCRIPTIONS 64          /* of a socket */
-#define MAX_MARKS (UINT32_C(1) << 17) /* of each tier; a reader that lets more wait gets a reset   \
-                                       */
+#define MAX_SUBSCRIPTIONS 64 /* of a socket */
+#define MAX_MARKS                                                                                  \
+    (UINT32_C(1) << 17) /* of each tier; a reader that lets more wait gets a reset                 \
+                         */
 
 /* All feeds of a sidecar. It starts zeroed, with its lock initialised. */
 struct feeds {
@@ -56,6 +57,9 @@ enum feed_state {
 
 /* Does a little work, which may append events. The changes that it takes end at about `wanted`. */
 enum feed_state feed_advance(struct feed *feed, struct writer *events, uint32_t wanted);
+
+/* The reader will not get some events that were made, so it needs a reset. */
+void feed_note_loss(struct feed *feed);
 
 /* Whether its next event is a reset, which makes those that have not been sent needless. */
 bool feed_will_reset(const struct feed *feed);

@@ -128,6 +128,12 @@ def test_what_another_engine_saves_is_told_and_another_models_is_not(sidecar, ri
     index.await_blocks(CPU=OF_TEXT)
 
 
+def test_blocks_that_were_stored_without_tokens_gain_them_at_their_next_hit(sidecar, rigs, start):
+    rigs(sidecar).ask(TEXT)
+    rigs(sidecar, settings=TOKENS).ask(TEXT)
+    start(sidecar).listen().await_blocks(CPU=OF_TEXT)
+
+
 def test_without_the_opt_in_no_token_is_stored_and_only_what_was_seen_is_told(sidecars, shm, start):
     sidecar = sidecars("--pool-file", shm / "pool")
     first = start(sidecar)

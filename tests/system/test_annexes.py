@@ -86,6 +86,35 @@ def test_a_stored_block_gains_an_annex_in_both_tiers_and_keeps_it(sidecars, engi
     assert View(engine.cache).sync().annexes("ram", KEYS) == ANNEXES
 
 
+@pytest.mark.parametrize(
+    ("first", "later", "gains"),
+    [
+        ({}, {"erase_tag": "u"}, False),
+        ({"erase_tag": "v"}, {"erase_tag": "u"}, False),
+        ({"erase_tag": "u"}, {"erase_tag": "u"}, True),
+        ({"erase_tag": "u"}, {}, True),
+        ({}, {"ttl": 600}, False),
+        ({"ttl": 900}, {"ttl": 600}, False),
+        ({"ttl": 600}, {"ttl": 600}, True),
+    ],
+)
+def test_a_late_annex_never_outlasts_its_own_save(sidecar, engines, first, later, gains):
+    engine = engines(sidecar)
+    engine.save(KEYS, **first)
+    engine.save(KEYS, annexes=ANNEXES, **later)
+    assert any(View(engine.cache).sync().annexes("ram", KEYS)) == gains
+
+
+def test_a_reader_that_pauses_is_given_no_annex_that_was_erased_meanwhile(sidecar, engines):
+    engine, keys = engines(sidecar), chain("a", 40)
+    engine.save(keys, annexes=annexes_of(keys, 16384), erase_tag="u")
+    view = View(engine.cache)
+    view.until(lambda: view.count("stored"))
+    sidecar.ctl("erase", "tag", "u")
+    view.reach()
+    assert view.count("stored") <= 10, "only what had been sent already"
+
+
 def test_annexes_count_against_the_tenants_share(sidecars, engines, folder):
     sidecar = sidecars("--tenant", f"a={folder}/a:64KiB", "--eviction", "lru")
     engine = engines(folder / "a")

@@ -61,6 +61,25 @@ def test_a_head_that_is_only_on_ssd_comes_before_its_tail_in_ram(sidecars, engin
     assert list(order) == list(map(kvring.block_id, KEYS))
 
 
+def test_a_read_that_begins_within_a_prompt_keeps_its_parent(sidecars, engines, ssd):
+    sidecar = sidecars(*ssd)
+    engine = engines(sidecar)
+    engine.save(KEYS)
+    sidecar.ask("flush")
+    sidecar.ask("evict")
+    assert engine.fetch(KEYS[5:]) == 7
+    view = View(engine.cache).reach(ram=KEYS[5:], ssd=KEYS)
+    assert view.tiers["ram"][0, kvring.block_id(KEYS[5])].parent == kvring.block_id(KEYS[4])
+
+
+def test_a_later_save_names_a_parent_that_was_not_known(sidecar, engines):
+    engine = engines(sidecar)
+    engine.save(KEYS[5:])
+    engine.save(KEYS)
+    view = View(engine.cache).reach(ram=KEYS)
+    assert view.tiers["ram"][0, kvring.block_id(KEYS[5])].parent == kvring.block_id(KEYS[4])
+
+
 def test_a_slow_reader_syncs_while_both_tiers_are_written_over(sidecars, engines, ssd):
     sidecar = sidecars(*ssd, "--pool-size", "1MiB", "--eviction", "lru")
     engine = engines(sidecar, blocks=8)

@@ -29,6 +29,8 @@ static bool end_read(struct reads *reads, uint32_t id, const struct read_batch *
     is_kept = is_kept && !block_is_misshapen(store, space, id);
     if (is_kept) {
         block_note_stamp(store, space, id);
+        if (!key_is_none(arrived->parent))
+            block_set_parent_key(store, id, arrived->parent);
         block_give_annex(store, id, arrived->annex);
     }
     block_end_read(store, id, is_kept, is_kept ? arrived->tier : 0);

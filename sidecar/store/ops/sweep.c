@@ -12,8 +12,9 @@
 /* Between sweeps for expired blocks, so that they take under a hundredth of the thread's time. */
 #define MIN_EXPIRY_PAUSE_NS (100 * MILLISECOND)
 #define EXPIRY_PAUSE_NS_A_SLOT (4 * MICROSECOND)
-/* A subscriber hears of an expiry from the sweep, and must within a second. */
-#define WATCHED_EXPIRY_PAUSE_NS (500 * MILLISECOND)
+/* A subscriber hears of an expiry from the sweep, which may then take this many times as much. */
+#define WATCHED_HASTE 10
+#define MIN_WATCHED_PAUSE_NS (500 * MILLISECOND)
 
 void sweep_request(struct store *store, struct space *space)
 {
@@ -98,8 +99,10 @@ static int64_t expiry_due_ns(const struct store *store)
     /* The date may be set forward meanwhile. */
     int64_t left_ms = MIN(MAX(store->first_expiry_ms, store->date_ms) - store->date_ms, 60000);
     int64_t rested_ns = store->expiry_due_ns;
+    int64_t hurried_ns =
+        MAX(MIN_WATCHED_PAUSE_NS, (rested_ns - store->sweep_began_ns) / WATCHED_HASTE);
     if (!LIST_EMPTY(&store->watchers))
-        rested_ns = MIN(rested_ns, store->sweep_began_ns + WATCHED_EXPIRY_PAUSE_NS);
+        rested_ns = MIN(rested_ns, store->sweep_began_ns + hurried_ns);
     return MAX(rested_ns, store->now_ns + left_ms * MILLISECOND);
 }
 

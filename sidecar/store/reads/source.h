@@ -82,6 +82,7 @@ struct batch_block {
     uint32_t at;   /* its place in the query's group */
     struct block_stamp stamp; /* the source fills it in before it delivers the block */
     struct annex annex;       /* likewise, if it has one; only for that call */
+    struct key parent;        /* likewise, if it knows the block before it */
 };
 
 /* Blocks of one namespace to be read from one holder, in the order in which they are needed. */

@@ -238,7 +238,9 @@ class SchedulerSide:
         if search := tracked.search:
             # What the engine had itself may not be in the sidecar. A second save copies nothing.
             # What was not read is saved too, which is how a declined hit gets back into RAM.
-            tracked.stored = search.hit_end if search.first == 0 else 0
+            # A loaded block may lack its token ids, as one from a peer does.
+            is_whole = search.first == 0 and not self._settings.store_tokens
+            tracked.stored = search.hit_end if is_whole else 0
             self._routing.saw(tracked, search.first, search.first + search.found)
             local_keys = tracked.cached_tokens // self._geometry.key_tokens
             self._lookups.settle(search, local_keys + tracked.matched_keys, bool(external_tokens))
