@@ -6,6 +6,7 @@ from array import array
 import pytest
 from test_sharing import serve_image
 
+import kvring
 from harness.kv_events import prefixes_of
 from harness.sglang_rig import lora, prompt
 from harness.sidecar import eventually
@@ -174,3 +175,35 @@ def test_another_publisher_is_named_and_the_cache_works(sidecar, start, said):
     start(sidecar, events={"publisher": "null"}).serve(TEXT)
     assert said == ["kvring: routers are told nothing, since the publisher is not 'zmq'"]
     assert start(sidecar).serve(TEXT) == 80
+
+
+def test_a_block_that_is_evicted_and_saved_again_is_told_again(sidecar, start, copies):
+    rig = start(sidecar, settings={"always_load": True})
+    index = rig.listen()
+    rig.serve(TEXT)
+    index.await_blocks(CPU_PINNED=OF_TEXT)
+    rig.flush()
+    copies.hold("save")
+    request = rig.make_request(TEXT, return_logprob=True)
+    request.logprob_start_len = 0  # so it is computed, and saved again
+    rig.enqueue(request)
+    rig.until(lambda: copies.waiting["save"])
+    index.await_blocks(GPU=OF_TEXT, CPU_PINNED=OF_TEXT)
+    sidecar.ask("evict")
+    index.await_blocks(CPU_PINNED=[])
+    copies.release("save")
+    rig.run()
+    index.await_blocks(CPU_PINNED=OF_TEXT)
+
+
+def test_with_tokens_a_loaded_head_is_saved_again(sidecar, rigs, monkeypatch):
+    rigs(sidecar).serve(TEXT[:40])
+    annexed, save = [], kvring.Cache.save
+
+    def note(*arguments, **options):
+        annexed.extend(options["annexes"])
+        return save(*arguments, **options)
+
+    monkeypatch.setattr(kvring.Cache, "save", note)
+    assert rigs(sidecar, settings=TOKENS).serve(TEXT) == 32
+    assert len(annexed) == len(OF_TEXT)

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import struct
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import kvring
@@ -64,7 +64,7 @@ class RouterView:
         self._descriptions: dict[bytes, bytes] = {}
         self._from_annexes: dict[bytes, bytes] = {}
         self._awaited: deque[bytes] = deque()
-        self._children: dict[bytes, bytes] = {}  # the ids that wait for a parent, end to end
+        self._children: dict[bytes, dict[bytes, None]] = {}  # the ids that wait for a parent
         self._due: deque[bytes] = deque()
         self._losses: dict[bytes, None] = {}
         self._snapshot = 0
@@ -170,7 +170,7 @@ class RouterView:
         if block.parent != _NO_PARENT and not self._get(block.parent).told_all:
             if annex:
                 self._from_annexes[name] = annex
-            self._set_children(block.parent, {*self._children_of(block.parent), name})
+            self._children.setdefault(block.parent, {})[name] = None
             return
         if (description := Description.decode(content)) is None:
             return
@@ -188,8 +188,7 @@ class RouterView:
         block.told_all |= tiers
         block.hash = description.hash
         self._put(name, block)
-        self._due.extendleft(self._children_of(name))
-        self._children.pop(name, None)
+        self._due.extendleft(self._children.pop(name, ()))
 
     def _take_back(self, name: bytes, changes: Changes, is_final: bool) -> None:
         """While the sidecar is only away, the engine's descriptions are kept for its return."""
@@ -203,18 +202,10 @@ class RouterView:
             return
         for table in (self._records, self._descriptions, self._from_annexes):
             table.pop(name, None)
-        if block.parent in self._children:
-            self._set_children(block.parent, set(self._children_of(block.parent)) - {name})
-
-    def _children_of(self, parent: bytes) -> Iterator[bytes]:
-        ids = self._children.get(parent, b"")
-        return (ids[at : at + _ID_BYTES] for at in range(0, len(ids), _ID_BYTES))
-
-    def _set_children(self, parent: bytes, ids: set[bytes]) -> None:
-        if ids:
-            self._children[parent] = b"".join(ids)
-        else:
-            del self._children[parent]
+        if siblings := self._children.get(block.parent):
+            siblings.pop(name, None)
+            if not siblings:
+                del self._children[block.parent]
 
 
 def _names(tiers: int) -> list[str]:

@@ -31,13 +31,12 @@ class Subscribers:
         # One may have come before the monitor.
         self._greet_at: float | None = time.monotonic() + _SUBSCRIBED_WITHIN_SECONDS
         self._greeted_at = 0.0
-        self._is_coming = self._has_come = False
-        self._know_engines_blocks = False
+        self._engine_has_stored = False
         self.were_cleared = False
 
-    def engine_published(self, has_cleared: bool) -> None:
+    def engine_published(self, has_cleared: bool, has_stored: bool = True) -> None:
         """Any thread may call it. Routers clear every tier, whichever the engine meant."""
-        self._know_engines_blocks |= self._has_come
+        self._engine_has_stored |= has_stored
         if has_cleared:
             self.were_cleared = True
 
@@ -47,12 +46,10 @@ class Subscribers:
             self._monitor.recv_multipart()
             soonest = max(now + _SUBSCRIBED_WITHIN_SECONDS, self._greeted_at + _MIN_REPEAT_SECONDS)
             self._greet_at = soonest
-            self._is_coming = True
         if self._greet_at is not None and now >= self._greet_at:
             self._greet_at, self._greeted_at = None, now
-            self._has_come |= self._is_coming
             send([])  # a router may drop the batch at which it notices a gap
-            if not self._know_engines_blocks:  # it may still have those of the engine's last start
+            if not self._engine_has_stored:  # it may still have those of the engine's last start
                 send([cleared()])
             return True
         if self.were_cleared:

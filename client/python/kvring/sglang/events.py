@@ -82,9 +82,10 @@ class Publisher:
 
     def _publish_for_sglang(self, batch: Any) -> None:
         has_cleared = any(isinstance(event, kv_events.AllBlocksCleared) for event in batch.events)
+        has_stored = any(isinstance(event, kv_events.BlockStored) for event in batch.events)
         with self._order:
             self._publish(batch)
-            self._subscribers.engine_published(has_cleared)
+            self._subscribers.engine_published(has_cleared, has_stored)
 
     def _send(self, events: list[Any]) -> None:
         with contextlib.suppress(RuntimeError):  # SGLang shuts its publisher down first

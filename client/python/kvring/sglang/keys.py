@@ -36,6 +36,7 @@ class Tracked:
     adapter: str | None  # its digest
     retention: Retention | None  # None if it is not to be saved
     has_saved: bool = False
+    has_loaded: bool = False
 
 
 def has_unhashed_input(request: Any) -> bool:

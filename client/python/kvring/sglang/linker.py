@@ -181,6 +181,8 @@ class KvringLinker(UnifiedCacheLinker):
             return None
         cache, hit = lookups.cache, search.hit
         self._engine.routing.saw(finding.request, search.first, search.table[:pages])
+        if tracked := self._keys.tracked(finding.request):
+            tracked.has_loaded = True
         slots = {str(transfer.name): transfer.device_indices for transfer in transfers}
         copy = Copy(
             self._copier, slots, pages, lambda blocks, on: cache.load(hit, blocks, stream=on)
@@ -205,7 +207,9 @@ class KvringLinker(UnifiedCacheLinker):
         # SGLang offers a node once. A sidecar that has restarted since may lack the prompt's head.
         has_restarted = lookups.cache.status().attaches > self._attaches_of_empty_tree
         cache = lookups.cache if self._engine.namespace.saves_for(tracked.number) else None
-        self.saves.add(cache, request, self._engine.node, transfers, has_restarted)
+        # Nor does it offer what was loaded, which may have been stored without its tokens.
+        from_root = has_restarted or (self._settings.store_tokens and tracked.has_loaded)
+        self.saves.add(cache, request, self._engine.node, transfers, from_root)
         return True
 
     def num_completed_offloads(self) -> int:
