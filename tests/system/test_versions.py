@@ -205,7 +205,7 @@ def attach_to_newer(folder):
 def test_the_library_takes_what_it_has_in_common_with_a_newer_sidecar(attach_to_newer):
     status, stated = attach_to_newer(1, 7, 0xFF00 | 0b10)
     assert (status.connected, status.protocol_version, status.features) == (True, 1, {"prefetch"})
-    assert stated == (1, 1, 0b1111111)
+    assert stated == (1, 1, 0b11111111)
 
 
 def test_without_a_common_version_the_library_says_so_and_misses(attach_to_newer):
