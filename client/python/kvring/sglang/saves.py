@@ -3,34 +3,47 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 import kvring
 from kvring.connector import clock
+from kvring.connector.retention import save_on_terms
 from kvring.connector.stats import Recorder
 from kvring.sglang.copies import Blocks, Copier, Copy
 from kvring.sglang.keys import Keys, packed
-from kvring.vllm import retention
+from kvring.sglang.routing import Routing
 
 _MAX_IN_FLIGHT = 128  # well within the library's limit, at which a submit would wait
 _PATIENCE_SECONDS = 0.5  # of an engine that needs the pages back
 
 
 class Saves:
-    def __init__(self, tree: Any, keys: Keys, copier: Copier, recorder: Recorder) -> None:
-        self._tree, self._keys, self._copier, self._recorder = tree, keys, copier, recorder
+    def __init__(
+        self, tree: Any, keys: Keys, copier: Copier, routing: Routing, recorder: Recorder
+    ) -> None:
+        self._tree, self._keys, self._copier = tree, keys, copier
+        self._routing, self._recorder = routing, recorder
         self._pending: deque[Copy | bool] = deque()  # a result, where there is nothing to copy
         self._results: deque[bool] = deque()
+        self._at_end: dict[Copy, Callable[[], None]] = {}
 
     def skip(self, counts_as_stored: bool) -> None:
         self._pending.append(counts_as_stored)
 
     def add(
-        self, cache: kvring.Cache, request: Any, node: Any, transfers: list[Any], from_root: bool
+        self,
+        cache: kvring.Cache | None,
+        request: Any,
+        node: Any,
+        transfers: list[Any],
+        from_root: bool,
     ) -> None:
+        """There is no `cache` where it is another rank's turn to save."""
         tracked = self._keys.tracked(request)
         assert tracked
         if not (terms := tracked.retention):
@@ -45,14 +58,23 @@ class Saves:
         start = max(first - 1, 0)
         keys = self._keys.of(request, start, hashes[start:])
         parent = bytes.fromhex(keys.pop(0)) if first else None
-        table: Any = packed(keys)
+        table = packed(keys)
+        see_again = self._routing.saw(request, first, table)
+        if cache is None:
+            self.skip(True)
+            return
+        save = functools.partial(cache.save, table, parent=parent)
+        annexes = self._routing.annexes(request, first, hashes)
 
         def submit(blocks: Blocks, stream: Any) -> kvring.Save:
             with torch.cuda.stream(stream) if stream is not None else contextlib.nullcontext():
-                return retention.save(cache, table, blocks, parent, terms)
+                of_blocks = functools.partial(save, blocks)
+                return save_on_terms(of_blocks, terms, terms.arrival.era, annexes)
 
         copy = Copy(self._copier, slots, len(keys), submit)
         self._pending.append(copy)
+        if see_again:  # a block that is evicted before the save stores it loses its description
+            self._at_end[copy] = see_again
         if len(self._pending) <= _MAX_IN_FLIGHT:
             copy.start()
 
@@ -73,6 +95,8 @@ class Saves:
         return self._results.popleft()
 
     def _end(self, copy: Copy) -> bool:
+        if see_again := self._at_end.pop(copy, None):
+            see_again()
         if copy.problem:
             self._recorder.add("failed_saves", "", 1)
         else:
