@@ -133,8 +133,7 @@ void config_read(struct config *config, int argc, char **argv)
         {"peer-tiers", OPTION_CHOICE, &cluster->peer_tiers, PEER_TIER_NAMES, "all",
          "Which of its peers' tiers this host fetches from."},
         {"meta-timeout", OPTION_DURATION, &cluster->meta_timeout_ns, "TIME", "100ms",
-         "Lookups go on without a directory that takes longer, until it is back.", MILLISECOND,
-         MINUTE},
+         "The longest that a lookup waits for an answer of the directory.", MILLISECOND, MINUTE},
         {"epoch-timeout", OPTION_DURATION, &cluster->epoch_timeout_ns, "TIME", "5s",
          "How long the directory keeps naming this host after its last heartbeat.",
          100 * MILLISECOND, 10 * MINUTE},
@@ -202,6 +201,9 @@ void config_read(struct config *config, int argc, char **argv)
     config->ssd.tenant_count = config->tenants.count;
     if (cluster->listen && !cluster->meta)
         options_refuse(&program, "--listen needs --meta, through which peers find this host");
+    const struct tls_files *meta_tls = &cluster->meta_tls;
+    if ((meta_tls->authority || meta_tls->certificate || meta_tls->key) && !cluster->meta)
+        options_refuse(&program, "the --meta-tls flags need --meta");
     if (cluster->advertise && !cluster->listen)
         options_refuse(&program, "--advertise needs --listen");
     if (config->writes.mode == WRITE_AUTO)
