@@ -17,26 +17,43 @@
 /* The RAM owner, by order of arrival, that is first told that its copy is reclaimable. */
 #define RECLAIM_FROM_OWNER 3
 
-/* Made by directory_locate(); it holds no resource. */
+struct directory_login {
+    char user[256], password[SECRET_FILE_BYTES + 1]; /* either may be empty */
+};
+
 struct directory_location {
     const struct directory_back_end *back_end;
     struct address seeds[DIRECTORY_SEEDS]; /* tried in turn; there is at least one */
     uint32_t seed_count;
-    char shown[512]; /* the URL without its password, for logs */
+    char shown[512]; /* the URL without its passwords, for logs */
     struct credentials credentials;
+
     /* Valkey and Redis. */
-    char user[256], password[SECRET_FILE_BYTES + 1];
+    struct directory_login login, sentinel_login;
     uint32_t database;
+    char master_name[128]; /* if it is not empty, the seeds are Sentinels */
+    bool uses_tls;
+    struct tls *tls;           /* from directory_location_open() */
+    struct topology *topology; /* likewise */
 };
 
 /*
- * Reads kvring://HOST:PORT, or valkey://[[USER]:PASSWORD@]HOST[:PORT][,HOST:PORT]...[/DB], or the
- * same with redis://. `password_file` may be NULL. An error names the flag at fault, and never
- * shows the password.
+ * Reads kvring://HOST:PORT, or one of the URLs in docs/valkey.md. It takes no resource.
+ * `password_file` may be NULL. An error names the flag at fault, and never shows a password.
  */
 int directory_locate(struct directory_location *location, const char *url,
                      const char *password_file, const struct credentials *credentials,
                      struct error *error);
+
+/*
+ * Call it once, before the first connection. It checks the URL against --encryption and the
+ * --meta-tls flags, and reads the files, whose paths outlive the location.
+ */
+int directory_location_open(struct directory_location *location, const struct tls_files *files,
+                            struct error *error);
+
+/* After its last connection. It may also be zeroed, or have failed to open. */
+void directory_location_close(struct directory_location *location);
 
 struct directory;
 
