@@ -5,7 +5,7 @@
 #include <errno.h>
 #include <stdlib.h>
 
-#include "sidecar/peer/parts.h"
+#include "sidecar/peer/membership_parts.h"
 
 #define MAX_WAITING 1024
 #define MIN_CONNECT_NS SECOND
@@ -19,9 +19,9 @@ struct query_job {
 
 /* ---- On the control thread ---- */
 
-static struct directory_client *least_busy(struct source *source)
+static struct directory_client *least_busy(struct membership *membership)
 {
-    struct directory_client *all = CONTAINER_OF(source, struct cluster, source)->directory_clients;
+    struct directory_client *all = membership->directory_clients;
     struct directory_client *best = NULL;
     for (struct directory_client *at = all; at < all + DIRECTORY_CLIENTS; at++) {
         if (at->up && at->waiting < (best ? best->waiting : MAX_WAITING))
@@ -30,9 +30,9 @@ static struct directory_client *least_busy(struct source *source)
     return best;
 }
 
-bool directory_client_is_reachable(struct source *source)
+bool membership_can_locate(struct membership *membership)
 {
-    return least_busy(source) != NULL;
+    return least_busy(membership) != NULL;
 }
 
 static void deliver_job(struct event *event)
@@ -41,9 +41,9 @@ static void deliver_job(struct event *event)
     TAILQ_INSERT_TAIL(&job->client->jobs, job, link);
 }
 
-void directory_client_locate(struct source *source, struct source_query *query)
+void membership_locate(struct membership *membership, struct source_query *query)
 {
-    struct directory_client *client = least_busy(source);
+    struct directory_client *client = least_busy(membership);
     struct query_job *job = client ? malloc(sizeof *job) : NULL;
     if (!job) {
         source_located(query);
@@ -67,14 +67,14 @@ static void deliver_answer(struct event *event)
 static int plan_groups(struct directory_client *client, struct source_query *query,
                        const struct address *self, struct error *error)
 {
-    struct cluster *cluster = client->base.cluster;
-    struct locating *locating =
-        locating_begin(query, &cluster->known_owners, self, cluster_peer_tiers(cluster));
+    struct membership *membership = client->base.membership;
+    struct locating *locating = locating_begin(query, membership->owners, self,
+                                               (uint8_t)(membership->flags->peer_tiers + 1));
     int code = 0;
     for (const struct plan_question *question;
          locating && code == 0 && (question = locating_question(locating, clock_now_ns()));) {
         code = directory_plan(client->base.directory, question, &client->plan,
-                              clock_now_ns() + (int64_t)cluster->config.meta_timeout_ns, error);
+                              clock_now_ns() + (int64_t)membership->flags->meta_timeout_ns, error);
         if (code == 0)
             locating_take_plan(locating, &client->plan);
     }
@@ -90,7 +90,7 @@ static void disconnect(struct directory_client *client)
 
 static int connect_again(struct directory_client *client, struct address *self, struct error *error)
 {
-    int64_t timeout_ns = (int64_t)client->base.cluster->config.meta_timeout_ns;
+    int64_t timeout_ns = (int64_t)client->base.membership->flags->meta_timeout_ns;
     disconnect(client);
     return directory_thread_connect(&client->base, self,
                                     clock_now_ns() + MAX(timeout_ns, MIN_CONNECT_NS), error);
@@ -111,13 +111,13 @@ static int answer(struct directory_client *client, struct source_query *query, s
 /* A host that listens has a publisher, whose view of the directory is the one that is reported. */
 static int64_t note_result(struct directory_client *client, int code, const struct error *error)
 {
-    struct cluster *cluster = client->base.cluster;
-    if (!cluster->config.listen)
-        directory_note_state(cluster, code ? error : NULL);
+    struct membership *membership = client->base.membership;
+    if (!membership->flags->listen)
+        directory_note_state(membership, code ? error : NULL);
     client->up = code == 0;
     if (code == 0)
         return NEVER;
-    cluster->failed_queries++;
+    membership->failed_queries++;
     disconnect(client);
     return clock_now_ns() + back_off(&client->base.pause_ns);
 }
@@ -125,25 +125,25 @@ static int64_t note_result(struct directory_client *client, int code, const stru
 void *directory_client_run(void *argument)
 {
     struct directory_client *client = argument;
-    struct cluster *cluster = client->base.cluster;
+    struct membership *membership = client->base.membership;
     struct address self = {""};
     struct error error;
     int64_t retry_ns = 0;
     TAILQ_INIT(&client->jobs);
     for (bool stopping = false; !stopping;) {
-        stopping = cluster->stopping;
+        stopping = membership->stopping;
         event_queue_deliver(&client->base.events);
         for (struct query_job *job; (job = TAILQ_FIRST(&client->jobs));) {
             TAILQ_REMOVE(&client->jobs, job, link);
-            if (client->up && !cluster->stopping) {
+            if (client->up && !membership->stopping) {
                 retry_ns = note_result(client, answer(client, job->query, &self, &error), &error);
                 client->base.pause_ns = client->up ? 0 : client->base.pause_ns;
             }
-            event_queue_post(cluster->store_events, &job->event, deliver_answer);
+            event_queue_post(membership->store_events, &job->event, deliver_answer);
         }
-        if (!cluster->stopping && clock_now_ns() >= retry_ns)
+        if (!membership->stopping && clock_now_ns() >= retry_ns)
             retry_ns = note_result(client, connect_again(client, &self, &error), &error);
-        event_queue_wait(&client->base.events, NULL, 0, cluster->stopping ? 0 : retry_ns);
+        event_queue_wait(&client->base.events, NULL, 0, membership->stopping ? 0 : retry_ns);
     }
     disconnect(client);
     return NULL;

@@ -10,7 +10,7 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "base/thread.h"
-#include "sidecar/peer/parts.h"
+#include "sidecar/peer/membership_parts.h"
 
 #define CHECK_INS_PER_LIFETIME 5
 #define LONGEST_PAUSE_NS (SETTLE_NS / 4)
@@ -94,7 +94,7 @@ static int learn(struct follower *follower, const struct list_news *news, struct
         memcpy(&erasure, &news->erasures[i], sizeof erasure);
         if (erasure_is_sound(&erasure) && !(erasure.flags & ~ERASURE_OVERWRITES)) {
             follower->sound_count += follower->sound_count == listed_count(follower);
-            code = eraser_add(follower->cluster->eraser, &erasure, &era, error);
+            code = eraser_add(follower->membership->eraser, &erasure, &era, error);
         }
         if (code == 0 && !note_listed(follower, &erasure, era))
             code = FAIL_MEMORY(error);
@@ -118,7 +118,7 @@ static bool gather_unsent(struct follower *follower)
     struct erasure erasure;
     check_in->count = 0;
     for (uint32_t i = follower->first_unsent, end = i + SCANNED_PER_STEP;
-         eraser_list(follower->cluster->eraser, i, &erasure, 1); i++) {
+         eraser_list(follower->membership->eraser, i, &erasure, 1); i++) {
         if (i == end || check_in->count == DIRECTORY_ERASURES)
             return false;
         erasure.applied_ms = 0;
@@ -143,7 +143,7 @@ static struct host_report make_report(struct follower *follower,
         .name = follower->view.name,
         .address = follower->view.address,
         .flags = follower->view.is_caught_up ? HOST_IS_CAUGHT_UP : 0,
-        .lifetime_ms = (uint32_t)(follower->cluster->config.epoch_timeout_ns / MILLISECOND),
+        .lifetime_ms = (uint32_t)(follower->membership->flags->epoch_timeout_ns / MILLISECOND),
         .confirmed = follower->confirmed,
         .failed = follower->tried,
     };
@@ -184,20 +184,22 @@ static bool prepare(struct follower *follower, const struct erase_progress *prog
 
 static int64_t call_deadline(const struct follower *follower)
 {
-    int64_t timeout_ns = (int64_t)follower->cluster->config.meta_timeout_ns;
+    int64_t timeout_ns = (int64_t)follower->membership->flags->meta_timeout_ns;
     return clock_now_ns() + MIN(MAX(timeout_ns, SHORTEST_CALL_NS), LONGEST_CALL_NS);
 }
 
 /* Its address, if that is the same after a restart. Else its machine and its erasure log. */
-static struct address name_of_host(const struct cluster *cluster, const struct address *address)
+static struct address name_of_host(const struct membership *membership,
+                                   const struct address *address)
 {
     struct address_parts asked;
-    if (*address->text && address_split(cluster->config.listen, &asked, &(struct error){0}) == 0 &&
+    if (*address->text &&
+        address_split(membership->flags->listen, &asked, &(struct error){0}) == 0 &&
         asked.port != 0)
         return *address;
     char machine[HOST_NAME_MAX + 1] = "";
     gethostname(machine, sizeof machine - 1);
-    const char *path = cluster->eraser->log.path;
+    const char *path = membership->eraser->log.path;
     struct address name;
     snprintf(name.text, sizeof name.text, "%s:%.200s", machine,
              path + strlen(path) - MIN(strlen(path), (size_t)200));
@@ -207,11 +209,11 @@ static struct address name_of_host(const struct cluster *cluster, const struct a
 
 static int connect_again(struct follower *follower, struct error *error)
 {
-    struct directory_thread caller = {.cluster = follower->cluster};
+    struct directory_thread caller = {.membership = follower->membership};
     struct address address;
     int code = directory_thread_connect(&caller, &address, call_deadline(follower), error);
     follower->directory = caller.directory;
-    struct address name = name_of_host(follower->cluster, &address);
+    struct address name = name_of_host(follower->membership, &address);
     pthread_mutex_lock(&follower->lock);
     follower->check_in.report.name = follower->view.name = name;
     follower->check_in.report.address = follower->view.address = address;
@@ -238,7 +240,7 @@ static int check_in(struct follower *follower, struct error *error)
     if (follower->is_at_end && !follower->has_whole_list &&
         (news->was_caught_up || news->state.quiet_ms >= SETTLE_NS / MILLISECOND)) {
         follower->has_whole_list = true;
-        follower->whole_era = eraser_progress(follower->cluster->eraser).known;
+        follower->whole_era = eraser_progress(follower->membership->eraser).known;
     }
     return 0;
 }
@@ -248,7 +250,7 @@ static void note_result(struct follower *follower, int code, const struct error 
     struct follower_view *view = &follower->view;
     if (code == -EOPNOTSUPP && view->code != code)
         log_warning("erasures reach no other host, because of the directory %s: %s",
-                    follower->cluster->location.shown, error->text);
+                    follower->membership->location.shown, error->text);
     if (code == -EOPNOTSUPP)
         follower->has_whole_list = follower->is_at_end = true; /* it has none, and never will */
     if (code != 0) {
@@ -267,7 +269,7 @@ static void note_result(struct follower *follower, int code, const struct error 
 
 static int64_t pause_after(const struct follower *follower, int code, int64_t *back_off_ns)
 {
-    int64_t lifetime_ns = (int64_t)follower->cluster->config.epoch_timeout_ns;
+    int64_t lifetime_ns = (int64_t)follower->membership->flags->epoch_timeout_ns;
     int64_t pause_ns = MIN(lifetime_ns / CHECK_INS_PER_LIFETIME, LONGEST_PAUSE_NS);
     if (code == -EOPNOTSUPP)
         return 2 * LONGEST_PAUSE_NS;
@@ -286,7 +288,7 @@ static int64_t pause_after(const struct follower *follower, int code, int64_t *b
 static bool sleep_until(struct follower *follower, int64_t wake_ns)
 {
     pthread_mutex_lock(&follower->lock);
-    while (!follower->is_wanted && !follower->cluster->stopping &&
+    while (!follower->is_wanted && !follower->membership->stopping &&
            thread_wait_until(&follower->changed, &follower->lock, wake_ns))
         continue;
     bool is_wanted = follower->is_wanted;
@@ -298,7 +300,7 @@ static bool sleep_until(struct follower *follower, int64_t wake_ns)
 /* A host that keeps nothing cannot bring a block back, so nobody need wait for it again. */
 static void say_goodbye(struct follower *follower)
 {
-    struct erase_progress progress = eraser_progress(follower->cluster->eraser);
+    struct erase_progress progress = eraser_progress(follower->membership->eraser);
     prepare(follower, &progress);
     follower->check_in.report.flags |=
         follower->storage.is_lasting ? HOST_HAS_STOPPED : HOST_IS_GONE;
@@ -310,8 +312,8 @@ static void *run(void *argument)
 {
     struct follower *follower = argument;
     int64_t due_ns = 0, back_off_ns = 0;
-    while (!follower->cluster->stopping) {
-        struct erase_progress progress = eraser_progress(follower->cluster->eraser);
+    while (!follower->membership->stopping) {
+        struct erase_progress progress = eraser_progress(follower->membership->eraser);
         bool is_urgent = prepare(follower, &progress) && follower->view.code == 0;
         int64_t now_ns = clock_now_ns();
         if (is_urgent || now_ns >= due_ns) {
@@ -333,9 +335,9 @@ static void *run(void *argument)
 
 /* ---- Starting and stopping ---- */
 
-void follower_init(struct follower *follower, struct cluster *cluster)
+void follower_init(struct follower *follower, struct membership *membership)
 {
-    follower->cluster = cluster;
+    follower->membership = membership;
     pthread_mutex_init(&follower->lock, NULL);
     pthread_cond_init(&follower->changed, NULL);
 }
@@ -369,13 +371,13 @@ static void await_new_era(struct eraser *eraser, uint32_t era_at_start)
 
 int follower_start(struct follower *follower, struct error *error)
 {
-    int64_t wait_ns = (int64_t)MIN(follower->cluster->config.erasure_wait_ns, (uint64_t)NEVER);
-    follower->view.name = name_of_host(follower->cluster, &follower->view.address);
+    int64_t wait_ns = (int64_t)MIN(follower->membership->flags->erasure_wait_ns, (uint64_t)NEVER);
+    follower->view.name = name_of_host(follower->membership, &follower->view.address);
     if (!follower->storage.has_blocks) {
         follower->view.is_caught_up = follower->has_whole_list = true;
         wait_ns = MIN(wait_ns, FIRST_LOOK_NS);
     }
-    uint32_t era_at_start = eraser_progress(follower->cluster->eraser).known;
+    uint32_t era_at_start = eraser_progress(follower->membership->eraser).known;
     int code = thread_start(&follower->thread, "follower", run, follower, error);
     follower->running = code == 0;
     int64_t deadline_ns = clock_after(clock_now_ns(), wait_ns);
@@ -389,7 +391,7 @@ int follower_start(struct follower *follower, struct error *error)
     struct follower_view view = follower->view;
     pthread_mutex_unlock(&follower->lock);
     if (code == 0)
-        await_new_era(follower->cluster->eraser, era_at_start);
+        await_new_era(follower->membership->eraser, era_at_start);
     if (code == -EINTR)
         log_info("stopping");
     else if (code == 0 && !view.is_caught_up)
@@ -399,11 +401,19 @@ int follower_start(struct follower *follower, struct error *error)
     return code;
 }
 
+static void wake(struct follower *follower)
+{
+    pthread_mutex_lock(&follower->lock);
+    follower->is_wanted = true;
+    pthread_cond_broadcast(&follower->changed);
+    pthread_mutex_unlock(&follower->lock);
+}
+
 bool follower_stop(struct follower *follower, int64_t deadline_ns)
 {
     if (!follower->running)
         return true;
-    cluster_spread_erasures(follower->cluster);
+    wake(follower);
     return thread_join_within(follower->thread, MAX(deadline_ns - clock_now_ns(), SECOND));
 }
 
@@ -418,17 +428,13 @@ void follower_free(struct follower *follower)
 void cluster_note_storage(struct cluster *cluster, struct cluster_storage storage)
 {
     if (cluster)
-        cluster->follower.storage = storage;
+        cluster_membership(cluster)->follower.storage = storage;
 }
 
 void cluster_spread_erasures(struct cluster *cluster)
 {
-    if (!cluster)
-        return;
-    pthread_mutex_lock(&cluster->follower.lock);
-    cluster->follower.is_wanted = true;
-    pthread_cond_broadcast(&cluster->follower.changed);
-    pthread_mutex_unlock(&cluster->follower.lock);
+    if (cluster)
+        wake(&cluster_membership(cluster)->follower);
 }
 
 struct follower_view follower_look(struct follower *follower, const struct erasure *erasure,

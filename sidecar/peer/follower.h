@@ -6,7 +6,7 @@
 #pragma once
 
 #include "meta/erasures.h"
-#include "sidecar/peer/cluster.h"
+#include "sidecar/peer/membership.h"
 
 /* By then every host that runs has found a directory that is back, and has begun to refill it. */
 #define SETTLE_NS (2 * SECOND)
@@ -23,7 +23,7 @@ struct follower_view {
 };
 
 struct follower {
-    struct cluster *cluster;
+    struct membership *membership;
     struct cluster_storage storage;
     pthread_t thread;
     bool running;
@@ -49,7 +49,7 @@ struct follower {
 
 /* ---- For the main thread ---- */
 
-void follower_init(struct follower *follower, struct cluster *cluster);
+void follower_init(struct follower *follower, struct membership *membership);
 
 /* Returns once this host may serve, or with -EINTR if a signal asks for a stop first. */
 int follower_start(struct follower *follower, struct error *error);

@@ -4,7 +4,7 @@
 
 #include "base/json.h"
 #include "base/units.h"
-#include "sidecar/peer/parts.h"
+#include "sidecar/peer/membership_parts.h"
 
 int cluster_list_hosts(struct cluster *cluster, struct directory_host **hosts, uint32_t *count,
                        int64_t deadline_ns, struct error *error)
@@ -13,7 +13,7 @@ int cluster_list_hosts(struct cluster *cluster, struct directory_host **hosts, u
     *count = 0;
     if (!cluster)
         return 0;
-    struct directory_thread caller = {.cluster = cluster};
+    struct directory_thread caller = {.membership = cluster_membership(cluster)};
     struct address self;
     uint32_t listed = 0;
     int code = directory_thread_connect(&caller, &self, deadline_ns, error);
@@ -25,7 +25,7 @@ int cluster_list_hosts(struct cluster *cluster, struct directory_host **hosts, u
             (*hosts)[(*count)++] = (*hosts)[i];
     }
     return code ? FAIL(error, -code, "the directory %s cannot list the hosts: %s",
-                       cluster->location.shown, error->text)
+                       cluster_membership(cluster)->location.shown, error->text)
                 : 0;
 }
 
@@ -43,7 +43,7 @@ struct roll {
 static int roll_read(struct roll *roll, struct cluster *cluster, struct list_place place,
                      int64_t deadline_ns, struct error *error)
 {
-    struct directory_thread caller = {.cluster = cluster};
+    struct directory_thread caller = {.membership = cluster_membership(cluster)};
     int code = directory_thread_connect(&caller, &(struct address){""}, deadline_ns, error);
     *roll = (struct roll){caller.directory};
     /* The owners first: a host that starts in between has a report before it has an epoch. */
@@ -145,8 +145,9 @@ int cluster_poll_erasure(struct cluster *cluster, const struct erasure *erasure,
                          int64_t deadline_ns, struct error *error)
 {
     int64_t position;
-    struct follower_view self = follower_look(&cluster->follower, erasure, &position);
-    const char *shown = cluster->location.shown;
+    struct follower_view self =
+        follower_look(&cluster_membership(cluster)->follower, erasure, &position);
+    const char *shown = cluster_membership(cluster)->location.shown;
     add_row(hosts, shown_name(&self.name, &self.address), own_state, own_reason);
     if (position < 0)
         return FAIL(error, self.code ? -self.code : EAGAIN,
@@ -203,7 +204,8 @@ int cluster_forget_host(struct cluster *cluster, const char *host, int64_t deadl
     }
     roll_free(&roll);
     if (code != 0)
-        return FAIL(error, -code, "the directory %s: %s", cluster->location.shown, error->text);
+        return FAIL(error, -code, "the directory %s: %s",
+                    cluster_membership(cluster)->location.shown, error->text);
     if (named == 0)
         return FAIL(error, ENOENT,
                     "the directory knows no host '%.272s'; name it as `ipcctl erasures ID` does",

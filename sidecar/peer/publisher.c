@@ -5,7 +5,7 @@
  */
 
 #include "base/log.h"
-#include "sidecar/peer/parts.h"
+#include "sidecar/peer/membership_parts.h"
 
 #define HEARTBEATS_PER_LIFETIME 5
 #define LONGEST_CALL_NS (4 * SECOND)
@@ -25,7 +25,7 @@ static void deliver_reading(struct event *event)
     struct publisher *publisher = CONTAINER_OF(event, struct publisher, event);
     for (uint32_t i = 0; i < publisher->batch_count; i++) {
         struct block_name name = name_of(&publisher->batch[i]);
-        publisher->batch[i].tiers = store_tiers_of(publisher->base.cluster->store, &name);
+        publisher->batch[i].tiers = store_tiers_of(publisher->base.membership->store, &name);
     }
     sem_post(&publisher->done);
 }
@@ -36,7 +36,7 @@ static void deliver_hints(struct event *event)
     for (uint32_t i = 0; i < publisher->batch_count; i++) {
         struct block_name name = name_of(&publisher->batch[i]);
         if (publisher->batch[i].reclaimable)
-            store_hint_reclaimable(publisher->base.cluster->store, &name);
+            store_hint_reclaimable(publisher->base.membership->store, &name);
     }
     sem_post(&publisher->done);
 }
@@ -44,7 +44,7 @@ static void deliver_hints(struct event *event)
 static void deliver_announcing(struct event *event)
 {
     struct publisher *publisher = CONTAINER_OF(event, struct publisher, event);
-    publisher->has_more = store_announce(publisher->base.cluster->store, publisher->from_start);
+    publisher->has_more = store_announce(publisher->base.membership->store, publisher->from_start);
     publisher->from_start = false;
     sem_post(&publisher->done);
 }
@@ -54,14 +54,14 @@ static void deliver_announcing(struct event *event)
 /* While the control thread is stuck, so is this one: the epoch dies, and peers stay away. */
 static void ask_store(struct publisher *publisher, void (*deliver)(struct event *))
 {
-    event_queue_post(publisher->base.cluster->store_events, &publisher->event, deliver);
+    event_queue_post(publisher->base.membership->store_events, &publisher->event, deliver);
     while (sem_wait(&publisher->done) != 0)
         continue;
 }
 
 static int64_t call_deadline(const struct publisher *publisher)
 {
-    int64_t lifetime_ns = (int64_t)publisher->base.cluster->config.epoch_timeout_ns;
+    int64_t lifetime_ns = (int64_t)publisher->base.membership->flags->epoch_timeout_ns;
     return clock_now_ns() + MIN(lifetime_ns, LONGEST_CALL_NS);
 }
 
@@ -114,11 +114,11 @@ static void sleep_until(struct publisher *publisher, int64_t wake_ns)
 
 static int begin_epoch(struct publisher *publisher, struct error *error)
 {
-    struct cluster *cluster = publisher->base.cluster;
+    struct membership *membership = publisher->base.membership;
     struct address self;
     int code = directory_thread_connect(&publisher->base, &self, call_deadline(publisher), error);
     if (code != 0 || (code = directory_begin_epoch(publisher->base.directory, &self,
-                                                   (int64_t)cluster->config.epoch_timeout_ns,
+                                                   (int64_t)membership->flags->epoch_timeout_ns,
                                                    call_deadline(publisher), error)) != 0)
         return code;
     /* The refill covers whatever was marked until now. */
@@ -127,22 +127,22 @@ static int begin_epoch(struct publisher *publisher, struct error *error)
     for (uint64_t end = publisher->dirty.marked; publisher->dirty.taken < end;)
         dirty_take(&publisher->dirty, publisher->batch, PUBLISHED_AT_ONCE);
     publisher->down = false;
-    directory_note_state(cluster, NULL);
+    directory_note_state(membership, NULL);
     if (publisher->epochs++ == 0)
-        log_info("this host is %s in the directory %s", self.text, cluster->location.shown);
+        log_info("this host is %s in the directory %s", self.text, membership->location.shown);
     return 0;
 }
 
 /* Returns 0 when the sidecar stops, or when marks were lost. */
 static int keep_epoch(struct publisher *publisher, struct error *error)
 {
-    struct cluster *cluster = publisher->base.cluster;
-    int64_t beat_ns = (int64_t)cluster->config.epoch_timeout_ns / HEARTBEATS_PER_LIFETIME;
+    struct membership *membership = publisher->base.membership;
+    int64_t beat_ns = (int64_t)membership->flags->epoch_timeout_ns / HEARTBEATS_PER_LIFETIME;
     int64_t heartbeat_due_ns = clock_now_ns() + beat_ns;
     int64_t refill_due_ns = 0;
     uint64_t marks_before = publisher->dirty.marked;
     int code = 0;
-    while (code == 0 && !cluster->stopping && !publisher->dirty.has_gap) {
+    while (code == 0 && !membership->stopping && !publisher->dirty.has_gap) {
         if (clock_now_ns() >= heartbeat_due_ns) {
             heartbeat_due_ns = clock_now_ns() + beat_ns;
             code = directory_heartbeat(publisher->base.directory, call_deadline(publisher), error);
@@ -161,23 +161,23 @@ static int keep_epoch(struct publisher *publisher, struct error *error)
 static void pause_between_epochs(struct publisher *publisher)
 {
     int64_t until_ns = clock_now_ns() + back_off(&publisher->base.pause_ns);
-    while (!publisher->base.cluster->stopping && clock_now_ns() < until_ns)
+    while (!publisher->base.membership->stopping && clock_now_ns() < until_ns)
         clock_sleep(10 * MILLISECOND);
 }
 
 void *publisher_run(void *argument)
 {
     struct publisher *publisher = argument;
-    struct cluster *cluster = publisher->base.cluster;
-    while (!cluster->stopping) {
+    struct membership *membership = publisher->base.membership;
+    while (!membership->stopping) {
         struct error error;
         int code = begin_epoch(publisher, &error);
         if (code == 0)
             code = keep_epoch(publisher, &error);
         if (code != 0) {
             publisher->down = true;
-            directory_note_state(cluster, &error);
-        } else if (cluster->stopping) {
+            directory_note_state(membership, &error);
+        } else if (membership->stopping) {
             directory_end_epoch(publisher->base.directory, clock_now_ns() + FAREWELL_NS, &error);
         } else {
             log_warning("blocks changed faster than the directory could be told; refilling it");

@@ -50,10 +50,7 @@ void cluster_call_store(struct cluster *cluster, void (*function)(void *argument
 
 struct address cluster_own_address(struct cluster *cluster)
 {
-    pthread_mutex_lock(&cluster->lock);
-    struct address self = address_join(&cluster->advertised);
-    pthread_mutex_unlock(&cluster->lock);
-    return self;
+    return membership_address(cluster->membership);
 }
 
 /* ---- On the control thread ---- */
@@ -126,7 +123,7 @@ static int finish(struct takeover *takeover, struct error *error)
     struct cluster *cluster = takeover->cluster;
     int64_t deadline_ns = clock_now_ns() + LONGEST_FINISH_NS;
     while (cluster_flush(cluster, clock_now_ns() + BUSY_EVERY_NS, error) != 0 ||
-           cluster->publisher.down) {
+           !membership_is_listed(cluster->membership)) {
         int code = say_busy_if_due(takeover, error);
         if (code != 0)
             return code;
