@@ -1,6 +1,7 @@
 /* What a kind of directory provides. directory.c has checked the arguments by then. */
 #pragma once
 
+#include "meta/claim.h"
 #include "meta/erasures.h"
 
 /* The first member of a back end's own connection. */
@@ -31,6 +32,12 @@ struct directory_back_end {
     int (*list_reports)(struct directory *directory, struct list_place place,
                         struct list_state *state, struct writer *reports, int64_t deadline_ns,
                         struct error *error);
+    /* For a refusal it only sets `holder` and gives -EADDRINUSE. */
+    int (*claim_epoch)(struct directory *directory, const struct address *owner,
+                       int64_t lifetime_ns, const struct claim *claim, struct claim *holder,
+                       int64_t deadline_ns, struct error *error);
+    /* One round trip on every socket that the connection has open. */
+    int (*ping)(struct directory *directory, int64_t deadline_ns, struct error *error);
 };
 
 extern const struct directory_back_end kvring_back_end, valkey_back_end;
