@@ -8,7 +8,7 @@
 #include "base/text.h"
 #include "base/util.h"
 #include "meta/back_end.h"
-#include "meta/valkey/topology.h"
+#include "meta/topology.h"
 
 #define URL_BYTES (8 * SECRET_FILE_BYTES)
 #define EXAMPLES "write it like kvring://10.0.0.5:7100 or redis://:PASSWORD@10.0.0.5:6379"

@@ -15,6 +15,21 @@ static const char script[] =
     "if redis.call('GETRANGE',KEYS[1],0,#ARGV[1]-1)~=ARGV[1] then return 0 end "
     "return tonumber(ARGV[2])<0 and 1 or redis.call('PEXPIRE',KEYS[1],ARGV[2])";
 
+/* Sets the owner's key, as claim_gives_way() allows. Else it gives the claim that ends the value.
+ */
+static const char claim_script[] =
+    "local old,new=redis.call('GET',KEYS[1]),ARGV[1] "
+    "if old and #old==#new then "
+    " local held,made,gives_way=old:sub(-128),new:sub(-128),false "
+    " for at=1,9,8 do "
+    "  local id=made:sub(at,at+7) "
+    "  gives_way=gives_way or id==held:sub(at,at+7) or id==held:sub(at+16,at+23) end "
+    " if not gives_way then return held end end "
+    "redis.call('SET',KEYS[1],new,'PX',ARGV[2]) "
+    "return 1";
+
+_Static_assert(sizeof(struct claim) == 128 && CLAIM_IDS == 2, "as the script has them");
+
 static void add_owner_command(struct pipeline *pipeline, const struct valkey_epoch *epoch,
                               long long lifetime_ms)
 {
@@ -51,8 +66,8 @@ static void place_marks(struct valkey_epoch *epoch, const struct shards *shards)
 }
 
 int valkey_epoch_begin(struct valkey_epoch *epoch, struct shards *shards,
-                       const struct address *owner, int64_t lifetime_ns, int64_t deadline_ns,
-                       struct error *error)
+                       const struct address *owner, int64_t lifetime_ns, const struct claim *claim,
+                       struct claim *holder, int64_t deadline_ns, struct error *error)
 {
     int code = shards_refresh(shards, deadline_ns, error);
     if (code != 0)
@@ -63,11 +78,22 @@ int valkey_epoch_begin(struct valkey_epoch *epoch, struct shards *shards,
     struct pipeline pipeline = {shards};
     struct key_name name = name_of_owner(&epoch->id);
     uint32_t features = CLUSTER_FEATURES;
-    pipeline_add(&pipeline, name.text, "SET %s %b%b%b PX %lld", name.text, &epoch->id,
-                 sizeof epoch->id, owner->text, strlen(owner->text) + 1, &features, sizeof features,
-                 epoch->lifetime_ms);
+    size_t owner_bytes = strlen(owner->text) + 1;
+    if (claim)
+        pipeline_add(&pipeline, name.text, "EVAL %s 1 %s %b%b%b%b %lld", claim_script, name.text,
+                     &epoch->id, sizeof epoch->id, owner->text, owner_bytes, &features,
+                     sizeof features, claim, sizeof *claim, epoch->lifetime_ms);
+    else
+        pipeline_add(&pipeline, name.text, "SET %s %b%b%b PX %lld", name.text, &epoch->id,
+                     sizeof epoch->id, owner->text, owner_bytes, &features, sizeof features,
+                     epoch->lifetime_ms);
     add_mark_commands(&pipeline, epoch, "SET %s %lld PX %lld");
     code = pipeline_run(&pipeline, deadline_ns, error);
+    const redisReply *refusal = code == 0 && claim ? pipeline.commands[0].reply : NULL;
+    if (refusal && refusal->type == REDIS_REPLY_STRING && refusal->len == sizeof *holder) {
+        memcpy(holder, refusal->str, sizeof *holder);
+        code = -EADDRINUSE;
+    }
     pipeline_free(&pipeline);
     return code;
 }

@@ -4,6 +4,7 @@
  */
 #pragma once
 
+#include "meta/claim.h"
 #include "meta/valkey/layout.h"
 #include "meta/valkey/shards.h"
 
@@ -14,9 +15,10 @@ struct valkey_epoch {
     uint32_t marks[MAX_NODES]; /* for name_of_mark(); 0 for a node that was no master */
 };
 
+/* With a claim it may be refused. Then it only sets `holder`, and gives -EADDRINUSE. */
 int valkey_epoch_begin(struct valkey_epoch *epoch, struct shards *shards,
-                       const struct address *owner, int64_t lifetime_ns, int64_t deadline_ns,
-                       struct error *error);
+                       const struct address *owner, int64_t lifetime_ns, const struct claim *claim,
+                       struct claim *holder, int64_t deadline_ns, struct error *error);
 
 /* After records were written. Fails if the epoch has died or a shard has lost something. */
 int valkey_epoch_confirm(struct valkey_epoch *epoch, struct shards *shards, int64_t deadline_ns,

@@ -1,4 +1,4 @@
-/* The keys and values that the directory keeps in Valkey or Redis; see docs/directory.md. */
+/* The keys and values that the directory keeps in Valkey or Redis; see docs/valkey.md. */
 #pragma once
 
 #include "base/block_name.h"
@@ -47,7 +47,8 @@ bool part_from_name(struct part *part, const char *name);
 
 /*
  * Holds the id of the owner's one live epoch and then its address, and expires with that epoch. A
- * zero byte and u32 features follow, which release 0.1 neither writes nor reads.
+ * zero byte and u32 features follow, and perhaps a claim, which release 0.1 neither writes nor
+ * reads.
  */
 struct key_name name_of_owner(const struct epoch_id *epoch);
 

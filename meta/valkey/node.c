@@ -9,7 +9,7 @@
 #include "base/log.h"
 #include "base/net/tls_names.h"
 #include "base/text.h"
-#include "meta/valkey/topology.h"
+#include "meta/topology.h"
 
 void node_queue(struct node *node, const char *format, ...)
 {

@@ -16,13 +16,19 @@ struct shards {
     struct node nodes[MAX_NODES]; /* each keeps its number, and is opened when first needed */
 };
 
-/* `shards` is zeroed. After a failure too, call shards_close(). */
-int shards_open(struct shards *shards, const struct directory_location *location,
-                int64_t deadline_ns, struct error *error);
+/*
+ * Starts afresh from this server, and reads its map if it is in a cluster. `shards` is zeroed but
+ * for `location`, or was opened before. After a failure too, call shards_close().
+ */
+int shards_open(struct shards *shards, const struct address *server, int64_t deadline_ns,
+                struct error *error);
 void shards_close(struct shards *shards);
 
 /* Reads the slot map again. */
 int shards_refresh(struct shards *shards, int64_t deadline_ns, struct error *error);
+
+/* One round trip to each node that is open. Any reply will do. */
+int shards_ping(struct shards *shards, int64_t deadline_ns, struct error *error);
 
 /* Opens it, unless it is open. */
 int shards_reach(struct shards *shards, uint16_t node, int64_t deadline_ns, struct error *error);

@@ -1,9 +1,10 @@
-/* The back end for redis:// and valkey://. */
+/* The back end for Valkey and Redis. */
 #include <errno.h>
 #include <stdlib.h>
 
 #include "meta/back_end.h"
 #include "meta/valkey/changes.h"
+#include "meta/valkey/discovery.h"
 #include "meta/valkey/epoch.h"
 #include "meta/valkey/erasures.h"
 #include "meta/valkey/lookup.h"
@@ -14,6 +15,7 @@ struct valkey {
     struct directory directory;
     struct valkey_epoch epoch;
     struct sweep sweep;
+    struct discovery discovery;
     struct shards shards;
 };
 
@@ -25,21 +27,30 @@ static int dial(struct directory **directory, const struct directory_location *l
         return FAIL_MEMORY(error);
     valkey->directory.location = location;
     *directory = &valkey->directory;
-    return shards_open(&valkey->shards, location, deadline_ns, error);
+    return discovery_open(&valkey->discovery, &valkey->shards, location, deadline_ns, error);
 }
 
 static void hang_up(struct directory *directory)
 {
-    shards_close(&((struct valkey *)directory)->shards);
-    free(directory);
+    struct valkey *valkey = (struct valkey *)directory;
+    discovery_close(&valkey->discovery);
+    shards_close(&valkey->shards);
+    free(valkey);
 }
 
-static int begin_epoch(struct directory *directory, const struct address *owner,
-                       int64_t lifetime_ns, int64_t deadline_ns, struct error *error)
+static int check_master(struct valkey *valkey, int64_t deadline_ns, struct error *error)
+{
+    return discovery_check(&valkey->discovery, &valkey->shards, deadline_ns, error);
+}
+
+/* `claim` and `holder` may be NULL. */
+static int claim_epoch(struct directory *directory, const struct address *owner,
+                       int64_t lifetime_ns, const struct claim *claim, struct claim *holder,
+                       int64_t deadline_ns, struct error *error)
 {
     struct valkey *valkey = (struct valkey *)directory;
-    int code =
-        valkey_epoch_begin(&valkey->epoch, &valkey->shards, owner, lifetime_ns, deadline_ns, error);
+    int code = valkey_epoch_begin(&valkey->epoch, &valkey->shards, owner, lifetime_ns, claim,
+                                  holder, deadline_ns, error);
     /* Or else a server that is full of dead records would never have an owner to sweep it. */
     if (code == -ENOSPC) {
         valkey->sweep.is_littered = true;
@@ -48,10 +59,18 @@ static int begin_epoch(struct directory *directory, const struct address *owner,
     return code;
 }
 
+static int begin_epoch(struct directory *directory, const struct address *owner,
+                       int64_t lifetime_ns, int64_t deadline_ns, struct error *error)
+{
+    return claim_epoch(directory, owner, lifetime_ns, NULL, NULL, deadline_ns, error);
+}
+
 static int heartbeat(struct directory *directory, int64_t deadline_ns, struct error *error)
 {
     struct valkey *valkey = (struct valkey *)directory;
-    int code = valkey_epoch_renew(&valkey->epoch, &valkey->shards, deadline_ns, error);
+    int code = check_master(valkey, deadline_ns, error);
+    if (code == 0)
+        code = valkey_epoch_renew(&valkey->epoch, &valkey->shards, deadline_ns, error);
     return code ? code : sweep_step(&valkey->sweep, &valkey->shards, deadline_ns, error);
 }
 
@@ -120,7 +139,9 @@ static int publish(struct directory *directory, struct directory_update *updates
 static int ask_for_plan(struct directory *directory, const struct plan_question *question,
                         struct plan *plan, int64_t deadline_ns, struct error *error)
 {
-    return valkey_plan(&((struct valkey *)directory)->shards, question, plan, deadline_ns, error);
+    struct valkey *valkey = (struct valkey *)directory;
+    int code = check_master(valkey, deadline_ns, error);
+    return code ? code : valkey_plan(&valkey->shards, question, plan, deadline_ns, error);
 }
 
 static int list_hosts(struct directory *directory, struct writer *hosts, int64_t deadline_ns,
@@ -132,8 +153,10 @@ static int list_hosts(struct directory *directory, struct writer *hosts, int64_t
 static int check_in(struct directory *directory, const struct check_in *check_in,
                     struct list_news *news, int64_t deadline_ns, struct error *error)
 {
-    return valkey_check_in(&((struct valkey *)directory)->shards, check_in, news, deadline_ns,
-                           error);
+    /* Every host checks in, and often, so this connection keeps watch for the others. */
+    struct valkey *valkey = (struct valkey *)directory;
+    int code = discovery_watch(&valkey->discovery, &valkey->shards, deadline_ns, error);
+    return code ? code : valkey_check_in(&valkey->shards, check_in, news, deadline_ns, error);
 }
 
 static int list_reports(struct directory *directory, struct list_place place,
@@ -144,7 +167,14 @@ static int list_reports(struct directory *directory, struct list_place place,
                                deadline_ns, error);
 }
 
+static int ping(struct directory *directory, int64_t deadline_ns, struct error *error)
+{
+    struct valkey *valkey = (struct valkey *)directory;
+    int code = check_master(valkey, deadline_ns, error);
+    return code ? code : shards_ping(&valkey->shards, deadline_ns, error);
+}
+
 const struct directory_back_end valkey_back_end = {
-    dial,    hang_up,      begin_epoch, heartbeat, end_epoch,
-    publish, ask_for_plan, list_hosts,  check_in,  list_reports,
+    dial,         hang_up,    begin_epoch, heartbeat,    end_epoch,   publish,
+    ask_for_plan, list_hosts, check_in,    list_reports, claim_epoch, ping,
 };

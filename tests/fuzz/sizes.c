@@ -42,9 +42,19 @@ static bool try_tenant(const char *text)
     return code == 0;
 }
 
-bool fuzz_try(struct reader input)
+static bool try_url(const char *text)
 {
     static struct directory_location location;
+    /* sentinel_password_file, the one option with an f, would read a path of the input's choice. */
+    const char *options = strchr(text, '?');
+    if (options && strpbrk(options, "fF"))
+        return false;
+    return directory_locate(&location, text, NULL, &(struct credentials){0}, &(struct error){""}) ==
+           0;
+}
+
+bool fuzz_try(struct reader input)
+{
     char *text = calloc(1, input.left + 1);
     struct error error;
     MUST(text);
@@ -55,7 +65,7 @@ bool fuzz_try(struct reader input)
     taken += units_parse_switch(text, &(bool){0}, &error) == 0;
     taken += try_address(text);
     taken += try_tenant(text);
-    taken += directory_locate(&location, text, NULL, &(struct credentials){0}, &error) == 0;
+    taken += try_url(text);
     text_make_printable(text);
     MUST(text_is_printable(text));
     free(text);
@@ -64,8 +74,15 @@ bool fuzz_try(struct reader input)
 
 bool fuzz_example(unsigned number, struct writer *out)
 {
-    static const char *const texts[] = {"\"1.5 GiB\"", "250ms", "a=/run/a/socket:8Gi",
-                                        "redis://me:pass%40word@[::1]:6379,other/2"};
-    write_bytes(out, texts[number], strlen(texts[number]));
-    return true;
+    static const char *const texts[] = {
+        "\"1.5 GiB\"",
+        "250ms",
+        "a=/run/a/socket:8Gi",
+        "redis://me:pass%40word@[::1]:6379,other/2",
+        "rediss+sentinel://:a@one,two:1/name/2?sentinel_username=b&sentinel_password=c",
+        "valkey-sentinel://one/2#name",
+    };
+    if (number < COUNT_OF(texts))
+        write_bytes(out, texts[number], strlen(texts[number]));
+    return number < COUNT_OF(texts);
 }

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import os
 import time
+import weakref
 from ctypes import byref, c_bool, c_char, c_int64, c_uint8, c_uint16, c_uint32, c_void_p
 from typing import NamedTuple
 
@@ -101,13 +102,25 @@ def path_or_null(path):
     return os.fsencode(path) if path else None
 
 
-class Directory:
-    def __init__(self, url, secret_file=None, password_file=None, timeout=30):
-        self.timeout, self.handle = timeout, c_void_p()
-        self.location, secret = (ctypes.create_string_buffer(OPAQUE_BYTES) for _ in range(2))
+class Location:
+    """`tls` is a certificate, its key and an authority, of which any may be None."""
+
+    def __init__(self, url, secret_file=None, password_file=None, tls=()):
+        self.bytes, secret = (ctypes.create_string_buffer(OPAQUE_BYTES) for _ in range(2))
+        self.files = (ctypes.c_char_p * 3)(*map(path_or_null, tls or ()))
+        weakref.finalize(self, library().directory_location_close, self.bytes)
         call("secret_read", secret, path_or_null(secret_file))
-        call("directory_locate", self.location, url.encode(), path_or_null(password_file), secret)
-        call("directory_connect", byref(self.handle), self.location, self.deadline())
+        call("directory_locate", self.bytes, url.encode(), path_or_null(password_file), secret)
+        call("directory_location_open", self.bytes, self.files)
+
+
+class Directory:
+    def __init__(self, url, secret_file=None, password_file=None, timeout=30, tls=()):
+        """In place of a URL, a location makes it another connection of the same host."""
+        self.timeout, self.handle = timeout, c_void_p()
+        is_url = isinstance(url, str)
+        self.location = Location(url, secret_file, password_file, tls) if is_url else url
+        call("directory_connect", byref(self.handle), self.location.bytes, self.deadline())
 
     def deadline(self):
         return c_int64(time.monotonic_ns() + int(self.timeout * 1e9))

@@ -1,4 +1,4 @@
-#include "meta/valkey/topology.h"
+#include "meta/topology.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
@@ -8,7 +8,8 @@
 struct topology {
     pthread_mutex_t lock;
     struct known_nodes nodes;
-    struct sentinel_word word;
+    struct address master;
+    _Atomic uint32_t first_seed, moves;
     atomic_bool has_warned;
 };
 
@@ -45,18 +46,37 @@ void topology_get_nodes(struct topology *topology, struct known_nodes *nodes)
         copy(topology, nodes, &topology->nodes, sizeof *nodes);
 }
 
-void topology_set_word(struct topology *topology, const struct sentinel_word *word)
+uint32_t topology_first_seed(struct topology *topology)
 {
-    if (topology)
-        copy(topology, &topology->word, word, sizeof *word);
+    return topology ? topology->first_seed : 0;
 }
 
-struct sentinel_word topology_get_word(struct topology *topology)
+void topology_set_first_seed(struct topology *topology, uint32_t seed)
 {
-    struct sentinel_word word = {0};
     if (topology)
-        copy(topology, &word, &topology->word, sizeof word);
-    return word;
+        topology->first_seed = seed;
+}
+
+uint32_t topology_moves(struct topology *topology)
+{
+    return topology ? topology->moves : 0;
+}
+
+void topology_note_move(struct topology *topology)
+{
+    if (topology)
+        topology->moves++;
+}
+
+uint32_t topology_set_master(struct topology *topology, const struct address *master)
+{
+    if (!topology)
+        return 0;
+    pthread_mutex_lock(&topology->lock);
+    uint32_t moves = topology->moves += strcmp(topology->master.text, master->text) != 0;
+    topology->master = *master;
+    pthread_mutex_unlock(&topology->lock);
+    return moves;
 }
 
 bool topology_take_warning(struct topology *topology)
