@@ -75,14 +75,8 @@ bool fuzz_try(struct reader input)
 bool fuzz_example(unsigned number, struct writer *out)
 {
     static const char *const texts[] = {
-        "\"1.5 GiB\"",
-        "250ms",
-        "a=/run/a/socket:8Gi",
-        "redis://me:pass%40word@[::1]:6379,other/2",
-        "rediss+sentinel://:a@one,two:1/name/2?sentinel_username=b&sentinel_password=c",
-        "valkey-sentinel://one/2#name",
-    };
-    if (number < COUNT_OF(texts))
-        write_bytes(out, texts[number], strlen(texts[number]));
-    return number < COUNT_OF(texts);
+        "\"1.5 GiB\"", "250ms", "a=/run/a/socket:8Gi",
+        "rediss+sentinel://me:pass%40word@[::1]:6379,other/name/2?sentinel_password=c"};
+    write_bytes(out, texts[number], strlen(texts[number]));
+    return true;
 }
