@@ -33,7 +33,8 @@ static int try_server(struct shards *shards, const struct address *address, int6
     int code = shards_open(shards, address, deadline_ns, error);
     if (code != 0 || shards->is_cluster)
         return code ? code : ROLE_MASTER;
-    return role_ask(&shards->nodes[0], deadline_ns, error);
+    code = role_ask(&shards->nodes[0], deadline_ns, error);
+    return code == ROLE_UNKNOWN ? ROLE_MASTER : code;
 }
 
 static int try_seed(struct shards *shards, const struct address *seed, int64_t deadline_ns,
@@ -166,7 +167,8 @@ int discovery_check(struct discovery *discovery, struct shards *shards, int64_t 
         return 0;
     discovery->role_due_ns = clock_now_ns() + ROLE_INTERVAL_NS;
     int role = role_ask(master, deadline_ns, error);
-    return role <= ROLE_MASTER ? role : FAIL(error, ESTALE, NO_LONGER_MASTER, master->address.text);
+    return role == ROLE_REPLICA ? FAIL(error, ESTALE, NO_LONGER_MASTER, master->address.text)
+                                : MIN(role, 0);
 }
 
 /* False if it gave no answer. */

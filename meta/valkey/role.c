@@ -24,9 +24,13 @@ int role_ask(struct node *node, int64_t deadline_ns, struct error *error)
     int code = node_receive(node, &hello, deadline_ns, error);
     if (code != 0)
         return code;
-    enum role role = has_pair(hello, "mode", "sentinel")  ? ROLE_SENTINEL
-                     : has_pair(hello, "role", "replica") ? ROLE_REPLICA
-                                                          : ROLE_MASTER;
+    enum role role = ROLE_UNKNOWN;
+    if (has_pair(hello, "mode", "sentinel"))
+        role = ROLE_SENTINEL;
+    else if (has_pair(hello, "role", "replica"))
+        role = ROLE_REPLICA;
+    else if (has_pair(hello, "mode", "standalone"))
+        role = ROLE_MASTER;
     freeReplyObject(hello);
     return (int)role;
 }

@@ -4,7 +4,8 @@
 #include "meta/valkey/node.h"
 
 enum role {
-    ROLE_MASTER, /* also a proxy that does not say */
+    ROLE_MASTER,
+    ROLE_UNKNOWN, /* as of a proxy: good enough to use, but no reason to leave a master */
     ROLE_REPLICA,
     ROLE_SENTINEL,
 };

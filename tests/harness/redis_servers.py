@@ -41,7 +41,9 @@ def encode(words):
 def read_reply(stream):
     line = stream.readline()
     kind, rest = line[:1], line[1:-2]
-    if kind in (b"-", b""):
+    if not line:
+        raise ConnectionResetError
+    if kind == b"-":
         raise RedisError(rest.decode())
     if kind == b"*":
         return [read_reply(stream) for _ in range(int(rest))]
@@ -120,6 +122,13 @@ class Redis(ServerProcess):
             return False
 
     def __call__(self, *words):
+        """A Sentinel that changes a server's role also closes its clients' connections."""
+        try:
+            return self.ask(words)
+        except (ConnectionError, ssl.SSLError):
+            return self.ask(words)
+
+    def ask(self, words):
         with contextlib.ExitStack() as stack:
             connection = stack.enter_context(socket.create_connection((self.host, self.port), 30))
             if self.tls:

@@ -24,6 +24,15 @@ EARLY, LATE, ALICE = chain("early", 32), chain("late", 32), chain("alice", 6)
 TIMEOUTS = ("--epoch-timeout", "2s", "--meta-timeout", "1s")
 
 
+def parts_in(server):
+    return set(server("KEYS", "kvring1:blocks:*"))
+
+
+def has_erasures(server):
+    """A cluster's replica would redirect a command that names the list."""
+    return bool(server("KEYS", "kvring1:{erasures}:list"))
+
+
 class Site:
     """An owner, a host that only fetches, and a straggler that misses an erasure."""
 
@@ -40,8 +49,12 @@ class Site:
         answer = json.loads(run("ipcctl", *words, *flags).stdout)
         return answer | {"states": {row["host"]: row["state"] for row in answer["hosts"]}}
 
-    def ask_again(self, answer):
-        return self.ask("erasures", answer["erasure"])
+    def await_answer(self, erasure, is_wanted):
+        def wanted():
+            answer = self.ask("erasures", erasure["erasure"])
+            return is_wanted(answer) and answer
+
+        return eventually(wanted, "the hosts are listed", timeout=60)
 
     def await_hit(self, keys):
         eventually(lambda: sum(self.reader.fetch(keys)) == len(keys), "a whole hit", timeout=60)
@@ -57,15 +70,19 @@ class Site:
                 replica.fall_behind(master)
             self.owner.save(LATE)
             erasure = self.ask("erase", "tag", "alice")
-            eventually(lambda: master("LLEN", "kvring1:{erasures}:list") == 1, "it is listed")
+            eventually(lambda: has_erasures(master), "it is listed")
+            parts = parts_in(master)
+            if loses_writes:
+                assert (has_erasures(replica), parts <= parts_in(replica)) == (False, False)
             yield
+            eventually(lambda: has_erasures(replica), "the erasure is sent again", timeout=60)
+            eventually(lambda: parts <= parts_in(replica), "the entries are refilled", timeout=60)
             self.await_hit(LATE)
             self.await_hit(EARLY)
-            eventually(lambda: replica("LLEN", "kvring1:{erasures}:list") == 1, "it is sent again")
-            answer = eventually(lambda: (a := self.ask_again(erasure))["states"].get(straggler) and a)
+            answer = self.await_answer(erasure, lambda answer: straggler in answer["states"])
             assert not answer["confirmed"]
             assert answer["states"][straggler] in ("pending", "down")
-        answer = eventually(lambda: (a := self.ask_again(erasure))["confirmed"] and a, timeout=60)
+        answer = self.await_answer(erasure, lambda answer: answer["confirmed"])
         assert list(answer["states"].values()) == ["confirmed"] * 3
         assert [sum(host.fetch(ALICE)) for host in (self.straggler, self.reader)] == [0, 0]
 
@@ -98,7 +115,7 @@ def test_a_killed_master_is_replaced_and_then_comes_back_as_a_second_master(site
         made.servers.promote()
     first.start()
     eventually(lambda: first("HLEN", "kvring1:{erasures}:hosts") == 3, "all hosts move")
-    eventually(lambda: first("LLEN", "kvring1:{erasures}:list") == 1, "the erasure moves")
+    eventually(lambda: has_erasures(first), "the erasure moves")
     made.owner.save(keys := chain("last", 8))
     made.await_hit(keys)
 
