@@ -73,7 +73,9 @@ uint32_t topology_set_master(struct topology *topology, const struct address *ma
     if (!topology)
         return 0;
     pthread_mutex_lock(&topology->lock);
-    uint32_t moves = topology->moves += strcmp(topology->master.text, master->text) != 0;
+    if (strcmp(topology->master.text, master->text) != 0)
+        topology->moves++;
+    uint32_t moves = topology->moves;
     topology->master = *master;
     pthread_mutex_unlock(&topology->lock);
     return moves;
