@@ -155,6 +155,8 @@ def test_a_cluster_is_told_to_fail_over(site):
 def test_a_cluster_replaces_the_master_that_was_the_only_seed(site, over, fate):
     made = site(RedisCluster, over, seeds=1)
     made.servers.await_replica()
+    if over == "TLS":
+        assert_no_plan_waits_for_a_handshake(made.servers)
     with contextlib.ExitStack() as stack, made.failing_over():
         strike(made.servers.master, fate, stack)
         made.servers.await_take_over()
@@ -163,6 +165,14 @@ def test_a_cluster_replaces_the_master_that_was_the_only_seed(site, over, fate):
         made.await_hit(keys)
     else:
         assert_a_seed_that_is_cut_off_is_passed_over(made.servers)
+
+
+def assert_no_plan_waits_for_a_handshake(servers):
+    """A new connection is logged in to every master."""
+    for node in servers.masters:
+        node("ACL", "SETUSER", "eager", "on", ">x", "+@all", "~*")
+    with Directory(f"rediss://eager:x@{servers.master.address}", tls=servers.tls):
+        assert all(b"user=eager" in node("CLIENT", "LIST") for node in servers.masters)
 
 
 def assert_a_seed_that_is_cut_off_is_passed_over(servers):
