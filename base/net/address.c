@@ -2,15 +2,13 @@
 
 #include <ctype.h>
 #include <errno.h>
-#include <netdb.h>
-#include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
 
-#include "base/clock.h"
 #include "base/fd.h"
+#include "base/net/endpoint.h"
 #include "base/text.h"
 
 #define HOST_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789.-_:%"
@@ -48,107 +46,71 @@ struct address address_join(const struct address_parts *parts)
     return address;
 }
 
-static int resolve(const struct address_parts *parts, int type, struct addrinfo **found,
-                   struct error *error)
+/* Returns -1, with errno, if it cannot. */
+static int listen_on(const union endpoint *endpoint)
 {
-    char port[8];
-    snprintf(port, sizeof port, "%u", parts->port);
-    struct addrinfo hints = {.ai_socktype = type, .ai_flags = AI_NUMERICSERV};
-    int code = getaddrinfo(*parts->host ? parts->host : "0.0.0.0", port, &hints, found);
-    if (code != 0)
-        return FAIL(error, EHOSTUNREACH, "cannot look up '%s': %s", parts->host,
-                    gai_strerror(code));
-    return 0;
-}
-
-/* A socket on the first of the name's addresses for which `use` leaves no errno. */
-static int open_first(const struct address_parts *parts, int type, int64_t deadline_ns,
-                      bool (*use)(int fd, const struct addrinfo *, int64_t deadline_ns),
-                      const char *verb, struct error *error)
-{
-    struct addrinfo *found;
-    int code = resolve(parts, type, &found, error);
-    if (code != 0)
-        return code;
-    int fd = -1;
-    for (const struct addrinfo *at = found; at && fd < 0; at = at->ai_next) {
-        fd = socket(at->ai_family, type | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-        if (fd >= 0 && use(fd, at, deadline_ns))
-            break;
-        code = FAIL_ERRNO(error, "cannot %s %s", verb, address_join(parts).text);
-        fd_close(&fd);
-    }
-    freeaddrinfo(found);
-    return fd >= 0 ? fd : error_negative(code);
-}
-
-static bool listen_on(int fd, const struct addrinfo *address, int64_t deadline_ns)
-{
-    (void)deadline_ns;
-    return setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) == 0 &&
-           bind(fd, address->ai_addr, address->ai_addrlen) == 0 && listen(fd, SOMAXCONN) == 0;
-}
-
-static bool connect_to(int fd, const struct addrinfo *address, int64_t deadline_ns)
-{
-    if (connect(fd, address->ai_addr, address->ai_addrlen) == 0)
-        return true;
-    if (errno != EINPROGRESS)
-        return false;
-    int problem = ETIMEDOUT;
-    if (poll(&(struct pollfd){.fd = fd, .events = POLLOUT}, 1, clock_poll_ms(deadline_ns)) > 0)
-        getsockopt(fd, SOL_SOCKET, SO_ERROR, &problem, &(socklen_t){sizeof problem});
+    int fd = socket(endpoint->any.sa_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    if (fd < 0)
+        return -1;
+    /* So [::] means the same whatever net.ipv6.bindv6only says. */
+    if (endpoint->any.sa_family == AF_INET6)
+        setsockopt(fd, IPPROTO_IPV6, IPV6_V6ONLY, &(int){0}, sizeof(int));
+    if (setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) == 0 &&
+        bind(fd, &endpoint->any, endpoint_bytes(endpoint)) == 0 && listen(fd, SOMAXCONN) == 0)
+        return fd;
+    int problem = errno;
+    close(fd);
     errno = problem;
-    return problem == 0;
+    return -1;
 }
 
 int address_listen(const struct address_parts *parts, struct error *error)
 {
-    return open_first(parts, SOCK_STREAM, NEVER, listen_on, "listen on", error);
-}
-
-static int connect_by(int type, const char *text, int64_t deadline_ns, struct error *error)
-{
-    struct address_parts parts;
-    int code = address_split(text, &parts, error);
-    return code ? code : open_first(&parts, type, deadline_ns, connect_to, "connect to", error);
-}
-
-int address_connect(const char *text, int64_t deadline_ns, struct error *error)
-{
-    return connect_by(SOCK_STREAM, text, deadline_ns, error);
+    struct endpoints found;
+    int code = endpoints_look_up(parts, &found, error);
+    if (code != 0)
+        return code;
+    if (!*parts->host) {
+        found.at[found.count++] = found.at[0];
+        found.at[0] = (union endpoint){.v6 = {AF_INET6, htons(parts->port)}};
+    }
+    /* If the port is taken at one address, listening at another would hide that. */
+    for (uint32_t i = 0; i < found.count && code != -EADDRINUSE; i++) {
+        int fd = listen_on(&found.at[i]);
+        if (fd >= 0)
+            return fd;
+        code = FAIL_ERRNO(error, "cannot listen on %s", address_join(parts).text);
+    }
+    return error_negative(code);
 }
 
 struct address_parts address_of_socket(int fd, enum socket_end end)
 {
-    struct sockaddr_storage storage;
-    struct sockaddr *address = (struct sockaddr *)&storage;
-    socklen_t bytes = sizeof storage;
-    struct address_parts parts = {"unknown", 0};
-    char port[8];
-    int code = end == OUR_END ? getsockname(fd, address, &bytes) : getpeername(fd, address, &bytes);
-    if (code == 0 && getnameinfo(address, bytes, parts.host, sizeof parts.host, port, sizeof port,
-                                 NI_NUMERICHOST | NI_NUMERICSERV) == 0)
-        parts.port = (uint16_t)strtoul(port, NULL, 10);
-    return parts;
+    union endpoint endpoint = {0};
+    socklen_t bytes = sizeof endpoint;
+    if (end == OUR_END)
+        getsockname(fd, &endpoint.any, &bytes);
+    else
+        getpeername(fd, &endpoint.any, &bytes);
+    return endpoint_describe(&endpoint);
+}
+
+/* So that an address is known however it is spelled. A name stays as it is. */
+static struct address_parts in_usual_form(const struct address_parts *parts)
+{
+    struct endpoints found;
+    return endpoints_parse(parts, &found, &(struct error){0}) == 0 ? endpoint_describe(found.at)
+                                                                   : *parts;
 }
 
 bool address_is_loopback(const struct address_parts *parts)
 {
-    return strncmp(parts->host, "127.", strlen("127.")) == 0 || strcmp(parts->host, "::1") == 0;
+    struct address_parts usual = in_usual_form(parts);
+    return strncmp(usual.host, "127.", strlen("127.")) == 0 || strcmp(usual.host, "::1") == 0;
 }
 
 bool address_is_wildcard(const struct address_parts *parts)
 {
-    return !*parts->host || strcmp(parts->host, "0.0.0.0") == 0 || strcmp(parts->host, "::") == 0;
-}
-
-int address_towards(const char *other, struct address_parts *ours, struct error *error)
-{
-    int fd = connect_by(SOCK_DGRAM, other, 0, error);
-    if (fd < 0)
-        return fd;
-    text_copy(ours->host, sizeof ours->host, address_of_socket(fd, OUR_END).host);
-    close(fd);
-    return 0;
+    struct address_parts usual = in_usual_form(parts);
+    return strcmp(usual.host, "0.0.0.0") == 0 || strcmp(usual.host, "::") == 0;
 }

@@ -1,4 +1,4 @@
-/* HOST:PORT as people type it, and TCP sockets. Any thread; looking a name up may block. */
+/* HOST:PORT as people type it, and TCP sockets. Any thread. */
 #pragma once
 
 #include <stdbool.h>
@@ -22,8 +22,13 @@ struct address_parts {
 int address_split(const char *text, struct address_parts *parts, struct error *error);
 struct address address_join(const struct address_parts *parts);
 
-/* Both give a non-blocking socket. Port 0 takes a free port, which address_of_socket() shows. */
+/*
+ * Gives a non-blocking socket. An empty host, like [::], takes both families. Port 0 takes a free
+ * port, which address_of_socket() shows. Looking a name up may block.
+ */
 int address_listen(const struct address_parts *parts, struct error *error);
+
+/* Waits for a dial (dial.h) to give its socket. The deadline holds for the name's look-up too. */
 int address_connect(const char *text, int64_t deadline_ns, struct error *error);
 
 enum socket_end {
@@ -38,5 +43,9 @@ struct address_parts address_of_socket(int fd, enum socket_end end);
 bool address_is_loopback(const struct address_parts *parts);
 bool address_is_wildcard(const struct address_parts *parts);
 
-/* Sets the host of `ours` to the address that packets to `other` leave from. Sends nothing. */
+/*
+ * Replaces the wildcard that `ours` is bound to by the address that faces `other`, in a family that
+ * the wildcard takes. It sends nothing and never waits, so a name must be followed (resolver.h),
+ * and have been dialled.
+ */
 int address_towards(const char *other, struct address_parts *ours, struct error *error);
