@@ -1,6 +1,7 @@
 /*
  * First each key's tier is settled, which the order of sources alone decides. Then owners are
- * chosen greedily: from the first key without one, the owner that goes on furthest.
+ * chosen greedily: from the first key without one, the owner that goes on furthest. Last come the
+ * spare owners, and the choices.
  */
 #include "meta/planner.h"
 
@@ -8,6 +9,7 @@
 #include "base/util.h"
 
 #define RIVALS_PER_CHOICE 32 /* keeps the work for a key constant, however many hold it */
+#define OWNERS_PER_KEY 4 /* no spare owner is added for a key that has so many */
 #define NOBODY UINT32_MAX
 #define NO_PEER 0 /* in place of a tier: the requester's own key, or a gap */
 
@@ -207,6 +209,85 @@ static void add_legs(struct planner *planner, uint8_t owner, uint32_t key, uint3
     }
 }
 
+/* ---- Choices ---- */
+
+static bool is_like_previous(const struct planner *planner, uint32_t key)
+{
+    const struct copies *copies = &planner->facts->copies[key];
+    const uint8_t *held = &planner->question->held[key];
+    if (copies[0].count != copies[-1].count || (held[0] ^ held[-1]) & IN_RAM)
+        return false;
+    /* A call would cost more than the few copies that most keys have. */
+    if (copies->count > OWNERS_PER_KEY)
+        return memcmp(copies[0].at, copies[-1].at, copies->count * sizeof *copies->at) == 0;
+    for (uint32_t i = 0; i < copies->count; i++) {
+        if (copies[0].at[i] != copies[-1].at[i])
+            return false;
+    }
+    return true;
+}
+
+static void find_named_owners(const struct planner *planner, struct plan_choice *choice)
+{
+    struct copies copies = planner->facts->copies[choice->first];
+    uint8_t tiers = planner->question->tiers;
+    choice->in_ram = choice->on_ssd = 0;
+    for (uint32_t i = 0; i < planner->plan->owner_count; i++) {
+        if (tiers & IN_RAM && copies_include(copies, copy_of(planner->chosen[i], IN_RAM)))
+            choice->in_ram |= 1U << i;
+        else if (tiers & ON_SSD && copies_include(copies, copy_of(planner->chosen[i], ON_SSD)))
+            choice->on_ssd |= 1U << i;
+    }
+}
+
+static void add_spares(struct planner *planner, struct plan_choice *choice)
+{
+    struct plan *plan = planner->plan;
+    find_named_owners(planner, choice);
+    uint32_t named = (uint32_t)__builtin_popcount(choice->in_ram | choice->on_ssd);
+    for (uint8_t tier = IN_RAM; tier <= ON_SSD; tier++) {
+        struct copies copies = copies_in(planner->facts->copies[choice->first], tier);
+        uint64_t salt = ~planner->facts->salt + choice->first;
+        uint32_t start = random_below(&salt, copies.count);
+        uint32_t tries = planner->question->tiers & tier ? MIN(copies.count, RIVALS_PER_CHOICE) : 0;
+        for (uint32_t i = 0; i < tries; i++) {
+            if (named >= OWNERS_PER_KEY || plan->owner_count == PLAN_OWNERS)
+                return;
+            uint16_t owner = copy_owner(copies.at[(start + i) % copies.count]);
+            uint32_t before = plan->owner_count;
+            named += is_usable(planner, owner) && enlist(planner, owner) == before;
+        }
+    }
+}
+
+/* Spares are sought from the end, since whoever holds a prefix's tail mostly has its head too. */
+static void add_choices(struct planner *planner)
+{
+    struct plan *plan = planner->plan;
+    uint32_t leg_owners = plan->owner_count, runs = 0;
+    for (uint32_t first = 0, end; first < plan->key_count; first = end) {
+        for (end = first + 1; end < plan->key_count && is_like_previous(planner, end);)
+            end++;
+        if (!(planner->question->held[first] & IN_RAM) && planner->facts->copies[first].count > 0)
+            plan->choices[runs++] = (struct plan_choice){(uint16_t)first, (uint16_t)(end - first)};
+    }
+    for (uint32_t i = runs; i > 0 && plan->owner_count < PLAN_OWNERS; i--)
+        add_spares(planner, &plan->choices[i - 1]);
+    plan->choice_count = 0;
+    for (uint32_t i = 0; i < runs; i++) {
+        struct plan_choice choice = plan->choices[i];
+        struct plan_choice *last = plan->choice_count ? &plan->choices[plan->choice_count - 1] : NULL;
+        find_named_owners(planner, &choice);
+        if (last && last->in_ram == choice.in_ram && last->on_ssd == choice.on_ssd &&
+            last->first + last->count == choice.first)
+            last->count += choice.count;
+        else if (choice.in_ram | choice.on_ssd)
+            plan->choices[plan->choice_count++] = choice;
+    }
+    plan->spare_count = plan->owner_count - leg_owners;
+    plan->owner_count = leg_owners;
+}
+
 void planner_run(const struct plan_question *question, const struct plan_facts *facts,
                  struct plan *plan)
 {
@@ -230,4 +311,5 @@ void planner_run(const struct plan_question *question, const struct plan_facts *
         if (had_room && plan->owner_count == PLAN_OWNERS)
             settle_tiers(&planner, end);
     }
+    add_choices(&planner);
 }
