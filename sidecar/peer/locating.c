@@ -2,6 +2,9 @@
 
 #include <stdlib.h>
 
+/* Spare owners leave the rest of a query's holders to the legs of later plans. */
+#define MAX_HOLDERS_WITH_SPARES (MAX_QUERY_HOLDERS / 2)
+
 struct locating {
     struct source_query *query;
     struct known_owners *owners;
@@ -71,12 +74,38 @@ const struct plan_question *locating_question(struct locating *locating, int64_t
     return NULL;
 }
 
+/* From a set of the plan's owners to one of the query's holders. */
+static uint32_t holders_of(uint32_t owners, const uint8_t *numbers)
+{
+    uint32_t holders = 0;
+    for (; owners; owners &= owners - 1) {
+        uint8_t number = numbers[__builtin_ctz(owners)];
+        holders |= number ? 1U << (number - 1) : 0;
+    }
+    return holders;
+}
+
+static void take_choices(struct holder_sets *sets, const struct plan *plan, const uint8_t *numbers)
+{
+    for (uint32_t i = 0; i < plan->choice_count; i++) {
+        const struct plan_choice *choice = &plan->choices[i];
+        struct holder_sets holders = {holders_of(choice->in_ram, numbers),
+                                      holders_of(choice->on_ssd, numbers)};
+        for (uint32_t at = choice->first; at < (uint32_t)choice->first + choice->count; at++)
+            sets[at] = holders;
+    }
+}
+
 void locating_take_plan(struct locating *locating, const struct plan *plan)
 {
     const struct query_group *group = &locating->query->groups[locating->question.group];
-    uint8_t numbers[PLAN_OWNERS];
-    for (uint32_t i = 0; i < plan->owner_count; i++)
-        numbers[i] = locating->owners->add(locating->owners, locating->query, &plan->owners[i]);
+    uint8_t numbers[PLAN_OWNERS] = {0};
+    for (uint32_t i = 0; i < plan->owner_count + plan->spare_count; i++) {
+        if (i < plan->owner_count || locating->query->holder_count < MAX_HOLDERS_WITH_SPARES)
+            numbers[i] = locating->owners->add(locating->owners, locating->query, &plan->owners[i]);
+    }
+    if (group->choices)
+        take_choices(group->choices + locating->at, plan, numbers);
     for (const struct plan_leg *leg = plan->legs; leg < plan->legs + plan->leg_count; leg++) {
         memset(group->holders + locating->at + leg->first, numbers[leg->owner], leg->count);
         memset(group->tiers + locating->at + leg->first, leg->tier, leg->count);

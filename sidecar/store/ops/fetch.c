@@ -3,11 +3,16 @@
  * need, reads the others in its turns, and waits for them. If some did not come, the next round
  * looks for them again, and settles for a shorter hit if nobody has them.
  */
+#include "base/clock.h"
 #include "sidecar/store/ops/annexes.h"
-#include "sidecar/store/ops/search.h"
+#include "sidecar/store/ops/choice.h"
 
 #define MAX_ROUNDS 8
 #define READ_COST 12
+
+/* A search that has a choice of holders looks for overdue reads so often, and less as it ages. */
+#define MIN_REVIEW_NS (4 * MILLISECOND)
+#define REVIEW_AGE_DIVISOR 8
 
 enum phase {
     PHASE_PLAN,
@@ -77,11 +82,12 @@ enum start {
     START_DONE,
     START_LATER, /* at `*waits_at` */
     START_NO_ROOM,
+    START_NO_TIME,
     START_FAILED,
 };
 
-static enum start begin_read(struct search *search, uint32_t g, uint32_t at, bool is_indexed,
-                             struct source_query *query, int *budget)
+uint32_t search_add_read(struct search *search, struct read_stream *stream, uint32_t g, uint32_t at,
+                         const struct choice *choice, bool is_indexed, int *budget)
 {
     struct store *store = search->store;
     const struct key *key = search_key(search, g, at);
@@ -89,26 +95,34 @@ static enum start begin_read(struct search *search, uint32_t g, uint32_t at, boo
         search->turn = policy_begin_prefetch(store->policy, search_prompt(search));
     uint32_t id = block_reserve(store, search->space, g, *key, search->request->zone, budget);
     if (!id)
-        return START_NO_ROOM;
+        return 0;
     if (at > 0)
         block_set_parent_key(store, id, *search_key(search, g, at - 1));
     block_at(&store->blocks, id)->flags =
-        BLOCK_FROM_SOURCE | (query->source->is_remote ? BLOCK_FROM_PEER : 0);
+        BLOCK_FROM_SOURCE | (choice->query->source->is_remote ? BLOCK_FROM_PEER : 0);
     struct wanted_block wanted = {id,
-                                  {*key, g, query->groups[g].tiers[at], .at = at},
+                                  {*key, g, choice->tier, .at = at},
                                   geometry_shape(search->space->geometry, g),
-                                  query_holder(query, g, at),
-                                  query};
-    if ((is_indexed && !block_enter(store, id)) ||
-        !reads_add(&store->reads, &search->stream, &wanted)) {
+                                  choice->holder,
+                                  choice->query};
+    if ((is_indexed && !block_enter(store, id)) || !reads_add(&store->reads, stream, &wanted)) {
         block_end_read(store, id, false, 0);
-        return START_FAILED;
+        return 0;
     }
-    search->at.policy.turn = search->turn;
     policy_admit(store->policy, search->turn, id);
-    policy_touch(store->policy, &search->at.policy, id);
-    search_set_entry(search, g, at, id | COMING);
     *budget -= READ_COST;
+    return id;
+}
+
+static enum start begin_read(struct search *search, uint32_t g, uint32_t at, bool is_indexed,
+                             const struct choice *choice, int *budget)
+{
+    uint32_t id = search_add_read(search, &search->stream, g, at, choice, is_indexed, budget);
+    if (!id)
+        return START_NO_ROOM;
+    search->at.policy.turn = search->turn;
+    policy_touch(search->store->policy, &search->at.policy, id);
+    search_set_entry(search, g, at, id | COMING);
     return START_DONE;
 }
 
@@ -132,11 +146,14 @@ static enum start start_read(struct search *search, uint32_t g, uint32_t at,
         search_set_entry(search, g, at, block_is_published(block) ? id : id | COMING);
         return START_DONE;
     }
-    struct source_query *query = search_choose_query(search, g, at, false);
+    struct choice choice = choice_make(search, g, at, NULL);
+    const struct source_query *query = choice.query;
     uint32_t pages = search_group(search, g)->pages;
     if (!query)
         return START_FAILED;
-    *waits_at = query_holder(query, g, at);
+    if (choice_is_too_slow(search, g, at, &choice))
+        return START_NO_TIME;
+    *waits_at = choice.holder;
     if (!reads_may_add(&store->reads, &search->stream, *waits_at))
         return START_LATER;
     if (!reads_can_afford(space->share, search->held_pages, pages))
@@ -145,19 +162,38 @@ static enum start start_read(struct search *search, uint32_t g, uint32_t at,
     if (room != ROOM_READY)
         return room == ROOM_LATER ? START_LATER : START_NO_ROOM;
     /* A save of the key may take long, or never get its other shards. It keeps the index. */
-    return begin_read(search, g, at, !id, query, budget);
+    return begin_read(search, g, at, !id, &choice, budget);
+}
+
+static void note_late(struct search *search)
+{
+    search->store->stats.late_lookups +=
+        !search->is_late && search->verb == VERB_LOOKUP && search->request->deadline_ns;
+    search->is_late = true;
+    search->setback = MISS_DEADLINE;
 }
 
 static void stop_reading(struct search *search, enum start why)
 {
-    search->has_read_all = search->needs_round = true;
+    search->has_read_all = true;
     search->store->changes++;
+    if (why == START_NO_TIME)
+        note_late(search);
+    else
+        search->needs_round = true;
     if (why != START_NO_ROOM)
         return;
     search->setback = MISS_NO_ROOM;
     if (!search_claim_room(search))
         search->limit =
             (uint32_t)round_down(search->at.position, search->space->geometry->key_step);
+}
+
+/* At least 1. */
+static uint64_t pages_to_read(const struct search *search)
+{
+    uint64_t pages = hit_pages(search->space->geometry, target_of(search));
+    return pages - MIN(search->held_pages, pages - 1);
 }
 
 /* All groups go abreast, so that what arrives first, and what is evicted last, is a leading part.
@@ -181,8 +217,10 @@ static struct holder *take_turn(struct read_stream *stream, int *budget)
             enum start start = entry_id(*entry)
                                    ? START_DONE
                                    : start_read(search, cursor->group, at, &waits_at, budget);
-            if (start == START_LATER)
+            if (start == START_LATER) {
+                stream->pages_left = pages_to_read(search);
                 return waits_at;
+            }
             if (start != START_DONE) {
                 stop_reading(search, start);
                 return NULL;
@@ -207,8 +245,10 @@ static enum step read_all(struct search *search, int *budget)
         reads_start(reads, &search->stream, budget);
         reads_dispatch(reads, budget);
     }
-    if (search->has_read_all)
+    if (search->has_read_all) {
+        trial_start(search, budget);
         return STEP_DONE;
+    }
     return search->stream.waits_at || !is_due ? STEP_WAIT : STEP_AGAIN;
 }
 
@@ -240,41 +280,23 @@ static bool has_ended(struct search *search, uint32_t g, uint32_t at)
     return true;
 }
 
-/* Its read goes on, out of the index, so that later searches do not join one that is overdue. */
-static void give_up_on_remote_read(struct search *search, uint32_t g, uint32_t at)
-{
-    struct blocks *blocks = &search->store->blocks;
-    uint32_t id = entry_id(search->lease->groups[g].blocks[at]);
-    struct source_query *query = search_choose_query(search, g, at, false);
-    if (!query || !query->source->is_remote)
-        return;
-    query->groups[g].holders[at] = 0;
-    if (block_is_being_read(block_at(blocks, id)) &&
-        block_at(blocks, id)->flags & BLOCK_FROM_PEER) {
-        index_remove(&blocks->index, id);
-        search_set_entry(search, g, at, COMING);
-    }
-}
-
 static bool look_last(struct search *search, uint32_t g, uint32_t at)
 {
     if (search->lease->groups[g].blocks[at] & COMING && !take_if_published(search, g, at))
-        give_up_on_remote_read(search, g, at);
+        takeover_abandon_remote(search, g, at);
     return true;
 }
 
-/* Blocks that other hosts are slow to send are read from a local source, if one has them. */
-static void fall_back(struct search *search, int *budget)
+/* False while nothing is due. */
+static bool review(struct search *search, int *budget)
 {
-    enter(search, PHASE_READ);
-    search->remote_deadline_ns = 0;
-    for (uint32_t g = 0; g < search->lease->group_count; g++) {
-        const struct lease_group *entries = &search->lease->groups[g];
-        for (uint32_t at = 0; at < entries->end; at++, --*budget) {
-            if (entries->blocks[at] & COMING && search_choose_query(search, g, at, true))
-                give_up_on_remote_read(search, g, at);
-        }
-    }
+    int64_t now_ns = search->store->now_ns;
+    if (!search->has_choices || now_ns < search->review_ns)
+        return false;
+    bool is_first = !search->review_ns;
+    search->review_ns =
+        clock_after(now_ns, MAX(MIN_REVIEW_NS, (now_ns - search->began_ns) / REVIEW_AGE_DIVISOR));
+    return !is_first && takeover_review(search, budget);
 }
 
 /* STEP_AGAIN if the wait is over. */
@@ -283,13 +305,18 @@ static enum step wait_or_give_up(struct search *search, int *budget)
     struct request *request = search->request;
     int64_t remote_ns = search->remote_deadline_ns;
     if (is_out_of_time(search)) {
-        search->store->stats.late_lookups += search->verb == VERB_LOOKUP && request->deadline_ns;
-        search->setback = MISS_DEADLINE;
+        note_late(search);
         enter(search, PHASE_LAST_LOOK);
     } else if (remote_ns && search->store->now_ns >= remote_ns) {
-        fall_back(search, budget);
+        search->remote_deadline_ns = 0;
+        enter(search, PHASE_READ);
+        takeover_by_local_sources(search, budget);
+    } else if (review(search, budget)) {
+        enter(search, PHASE_READ);
     } else {
         request->wake_ns = remote_ns ? MIN(remote_ns, request->deadline_ns) : request->deadline_ns;
+        if (search->has_choices)
+            request->wake_ns = MIN(request->wake_ns, search->review_ns);
         return STEP_WAIT;
     }
     return STEP_AGAIN;
@@ -301,6 +328,7 @@ static void end_round(struct search *search)
 {
     bool again = search->needs_round && ++search->round < MAX_ROUNDS && !is_out_of_time(search);
     search->needs_round = false;
+    search->trial = (struct trial){0};
     search->finding = (struct finding){0};
     enter(search, again ? PHASE_FIND_AGAIN : PHASE_LAST_LOOK);
 }

@@ -21,21 +21,6 @@ enum phase {
     PHASE_FOUND,
 };
 
-struct source_query *search_choose_query(const struct search *search, uint32_t g, uint32_t at,
-                                         bool only_local)
-{
-    struct source_query *chosen = NULL;
-    for (uint32_t i = 0; search->answered >> i; i++) {
-        struct source_query *query = search->queries[i];
-        if (!(search->answered >> i & 1) || !query_holder(query, g, at))
-            continue;
-        /* A remote source names a holder only where that is the better one. */
-        if (query->source->is_remote ? !only_local : !chosen)
-            chosen = query;
-    }
-    return chosen;
-}
-
 /* ---- RAM ---- */
 
 /* It is not pinned until it has passed, so one that fails can go at once. A probe counts on it. */

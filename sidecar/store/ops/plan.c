@@ -3,7 +3,7 @@
  * budget allows. A group with a window makes no use of a leading part unless it also holds the
  * window there, so on the way to the target such windows are read too, at checkpoints.
  */
-#include "sidecar/store/ops/search.h"
+#include "sidecar/store/ops/choice.h"
 
 /* A checkpoint's windows cost at most this part of what the other groups read since the last. */
 #define CHECKPOINT_COST_DIVISOR 4
@@ -60,15 +60,16 @@ static uint32_t keys_within(const struct geometry *geometry, uint32_t checkpoint
     return low;
 }
 
-/* Whether the slowest holder that was named might not deliver all of it in half the time left. */
-static bool is_time_short(const struct search *search, uint64_t pages)
+/* Whether the holder of either end might not deliver all of it in half the time left. */
+static bool is_time_short(struct search *search, uint32_t in_ram, uint32_t target, uint64_t pages)
 {
-    const struct store *store = search->store;
-    int64_t left_ns = search->request->deadline_ns - store->now_ns;
-    for (uint32_t i = 0; search->answered >> i; i++) {
-        const struct source_query *query = search->queries[i];
-        for (uint32_t n = 0; search->answered >> i & 1 && n < query->holder_count; n++) {
-            if (reads_expected_ns(&store->reads, query->holders[n], pages) > left_ns / 2)
+    int64_t left_ns = search->request->deadline_ns - search->store->now_ns;
+    for (uint32_t g = 0; g < search->lease->group_count; g++) {
+        uint32_t span = search_group(search, g)->span;
+        for (uint32_t end = 0; end < 2 && target / span > in_ram / span; end++) {
+            struct choice choice =
+                choice_make(search, g, end ? target / span - 1 : in_ram / span, NULL);
+            if (choice.query && choice_expected_ns(search, &choice, pages, NULL) > left_ns / 2)
                 return true;
         }
     }
@@ -89,7 +90,7 @@ static void add_checkpoints(struct search *search, uint32_t in_ram, uint32_t tar
     if (!window_pages || !step_pages)
         return;
     bool hurries =
-        is_time_short(search, (target - in_ram) / geometry->key_step * step_pages + window_pages);
+        is_time_short(search, in_ram, target, (target - in_ram) / geometry->key_step * step_pages + window_pages);
     uint64_t min_gap =
         geometry->key_step *
         divide_up(window_pages * (hurries ? 1 : CHECKPOINT_COST_DIVISOR), step_pages);

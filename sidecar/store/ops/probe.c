@@ -1,32 +1,64 @@
-/* A probe finds a hit, and says where its pages are and how long reading them should take. */
-#include "sidecar/store/ops/search.h"
+/*
+ * A probe finds a hit, and says where its pages are and how long reading them should take. For that
+ * it shares the blocks out among their holders, as a fetch would.
+ */
+#include "sidecar/store/ops/choice.h"
 
 #define ENTRIES_PER_UNIT 4
 
-struct tally {
-    uint64_t pages[MAX_SOURCES][MAX_QUERY_HOLDERS];
-};
+static bool is_being_read(const struct search *search, uint32_t g, uint32_t at)
+{
+    const struct store *store = search->store;
+    if (store->reads.pending_blocks[false] + store->reads.pending_blocks[true] == 0)
+        return false;
+    uint32_t id =
+        index_find(&store->blocks.index, space_kind(search->space, g), *search_key(search, g, at));
+    return block_is_being_read(block_at(&store->blocks, id));
+}
 
-static void count_block(const struct search *search, uint32_t g, uint32_t at, struct tally *tally)
+/* A block that is on its way is among its holder's reads already, and so is whoever reads it. */
+static void count_block(struct search *search, uint32_t g, uint32_t at, struct tally *tally)
 {
     uint32_t pages = search_group(search, g)->pages;
-    const struct source_query *query = search->lease->groups[g].blocks[at] == COMING
-                                           ? search_choose_query(search, g, at, false)
-                                           : NULL;
+    struct choice choice = search->lease->groups[g].blocks[at] == COMING
+                               ? choice_make(search, g, at, tally)
+                               : (struct choice){0};
     enum hit_source source = HIT_RAM;
-    if (query && query->source->is_remote)
-        source = query->groups[g].tiers[at] == IN_RAM ? HIT_PEER_RAM : HIT_PEER_SSD;
-    else if (query)
+    if (choice.query && choice.query->source->is_remote)
+        source = choice.tier == IN_RAM ? HIT_PEER_RAM : HIT_PEER_SSD;
+    else if (choice.query)
         source = HIT_SSD;
     search->request->probe.pages[source] += pages;
-    for (uint32_t i = 0; query && i < MAX_SOURCES; i++) {
-        if (search->queries[i] == query)
-            tally->pages[i][query->groups[g].holders[at] - 1] += pages;
-    }
+    if (!choice.query)
+        return;
+    struct tally_entry *entry = &tally->of[choice.source][choice.number - 1];
+    enum read_path path = forecast_path(choice.holder, choice.tier);
+    entry->paths |= 1U << path;
+    if (is_being_read(search, g, at))
+        tally->queued_pages = MAX(tally->queued_pages, 1);
+    else
+        entry->pages[path] += pages;
+    tally->queued_pages += tally->queued_pages ? pages : 0;
 }
 
 /* Holders are read at the same time, so the slowest decides. */
-static void answer(const struct search *search, int *budget)
+static int64_t expected_ns(const struct search *search, const struct tally *tally)
+{
+    int64_t longest_ns = 0;
+    for (uint8_t i = 0; search->answered >> i; i++) {
+        struct source_query *query = search->queries[i];
+        for (uint8_t n = 0; search->answered >> i & 1 && n < query->holder_count; n++) {
+            uint8_t paths = tally->of[i][n].paths;
+            struct choice choice = {query, query->holders[n], i, n + 1,
+                                    paths >> PATH_BEHIND ? ON_SSD : IN_RAM};
+            int64_t ns = paths ? choice_expected_ns(search, &choice, 0, tally) : 0;
+            longest_ns = MAX(longest_ns, ns);
+        }
+    }
+    return longest_ns;
+}
+
+static void answer(struct search *search, int *budget)
 {
     struct request *request = search->request;
     struct tally tally = {0};
@@ -39,15 +71,7 @@ static void answer(const struct search *search, int *budget)
             count_block(search, g, at, &tally);
         *budget -= (int)(end / ENTRIES_PER_UNIT);
     }
-    for (uint32_t i = 0; i < MAX_SOURCES; i++) {
-        for (uint32_t n = 0; search->answered >> i & 1 && n < MAX_QUERY_HOLDERS; n++) {
-            int64_t ns = tally.pages[i][n] == 0
-                             ? 0
-                             : reads_expected_ns(&search->store->reads,
-                                                 search->queries[i]->holders[n], tally.pages[i][n]);
-            request->probe.expected_ns = MAX(request->probe.expected_ns, ns);
-        }
-    }
+    request->probe.expected_ns = expected_ns(search, &tally);
 }
 
 enum step store_probe(struct store *store, struct request *request, int *budget)

@@ -30,6 +30,14 @@ struct search_cursor {
     struct policy_cursor policy;
 };
 
+/* Where to read a block. */
+struct choice {
+    struct source_query *query; /* NULL if nobody has it */
+    struct holder *holder;
+    uint8_t source, number; /* of the query in the search, and of the holder in the query */
+    uint8_t tier;
+};
+
 struct search {
     struct store *store;
     struct request *request;
@@ -63,6 +71,17 @@ struct search {
     uint32_t checkpoints[MAX_CHECKPOINTS], checkpoint_count; /* the hit in RAM ... the target */
     struct read_stream stream;
     bool has_had_turn, has_read_all, needs_round, awaits_room, must_give_way;
+    bool is_late;      /* it has ended its reads for lack of time */
+    int64_t review_ns; /* when to look for overdue reads; 0 until it first waits */
+
+    /* choice.c */
+    bool has_choices;         /* some block had more than one holder */
+    struct holder *favourite; /* that was last chosen in place of the one that a source named */
+    struct trial {
+        struct choice of; /* its `holder` is NULL unless a trial is to be made */
+        uint32_t group, at;
+    } trial;
+
     LIST_ENTRY(search) prefetch_link;
 };
 
@@ -101,10 +120,6 @@ uint64_t hit_pages(const struct geometry *geometry, uint32_t key_count);
 /* Fills in the entries, up to `limit`, which it lowers to the first gap that nobody can fill. */
 enum step search_find(struct search *search, int *budget);
 
-/* The query whose answer says where to read a block, or NULL. */
-struct source_query *search_choose_query(const struct search *search, uint32_t g, uint32_t at,
-                                         bool only_local);
-
 /* ---- plan.c ---- */
 
 /* Sets the checkpoints. False while it waits for prefetches to give way. */
@@ -114,6 +129,13 @@ bool search_plan(struct search *search);
 bool search_claim_room(struct search *search);
 
 /* ---- fetch.c ---- */
+
+/*
+ * Within a turn of `stream`, and once there is room: reserves a block and adds its read. Returns
+ * the block, which only the read pins, or 0.
+ */
+uint32_t search_add_read(struct search *search, struct read_stream *stream, uint32_t g, uint32_t at,
+                         const struct choice *choice, bool is_indexed, int *budget);
 
 /* After search_find(). Reads as much of the hit as time and room allow, and sets request->count. */
 enum step search_fetch(struct search *search, int *budget);

@@ -12,6 +12,7 @@
 #define REMEMBERED_NS ((double)(250 * MILLISECOND))
 #define REMEMBERED_BYTES ((double)(64 * MIB))
 #define IDLE_HALF_LIFE_NS (15 * SECOND)
+#define FORGOTTEN_AFTER_NS (8 * IDLE_HALF_LIFE_NS)
 
 static void scale(struct meter *meter, double weight)
 {
@@ -22,8 +23,8 @@ static void scale(struct meter *meter, double weight)
 
 static void fade(struct meter *meter, int64_t now_ns)
 {
-    int64_t halvings = MIN(MAX(now_ns - meter->noted_ns, 0) / IDLE_HALF_LIFE_NS, 30);
-    double weight = 1.0 / (double)(INT64_C(1) << halvings);
+    int64_t idle_ns = MAX(now_ns - meter->noted_ns, 0);
+    double weight = idle_ns < FORGOTTEN_AFTER_NS ? 1.0 / (1 << idle_ns / IDLE_HALF_LIFE_NS) : 0;
     scale(meter, weight);
     if (meter->latency_ns > GUESSED_LATENCY_NS)
         meter->latency_ns = GUESSED_LATENCY_NS + (meter->latency_ns - GUESSED_LATENCY_NS) * weight;
@@ -31,6 +32,8 @@ static void fade(struct meter *meter, int64_t now_ns)
 
 void meter_start(struct meter *meter, int64_t now_ns)
 {
+    if (!meter_is_known(meter, now_ns))
+        *meter = (struct meter){0};
     fade(meter, now_ns);
     meter->starts++;
     meter->noted_ns = now_ns;
@@ -45,17 +48,30 @@ void meter_stop(struct meter *meter)
 void meter_note(struct meter *meter, int64_t now_ns, uint64_t bytes)
 {
     double passed_ns = (double)MAX(now_ns - meter->noted_ns, 0);
+    if (meter->is_doubted && bytes > 0)
+        *meter = (struct meter){.starts = 1, .is_busy = true, .awaits_first = true};
     if (meter->busy_ns > REMEMBERED_NS || meter->bytes > REMEMBERED_BYTES)
         scale(meter, 0.5);
     /* It falls at once and rises slowly, since a first read may also be a large one. */
     if (meter->awaits_first && bytes > 0 && meter->latency_ns > 0 && passed_ns > meter->latency_ns)
         meter->latency_ns += (passed_ns - meter->latency_ns) / 8;
     else if (meter->awaits_first && bytes > 0)
-        meter->latency_ns = passed_ns;
+        meter->latency_ns = MAX(passed_ns, 1);
     meter->awaits_first = false;
     meter->busy_ns += passed_ns;
     meter->bytes += (double)bytes;
     meter->noted_ns = now_ns;
+}
+
+void meter_doubt(struct meter *meter)
+{
+    meter->is_doubted = true;
+}
+
+/* A holder that has let reads fail or time out is known too: it is slow. */
+bool meter_is_known(const struct meter *meter, int64_t now_ns)
+{
+    return meter->busy_ns > 0 && (meter->is_busy || now_ns - meter->noted_ns < FORGOTTEN_AFTER_NS);
 }
 
 struct read_speed meter_speed(const struct meter *meter, int64_t now_ns)

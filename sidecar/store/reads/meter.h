@@ -17,7 +17,7 @@ struct meter {
     double bytes, busy_ns, starts; /* sums that fade */
     double latency_ns;             /* 0 until it is known */
     int64_t noted_ns;
-    bool is_busy, awaits_first;
+    bool is_busy, awaits_first, is_doubted;
 };
 
 /* Around each spell in which some read is under way. */
@@ -27,4 +27,16 @@ void meter_stop(struct meter *meter);
 /* A read has ended; with 0 bytes if it failed. */
 void meter_note(struct meter *meter, int64_t now_ns, uint64_t bytes);
 
+/* The holder may have changed: the next read that arrives replaces all that was measured. */
+void meter_doubt(struct meter *meter);
+
 struct read_speed meter_speed(const struct meter *meter, int64_t now_ns);
+
+/* Whether that speed is measured, and not mostly the guess. */
+bool meter_is_known(const struct meter *meter, int64_t now_ns);
+
+/* For how long reads have been under way with none ending. */
+static inline int64_t meter_silence_ns(const struct meter *meter, int64_t now_ns)
+{
+    return meter->is_busy && now_ns > meter->noted_ns ? now_ns - meter->noted_ns : 0;
+}

@@ -25,6 +25,7 @@ struct read_stream {
     uint32_t lane; /* its tenant's number, or PEER_LANE */
     enum read_priority priority;
     int64_t deadline_ns;
+    uint64_t pages_left; /* about what it has yet to read; it may set this in a turn */
 
     struct holder *waits_at;
     TAILQ_ENTRY(read_stream) link;
@@ -44,6 +45,7 @@ struct reads {
     uint32_t era;
     read_ending *ended;
     uint64_t answered_queries;
+    int64_t next_trial_ns;
     uint64_t pending_blocks[2], failed_blocks[2]; /* of local sources, and of remote ones */
 
     TAILQ_HEAD(, holder) ready; /* they have room, and streams that wait */
@@ -76,6 +78,28 @@ static inline struct holder *query_holder(const struct source_query *query, uint
     return number && number != query->groups[g].refusers[at] ? query->holders[number - 1] : NULL;
 }
 
+/* For a holder's number, or 0 for none. */
+static inline uint32_t holder_bit(uint8_t number)
+{
+    return number ? 1U << (number - 1) : 0;
+}
+
+/* All who may be asked for a block. */
+static inline struct holder_sets query_holders(const struct source_query *query, uint32_t g,
+                                               uint32_t at)
+{
+    const struct query_group *group = &query->groups[g];
+    struct holder_sets sets = group->choices ? group->choices[at] : (struct holder_sets){0};
+    uint32_t named = holder_bit(group->holders[at]), refuser = holder_bit(group->refusers[at]);
+    *(group->tiers[at] == IN_RAM ? &sets.in_ram : &sets.on_ssd) |= named;
+    INVARIANT((uint64_t)(sets.in_ram | sets.on_ssd) >> query->holder_count == 0,
+              "a source named a holder that it has not numbered");
+    return (struct holder_sets){sets.in_ram & ~refuser, sets.on_ssd & ~sets.in_ram & ~refuser};
+}
+
+/* These holders, a bit for each, are not asked for the block until the query is put again. */
+void query_strike(struct source_query *query, uint32_t g, uint32_t at, uint32_t holders);
+
 /* ---- The budget ---- */
 
 /* The most pages that a hit which needs reads may hold, if it holds `held_pages` already. */
@@ -83,9 +107,6 @@ uint64_t reads_allowance(const struct share *share, uint64_t held_pages);
 
 /* Whether such a hit may read a block of `pages` now. */
 bool reads_can_afford(const struct share *share, uint64_t held_pages, uint32_t pages);
-
-/* How long it should take to read so many pages from a holder, behind what is in flight there. */
-int64_t reads_expected_ns(const struct reads *reads, const struct holder *holder, uint64_t pages);
 
 /* ---- Taking turns ---- */
 
@@ -113,6 +134,9 @@ struct wanted_block {
     struct holder *holder;
     struct source_query *query; /* that named the holder; may be NULL */
 };
+
+/* Whether a read would be taken there, were it the stream's turn. */
+bool reads_has_room(const struct holder *holder, enum read_priority priority);
 
 bool reads_may_add(struct reads *reads, const struct read_stream *stream, struct holder *holder);
 

@@ -2,7 +2,7 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
-#include "sidecar/store/reads/reads.h"
+#include "sidecar/store/reads/forecast.h"
 
 /*
  * A holder is given what it reads in two round trips and this long. That keeps it busy, and is all
@@ -16,6 +16,16 @@
 #define BATCH_PAGES (READ_BATCH_BYTES / PAGE_BYTES)
 #define TURN_COST 16
 
+/* A holder that has not been measured may be very slow. */
+#define UNKNOWN_DEPTH_BYTES (2 * MIB)
+
+/* A peer's batch arrives whole or not at all, so a slow peer gets small ones. */
+#define REMOTE_BATCH_NS (8 * MILLISECOND)
+#define MIN_BATCH_BYTES (256 * KIB)
+
+/* A batch is overdue after twice the time that was expected, and this. */
+#define OVERDUE_NS (10 * MILLISECOND)
+
 void reads_init(struct reads *reads, struct blocks *blocks, read_ending *ended)
 {
     *reads = (struct reads){.blocks = blocks, .ended = ended};
@@ -24,33 +34,31 @@ void reads_init(struct reads *reads, struct blocks *blocks, read_ending *ended)
 
 /* ---- Room at a holder ---- */
 
-struct read_speed source_measured_speed(const struct holder *holder, int64_t now_ns)
-{
-    return meter_speed(&holder->meter, now_ns);
-}
-
-int64_t reads_expected_ns(const struct reads *reads, const struct holder *holder, uint64_t pages)
-{
-    struct read_speed speed = holder->source->estimate(holder, reads->now_ns);
-    double moving_ns = (double)((holder->pages_out + pages) * PAGE_BYTES) / speed.bytes_per_ns;
-    return speed.latency_ns + (int64_t)MIN(moving_ns, (double)(1000 * MINUTE));
-}
-
 static void set_depth(const struct reads *reads, struct holder *holder)
 {
-    struct read_speed speed = holder->source->estimate(holder, reads->now_ns);
+    struct read_speed speed = forecast_speed(reads, holder, holder->last_path);
+    bool is_known = meter_is_known(&holder->meters[holder->last_path], reads->now_ns);
     double bytes = speed.bytes_per_ns * (double)(2 * speed.latency_ns + QUEUED_NS);
-    bytes = MIN(MAX(bytes, (double)MIN_DEPTH_BYTES), (double)MAX_DEPTH_BYTES);
+    bytes = MIN(MAX(bytes, (double)MIN_DEPTH_BYTES),
+                (double)(is_known ? MAX_DEPTH_BYTES : UNKNOWN_DEPTH_BYTES));
     holder->depth_pages =
         MIN((uint64_t)bytes / PAGE_BYTES, reads->blocks->page_count / DEPTH_POOL_DIVISOR);
+    bytes = is_known ? speed.bytes_per_ns * (double)REMOTE_BATCH_NS : 0;
+    bytes = MIN(MAX(bytes, (double)MIN_BATCH_BYTES), (double)READ_BATCH_BYTES);
+    holder->batch_pages = holder->source->is_remote ? (uint64_t)bytes / PAGE_BYTES : BATCH_PAGES;
 }
 
 /* Prefetches fill only half of it. With `for_a_turn`, the room is worth a batch. */
 static bool has_room(const struct holder *holder, enum read_priority priority, bool for_a_turn)
 {
     uint64_t depth = priority == READ_AHEAD ? holder->depth_pages / 2 : holder->depth_pages;
-    uint64_t wanted = for_a_turn ? MIN(depth / 2, BATCH_PAGES) : 0;
+    uint64_t wanted = for_a_turn ? MIN(depth / 2, holder->batch_pages) : 0;
     return holder->blocks_out < MIN_DEPTH_BLOCKS || holder->pages_out + wanted < depth;
+}
+
+bool reads_has_room(const struct holder *holder, enum read_priority priority)
+{
+    return has_room(holder, priority, false);
 }
 
 /* ---- Queues ---- */
@@ -78,6 +86,8 @@ static void enqueue(struct reads *reads, struct read_stream *stream, struct hold
         TAILQ_INIT(&turns->lanes[stream->lane]);
     turns->waiting |= UINT64_C(1) << stream->lane;
     TAILQ_INSERT_TAIL(&turns->lanes[stream->lane], stream, link);
+    turns->waiting_streams++;
+    turns->waiting_pages += stream->pages_left;
     stream->waits_at = holder;
     update_ready(reads, holder);
 }
@@ -91,6 +101,8 @@ void reads_dequeue(struct reads *reads, struct read_stream *stream)
     TAILQ_REMOVE(&turns->lanes[stream->lane], stream, link);
     if (TAILQ_EMPTY(&turns->lanes[stream->lane]))
         turns->waiting &= ~(UINT64_C(1) << stream->lane);
+    turns->waiting_streams--;
+    turns->waiting_pages -= stream->pages_left;
     stream->waits_at = NULL;
     update_ready(reads, holder);
 }
@@ -147,6 +159,8 @@ bool reads_may_add(struct reads *reads, const struct read_stream *stream, struct
 {
     if (!holder->open_batch)
         set_depth(reads, holder);
+    else if (holder->open_batch->pages >= holder->batch_pages)
+        return false;
     bool passes_another = holder != reads->granted && (holder->turns[READ_AWAITED].waiting ||
                                                        holder->turns[stream->priority].waiting);
     return reads->turn_blocks < READ_BATCH_BLOCKS && reads->turn_pages < BATCH_PAGES &&
@@ -166,13 +180,26 @@ bool reads_add(struct reads *reads, struct read_stream *stream, const struct wan
     batch->blocks[batch->count++] = wanted->name;
     batch->unanswered++;
     batch->pages += wanted->shape.pages;
-    if (holder->blocks_out++ == 0)
-        meter_start(&holder->meter, reads->now_ns);
+    batch->path = MAX(batch->path, forecast_path(holder, wanted->name.tier));
+    holder->blocks_out++;
     holder->pages_out += wanted->shape.pages;
     reads->turn_blocks++;
     reads->turn_pages += wanted->shape.pages;
     reads->pending_blocks[holder->source->is_remote]++;
     return true;
+}
+
+static void send_batch(struct reads *reads, struct read_batch *batch)
+{
+    struct holder *holder = batch->holder;
+    if (holder->sent_pages[batch->path] == 0)
+        meter_start(&holder->meters[batch->path], reads->now_ns);
+    holder->sent_pages[batch->path] += batch->pages;
+    holder->last_path = batch->path;
+    batch->sent_ns = reads->now_ns;
+    batch->overdue_ns =
+        reads->now_ns + OVERDUE_NS + 2 * forecast_in_flight_ns(reads, holder, batch->path);
+    holder->source->read(holder->source, batch);
 }
 
 static void send_batches(struct reads *reads)
@@ -182,7 +209,7 @@ static void send_batches(struct reads *reads)
         reads->open = holder->next_open;
         holder->open_batch = NULL;
         if (batch->count > 0)
-            holder->source->read(holder->source, batch);
+            send_batch(reads, batch);
         update_ready(reads, holder);
         release_batch(batch);
     }
@@ -197,10 +224,11 @@ void source_deliver(struct read_batch *batch, uint32_t i, bool has_arrived)
     const struct batch_block *block = &batch->blocks[i];
     uint32_t id = batch->transfer.blocks[i].engine_block, pages = batch->shapes[block->group].pages;
     batch->transfer.blocks[i].engine_block = 0;
-    meter_note(&holder->meter, reads->now_ns, has_arrived ? pages * PAGE_BYTES : 0);
+    meter_note(&holder->meters[batch->path], reads->now_ns, has_arrived ? pages * PAGE_BYTES : 0);
+    if ((holder->sent_pages[batch->path] -= pages) == 0)
+        meter_stop(&holder->meters[batch->path]);
     holder->pages_out -= pages;
-    if (--holder->blocks_out == 0)
-        meter_stop(&holder->meter);
+    holder->blocks_out--;
     reads->pending_blocks[holder->source->is_remote]--;
     reads->failed_blocks[holder->source->is_remote] += !has_arrived;
     update_ready(reads, holder);
@@ -256,6 +284,7 @@ static void give_turn(struct reads *reads, struct read_stream *stream, struct ho
     reads->turn_pages = reads->turn_blocks = 0;
     struct holder *next = stream->take_turn(stream, budget);
     *budget -= TURN_COST;
+    reads->granted = NULL;
     send_batches(reads);
     if (next)
         enqueue(reads, stream, next);

@@ -22,17 +22,28 @@
 #define READ_PRIORITIES 2
 #define READ_LANES (MAX_TENANTS + 1) /* the last is for peers */
 
+/* A holder's reads are measured apart, by what they wait for. */
+enum read_path {
+    PATH_DIRECT, /* a local disk, or a peer's RAM */
+    PATH_BEHIND, /* a peer's SSD, and then its link */
+    READ_PATHS,
+};
+
 /*
  * One place of a source with a queue and a speed of its own, such as a disk or a peer. The source
  * zeroes it, sets `source`, and keeps it while a query names it. The rest is the scheduler's.
  */
 struct holder {
     struct source *source;
-    struct meter meter;
-    uint64_t pages_out, depth_pages;
+    struct meter meters[READ_PATHS];
+    uint64_t pages_out, depth_pages, batch_pages;
     uint32_t blocks_out;
+    uint64_t sent_pages[READ_PATHS]; /* those of `pages_out` that are in no open batch */
+    enum read_path last_path;        /* of the last batch */
     struct turns {
         uint64_t waiting; /* a bit for each lane that has a stream */
+        uint64_t waiting_pages;
+        uint32_t waiting_streams;
         uint32_t last_lane;
         TAILQ_HEAD(, read_stream) lanes[READ_LANES];
     } turns[READ_PRIORITIES];
@@ -42,7 +53,12 @@ struct holder {
     struct holder *next_open;
 };
 
-/* Block `at` of a group is named by keys[(at + 1) * span - 1]. The arrays have a byte for each. */
+/* Bit n - 1 stands for holder number n. */
+struct holder_sets {
+    uint32_t in_ram, on_ssd;
+};
+
+/* Block `at` of a group is named by keys[(at + 1) * span - 1]. The arrays have an item for each. */
 struct query_group {
     uint32_t span;
     bool has_window;   /* if not, nothing after a gap can hit */
@@ -50,9 +66,14 @@ struct query_group {
     uint8_t *refusers; /* the number of a holder that was found to lack it, or 0 */
     uint8_t *holders;  /* the answer, 0 at first: the number of the holder to read it from */
     uint8_t *tiers;    /* with it: IN_RAM or ON_SSD, as the holder has it */
+    /* Only for a remote source, which may leave them empty: all who hold it. */
+    struct holder_sets *choices;
 };
 
-/* Where are these blocks? Name a holder if `held` is 0, or if it is faster than a local disk. */
+/*
+ * Where are these blocks? Name a holder if `held` is 0, or if it should be faster than a local
+ * disk. The store takes that one until it has measured that another is faster.
+ */
 struct source_query {
     struct namespace_id id;
     const char *tenant;  /* whose namespace it is; only for the call of `locate` */
@@ -63,6 +84,7 @@ struct source_query {
     /* Holder number n is holders[n - 1]. They are kept each time that the query is put again. */
     struct holder *holders[MAX_QUERY_HOLDERS];
     uint32_t holder_count;
+    bool is_unanswered; /* the source could not find out, so it may have blocks that it did not name */
 
     /* The scheduler's own. */
     struct reads *reads;
@@ -105,7 +127,9 @@ struct read_batch {
     uint8_t holder_number;
     uint32_t era; /* in which it was sent */
     uint32_t unanswered;
-    struct read_stream *stream; /* NULL once that has ended */
+    enum read_path path;
+    int64_t sent_ns, overdue_ns;
+    struct read_stream *stream; /* NULL once that has ended, as a trial's does at once */
     LIST_ENTRY(read_batch) link;
 };
 
@@ -125,7 +149,7 @@ struct source {
     /* Nobody waits for it. Blocks that have not been started should be answered as not arrived. */
     void (*cancel)(struct source *source, struct read_batch *batch);
 
-    /* meter_speed() of the holder's meter, unless the source knows better. */
+    /* Of PATH_DIRECT: meter_speed() of that meter, unless the source knows better. */
     struct read_speed (*estimate)(const struct holder *holder, int64_t now_ns);
 
     /* These may be NULL. */
