@@ -47,6 +47,13 @@ extern const struct directory_back_end kvring_back_end, valkey_back_end;
 /* Whether others could dial it: HOST:PORT with both parts, and nothing around it. */
 bool owner_is_valid(const char *text);
 
+/* -EPROTO unless the plan is one that the question could have got. */
+int directory_check_plan(const struct plan_question *question, const struct plan *plan,
+                         struct error *error);
+
+/* Shows that the connection still works, and keeps proxies from forgetting it. */
+int directory_ping(struct directory *directory, int64_t deadline_ns, struct error *error);
+
 static inline bool updates_share_kind(const struct directory_update *left,
                                       const struct directory_update *right)
 {

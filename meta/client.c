@@ -5,6 +5,7 @@
 #include "base/net/handshake.h"
 #include "base/util.h"
 #include "meta/back_end.h"
+#include "meta/plan_frames.h"
 #include "meta/protocol.h"
 
 struct meta_client {
@@ -60,6 +61,25 @@ static int begin_epoch(struct directory *directory, const struct address *owner,
     return tell(directory, FRAME_BEGIN_EPOCH, deadline_ns, error);
 }
 
+static int claim_epoch(struct directory *directory, const struct address *owner,
+                       int64_t lifetime_ns, const struct claim *claim, struct claim *holder,
+                       int64_t deadline_ns, struct error *error)
+{
+    if (!(wire_of(directory)->agreement.features & CLUSTER_CLAIMS))
+        return begin_epoch(directory, owner, lifetime_ns, deadline_ns, error);
+    struct writer *out = wire_begin(wire_of(directory), FRAME_CLAIM_EPOCH);
+    write_bytes(out, claim, sizeof *claim);
+    write_u64(out, (uint64_t)lifetime_ns);
+    write_text(out, owner->text);
+    struct reader answer;
+    int code = ask(directory, FRAME_CLAIM_EPOCH, &answer, deadline_ns, error);
+    if (code != 0 || answer.left == 0)
+        return code;
+    read_bytes(&answer, holder, sizeof *holder);
+    code = wire_check_end(&answer, "another host's claim", error);
+    return code ? code : -EADDRINUSE;
+}
+
 static int heartbeat(struct directory *directory, int64_t deadline_ns, struct error *error)
 {
     wire_begin(wire_of(directory), FRAME_HEARTBEAT);
@@ -106,38 +126,16 @@ static int publish(struct directory *directory, struct directory_update *updates
     return 0;
 }
 
-static int read_plan(struct reader *answer, struct plan *plan, struct error *error)
-{
-    struct plan_header header;
-    read_bytes(answer, &header, sizeof header);
-    if (header.owner_count > PLAN_OWNERS || header.leg_count > PLAN_KEYS)
-        return FAIL(error, EPROTO, "it sent a plan with %u owners and %u legs", header.owner_count,
-                    header.leg_count);
-    plan->key_count = header.key_count;
-    plan->owner_count = header.owner_count;
-    plan->leg_count = header.leg_count;
-    for (uint32_t i = 0; i < header.owner_count; i++)
-        read_address(answer, &plan->owners[i]);
-    read_bytes(answer, plan->legs, header.leg_count * sizeof *plan->legs);
-    return wire_check_end(answer, "a plan", error);
-}
-
 static int ask_for_plan(struct directory *directory, const struct plan_question *question,
                         struct plan *plan, int64_t deadline_ns, struct error *error)
 {
-    struct question_header header = {{*question->id, question->group, question->key_count},
-                                     question->tiers,
-                                     question->with_gaps,
-                                     (uint16_t)question->excluded_count};
-    struct writer *out = wire_begin(wire_of(directory), FRAME_PLAN);
-    write_bytes(out, &header, sizeof header);
-    write_bytes(out, question->keys, question->key_count * sizeof *question->keys);
-    write_bytes(out, question->held, question->key_count);
-    for (uint32_t i = 0; i < question->excluded_count; i++)
-        write_text(out, question->excluded[i].text);
-    struct reader answer;
-    int code = ask(directory, FRAME_PLAN, &answer, deadline_ns, error);
-    return code ? code : read_plan(&answer, plan, error);
+    plan_frames_ask(wire_of(directory), question);
+    return plan_frames_receive(wire_of(directory), question, plan, deadline_ns, error);
+}
+
+static int ping(struct directory *directory, int64_t deadline_ns, struct error *error)
+{
+    return ask_for_plan(directory, NULL, NULL, deadline_ns, error);
 }
 
 static int need_erasures(struct directory *directory, struct error *error)
@@ -225,6 +223,6 @@ static int list_reports(struct directory *directory, struct list_place place,
 }
 
 const struct directory_back_end kvring_back_end = {
-    dial,    hang_up,      begin_epoch, heartbeat, end_epoch,
-    publish, ask_for_plan, list_hosts,  check_in,  list_reports,
+    dial,         hang_up,    begin_epoch, heartbeat,    end_epoch,   publish,
+    ask_for_plan, list_hosts, check_in,    list_reports, claim_epoch, ping,
 };

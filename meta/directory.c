@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 #include "meta/back_end.h"
+#include "meta/choices.h"
 #include "meta/planner.h"
 
 bool owner_is_valid(const char *text)
@@ -41,17 +42,40 @@ void directory_close(struct directory *directory)
         directory->location->back_end->close(directory);
 }
 
-int directory_begin_epoch(struct directory *directory, const struct address *owner,
-                          int64_t lifetime_ns, int64_t deadline_ns, struct error *error)
+static int check_epoch(const struct address *owner, int64_t lifetime_ns, struct error *error)
 {
     if (!owner_is_valid(owner->text))
         return FAIL(error, EINVAL, "'%.272s' is not a HOST:PORT that peers could dial",
                     owner->text);
-    if (lifetime_ns <= 0)
-        return FAIL(error, EINVAL, "an epoch needs a lifetime above 0");
-    int code = directory->location->back_end->begin_epoch(directory, owner, lifetime_ns,
-                                                          deadline_ns, error);
+    return lifetime_ns > 0 ? 0 : FAIL(error, EINVAL, "an epoch needs a lifetime above 0");
+}
+
+int directory_begin_epoch(struct directory *directory, const struct address *owner,
+                          int64_t lifetime_ns, int64_t deadline_ns, struct error *error)
+{
+    int code = check_epoch(owner, lifetime_ns, error);
+    if (code != 0)
+        return code;
+    code = directory->location->back_end->begin_epoch(directory, owner, lifetime_ns, deadline_ns,
+                                                      error);
     directory->has_epoch = code == 0;
+    return tidy(code, error);
+}
+
+int directory_claim_epoch(struct directory *directory, const struct address *owner,
+                          int64_t lifetime_ns, const struct claim *claim, struct claim *holder,
+                          int64_t deadline_ns, struct error *error)
+{
+    int code = check_epoch(owner, lifetime_ns, error);
+    if (code != 0)
+        return code;
+    *holder = (struct claim){0};
+    code = directory->location->back_end->claim_epoch(directory, owner, lifetime_ns, claim, holder,
+                                                      deadline_ns, error);
+    directory->has_epoch = code == 0;
+    if (code == -EADDRINUSE)
+        error_set(error, "another host already advertises %s: %.*s", owner->text,
+                  (int)sizeof holder->host, holder->host);
     return tidy(code, error);
 }
 
@@ -126,22 +150,40 @@ static bool legs_are_sound(const struct plan_question *question, const struct pl
     return may_pass_over(question, end, plan->key_count);
 }
 
+int directory_check_plan(const struct plan_question *question, const struct plan *plan,
+                         struct error *error)
+{
+    if (plan->key_count > question->key_count ||
+        (question->with_gaps && plan->key_count < question->key_count) ||
+        !owners_are_sound(question, plan) || !legs_are_sound(question, plan) ||
+        !choices_are_sound(question, plan))
+        return FAIL(error, EPROTO, "it sent a plan that does not fit the question");
+    return 0;
+}
+
+static void empty_plan(struct plan *plan)
+{
+    plan->key_count = plan->owner_count = plan->leg_count = 0;
+    plan->spare_count = plan->choice_count = 0;
+}
+
 int directory_plan(struct directory *directory, const struct plan_question *question,
                    struct plan *plan, int64_t deadline_ns, struct error *error)
 {
-    plan->key_count = plan->owner_count = plan->leg_count = 0;
+    empty_plan(plan);
     if (question->key_count > PLAN_KEYS || question->excluded_count > PLAN_EXCLUDED ||
         question->tiers > ANY_TIER)
         return FAIL(error, EINVAL, "a question has at most %d keys, %d excluded owners and 2 tiers",
                     PLAN_KEYS, PLAN_EXCLUDED);
     int code = directory->location->back_end->plan(directory, question, plan, deadline_ns, error);
-    if (code == 0 && (plan->key_count > question->key_count ||
-                      (question->with_gaps && plan->key_count < question->key_count) ||
-                      !owners_are_sound(question, plan) || !legs_are_sound(question, plan)))
-        code = FAIL(error, EPROTO, "it sent a plan that does not fit the question");
-    if (code != 0)
-        plan->key_count = plan->owner_count = plan->leg_count = 0;
+    if (code != 0 || (code = directory_check_plan(question, plan, error)) != 0)
+        empty_plan(plan);
     return tidy(code, error);
+}
+
+int directory_ping(struct directory *directory, int64_t deadline_ns, struct error *error)
+{
+    return tidy(directory->location->back_end->ping(directory, deadline_ns, error), error);
 }
 
 static int compare_names(const void *left, const void *right)

@@ -20,7 +20,7 @@ enum directory_frame {
      */
     FRAME_PLAN,
 
-    /* The rest need CLUSTER_ERASURES. */
+    /* The next three need CLUSTER_ERASURES. */
     /* u32 where to go on, or 0. Answer: the same, 0 at the end; u32 features and address of each.
      */
     FRAME_LIST_HOSTS,
@@ -31,7 +31,17 @@ enum directory_frame {
      * Answer: a list_header, and for each host u64 ms of silence and its report.
      */
     FRAME_LIST_REPORTS,
+
+    /*
+     * Needs CLUSTER_CLAIMS. A claim, then as FRAME_BEGIN_EPOCH. Answer: empty, or the claim of the
+     * host that keeps the address.
+     */
+    FRAME_CLAIM_EPOCH,
 };
+
+#ifndef CLUSTER_CLAIMS
+#define CLUSTER_CLAIMS CLUSTER_PIPELINING
+#endif
 
 #define LIST_IS_LOST 1U
 #define LIST_HAS_MORE 2U

@@ -27,6 +27,7 @@ struct catalog {
     uint16_t epochs_ever_used;
     struct epoch epochs[MAX_OWNERS];
     struct address owners[MAX_OWNERS];
+    struct claim claims[MAX_OWNERS];
     struct kinds kinds;
 };
 
@@ -93,6 +94,7 @@ bool catalog_begin_epoch(struct catalog *catalog, const struct address *owner, i
         catalog->epochs_ever_used++;
     *handle = (struct epoch_handle){number, ++catalog->last_serial};
     catalog->owners[number] = *owner;
+    catalog->claims[number] = (struct claim){0};
     catalog->epochs[number] =
         (struct epoch){handle->serial, clock_after(now_ns, lifetime_ns), lifetime_ns};
     return true;
@@ -101,6 +103,23 @@ bool catalog_begin_epoch(struct catalog *catalog, const struct address *owner, i
 void catalog_set_features(struct catalog *catalog, struct epoch_handle handle, uint32_t features)
 {
     catalog->epochs[handle.number].features = features;
+}
+
+void catalog_set_claim(struct catalog *catalog, struct epoch_handle handle,
+                       const struct claim *claim)
+{
+    catalog->claims[handle.number] = *claim;
+}
+
+struct claim catalog_find_claim(const struct catalog *catalog, const struct address *owner,
+                                int64_t now_ns)
+{
+    for (uint16_t i = 0; i < catalog->epochs_ever_used; i++) {
+        if (is_alive(&catalog->epochs[i], now_ns) &&
+            strcmp(catalog->owners[i].text, owner->text) == 0)
+            return catalog->claims[i];
+    }
+    return (struct claim){0};
 }
 
 uint32_t catalog_list_hosts(const struct catalog *catalog, uint32_t *place, int64_t now_ns,

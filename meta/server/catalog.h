@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "meta/directory.h"
+#include "meta/claim.h"
 
 struct catalog;
 
@@ -32,6 +32,14 @@ bool catalog_begin_epoch(struct catalog *catalog, const struct address *owner, i
 
 /* What the owner of a new epoch can do, for catalog_list_hosts(). */
 void catalog_set_features(struct catalog *catalog, struct epoch_handle handle, uint32_t features);
+
+/* Whose a new epoch is, for catalog_find_claim(). */
+void catalog_set_claim(struct catalog *catalog, struct epoch_handle handle,
+                       const struct claim *claim);
+
+/* That of the address's live epoch. Zeroed if there is no such epoch, or it has none. */
+struct claim catalog_find_claim(const struct catalog *catalog, const struct address *owner,
+                                int64_t now_ns);
 
 /* Up to `most` live owners from `*place` on, which becomes 0 at the end. Returns how many. */
 uint32_t catalog_list_hosts(const struct catalog *catalog, uint32_t *place, int64_t now_ns,

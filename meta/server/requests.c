@@ -4,8 +4,10 @@
 #include <sodium.h>
 
 #include "base/log.h"
+#include "base/text.h"
 #include "base/util.h"
 #include "meta/back_end.h"
+#include "meta/choices.h"
 #include "meta/planner.h"
 #include "meta/protocol.h"
 #include "meta/server/shared.h"
@@ -25,10 +27,23 @@ struct caller {
 typedef int handler(struct caller *caller, struct reader *body, struct writer *answer,
                     struct error *error);
 
-static int begin_epoch(struct caller *caller, struct reader *body, struct writer *answer,
-                       struct error *error)
+static void refuse_claim(struct caller *caller, const struct claim *claim,
+                         const struct claim *holder, struct writer *answer)
 {
-    (void)answer;
+    struct error conflict;
+    error_set(&conflict, "two hosts advertise %s: %.*s keeps it, and %.*s is left out",
+              caller->owner.text, (int)sizeof holder->host, holder->host, (int)sizeof claim->host,
+              claim->host);
+    text_make_printable(conflict.text);
+    log_warning("%s; give each its own --advertise", conflict.text);
+    caller->shared->refused_claims++;
+    write_bytes(answer, holder, sizeof *holder);
+}
+
+/* Release 0.1 makes no claim. It may be the same host after a roll-back, so it is never refused. */
+static int begin(struct caller *caller, const struct claim *claim, struct reader *body,
+                 struct writer *answer, struct error *error)
+{
     int64_t lifetime_ns = (int64_t)read_u64(body);
     read_address(body, &caller->owner);
     int code = wire_check_end(body, "the start of an epoch", error);
@@ -36,18 +51,41 @@ static int begin_epoch(struct caller *caller, struct reader *body, struct writer
         return code;
     if (lifetime_ns <= 0 || !owner_is_valid(caller->owner.text))
         return FAIL(error, EPROTO, "an epoch needs a lifetime above 0 and an owner's HOST:PORT");
+    struct catalog *catalog = caller->shared->catalog;
     int64_t now_ns = shared_lock_to_change(caller->shared);
-    bool begun = catalog_begin_epoch(caller->shared->catalog, &caller->owner, lifetime_ns, now_ns,
-                                     &caller->epoch);
+    struct claim holder = catalog_find_claim(catalog, &caller->owner, now_ns);
+    bool is_refused = claim && !claim_gives_way(&holder, claim);
+    bool begun = !is_refused &&
+                 catalog_begin_epoch(catalog, &caller->owner, lifetime_ns, now_ns, &caller->epoch);
     if (begun)
-        catalog_set_features(caller->shared->catalog, caller->epoch, caller->features);
+        catalog_set_features(catalog, caller->epoch, caller->features);
+    if (begun && claim)
+        catalog_set_claim(catalog, caller->epoch, claim);
     shared_unlock(caller->shared);
+    if (is_refused) {
+        refuse_claim(caller, claim, &holder, answer);
+        return 0;
+    }
     if (!begun)
         return FAIL(error, EUSERS, "%u epochs are alive or being swept, which is the most",
                     MAX_OWNERS);
     caller->shared->epochs++;
     log_info("%s began an epoch, from %s", caller->owner.text, caller->who);
     return 0;
+}
+
+static int begin_epoch(struct caller *caller, struct reader *body, struct writer *answer,
+                       struct error *error)
+{
+    return begin(caller, NULL, body, answer, error);
+}
+
+static int claim_epoch(struct caller *caller, struct reader *body, struct writer *answer,
+                       struct error *error)
+{
+    struct claim claim;
+    read_bytes(body, &claim, sizeof claim);
+    return begin(caller, &claim, body, answer, error);
 }
 
 static int heartbeat(struct caller *caller, struct reader *body, struct writer *answer,
@@ -168,6 +206,7 @@ static int answer_question(struct caller *caller, struct reader *body, struct wr
     catalog_plan(caller->shared->catalog, &question, mix64(++caller->salt), now_ns, &plan);
     shared_unlock(caller->shared);
     write_plan(answer, &plan);
+    choices_write(answer, &plan, caller->features);
     return 0;
 }
 
@@ -240,6 +279,13 @@ static int list_reports(struct caller *caller, struct reader *body, struct write
     return 0;
 }
 
+static uint32_t feature_of(uint32_t type)
+{
+    if (type == FRAME_CLAIM_EPOCH)
+        return CLUSTER_CLAIMS;
+    return type >= FRAME_LIST_HOSTS ? CLUSTER_ERASURES : 0;
+}
+
 static int answer_one(struct caller *caller, struct wire *wire, struct error *error)
 {
     static handler *const handlers[] = {
@@ -247,19 +293,21 @@ static int answer_one(struct caller *caller, struct wire *wire, struct error *er
         [FRAME_END_EPOCH] = end_epoch,     [FRAME_PUBLISH] = publish,
         [FRAME_PLAN] = answer_question,    [FRAME_LIST_HOSTS] = list_hosts,
         [FRAME_CHECK_IN] = check_in,       [FRAME_LIST_REPORTS] = list_reports,
+        [FRAME_CLAIM_EPOCH] = claim_epoch,
     };
     struct frame frame;
     int code = wire_receive(wire, &frame, MAX_REQUEST_BYTES, NEVER, error);
     if (code != 0)
         return code;
     if (frame.type >= COUNT_OF(handlers) || !handlers[frame.type] ||
-        (frame.type >= FRAME_LIST_HOSTS && !(caller->features & CLUSTER_ERASURES)))
+        feature_of(frame.type) & ~caller->features)
         return FAIL(error, EPROTO, "it sent a frame of the unknown type %u", frame.type);
+    /* An empty question only keeps a connection alive. */
+    bool is_plan = frame.type == FRAME_PLAN && frame.body.left > sizeof(struct question_header);
     int64_t start_ns = clock_now_ns();
     code = handlers[frame.type](caller, &frame.body, wire_begin(wire, frame.type), error);
-    if (frame.type == FRAME_PLAN || frame.type == FRAME_PUBLISH)
-        histogram_add(frame.type == FRAME_PLAN ? &caller->shared->plans
-                                               : &caller->shared->publications,
+    if (is_plan || frame.type == FRAME_PUBLISH)
+        histogram_add(is_plan ? &caller->shared->plans : &caller->shared->publications,
                       clock_now_ns() - start_ns);
     if (code != 0) {
         wire_abandon(wire); /* the goodbye takes the answer's place */

@@ -16,7 +16,7 @@ struct shared_catalog {
 
     struct erasure_book *erasures;
 
-    _Atomic uint64_t epochs, expired_epochs, updates;
+    _Atomic uint64_t epochs, expired_epochs, refused_claims, updates;
     struct histogram plans, publications;
 };
 

@@ -12,6 +12,8 @@ static const struct metric metrics[] = {
     {"failures", "kvring_meta_closed_connections_total", "Connections refused or cut off."},
     {"epochs", "kvring_meta_epochs_total", "Epochs that sidecars began."},
     {"expired_epochs", "kvring_meta_expired_epochs_total", "Epochs whose heartbeats stopped."},
+    {"refused_claims", "kvring_meta_address_conflicts_total",
+     "Epochs refused because another host advertises the same address."},
     {"updates", "kvring_meta_updates_total", "Changes that sidecars published."},
     {"erasures", "kvring_meta_erasures", "Erasures in the list that hosts follow."},
     {0},
@@ -33,6 +35,7 @@ static void write_metrics(const struct web_source *source, struct catalog_stats 
     json_put_count(row, "failures", source->server->failures);
     json_put_count(row, "epochs", shared->epochs);
     json_put_count(row, "expired_epochs", shared->expired_epochs);
+    json_put_count(row, "refused_claims", shared->refused_claims);
     json_put_count(row, "updates", shared->updates);
     json_put_count(row, "erasures", erasure_book_count(shared->erasures));
     metrics_write_version(out, "kvring_meta_build_info");

@@ -17,6 +17,7 @@ static const char *advice_on(const char *cause)
         {"read_failed", "a disk or a peer failed; see `ipcctl ssd` and `ipcctl peers`"},
         {"dropped", "removed by `ipcctl drop`"},
         {"refused", "the client holds too many hits that it has not released"},
+        {"directory", "the directory did not answer, so no peer was asked; see `ipcctl status`"},
     };
     for (size_t i = 0; i < COUNT_OF(advice); i++) {
         if (strcmp(advice[i][0], cause) == 0)

@@ -170,6 +170,8 @@ static const struct metric of_cluster[] = {
     {"asks_directory", "kvring_directory_up", "1 while lookups ask the directory."},
     {"refilling", "kvring_directory_refilling",
      "1 while the directory is told of every block anew."},
+    {"address_conflict", "kvring_directory_address_conflict",
+     "1 while another host advertises this one's address."},
     {"epochs", "kvring_directory_epochs_total", "Epochs that this host began."},
     {"published_updates", "kvring_directory_updates_total", "Changes sent to the directory."},
     {"unpublished_updates", "kvring_directory_pending_updates", "Changes that wait to be sent."},

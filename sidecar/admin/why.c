@@ -33,7 +33,7 @@ json_t *why_list_causes(const struct miss_counts *counts)
         [MISS_SHARD] = "shard_missing",     [MISS_DEADLINE] = "deadline",
         [MISS_BEING_SAVED] = "being_saved", [MISS_NO_ROOM] = "no_room",
         [MISS_READ_FAILED] = "read_failed", [MISS_DROPPED] = "dropped",
-        [MISS_REFUSED] = "refused",
+        [MISS_REFUSED] = "refused",         [MISS_DIRECTORY] = "directory",
     };
     json_t *causes = json_array();
     for (unsigned cause = 0; cause < MISS_CAUSES; cause++) {

@@ -1,150 +1,191 @@
-/*
- * Puts lookups to the directory, group by group. After a failure a directory client takes no
- * lookups until it has connected again, so a directory that is down costs them nothing.
- */
-#include <errno.h>
+#include "sidecar/peer/directory_client.h"
+
 #include <stdlib.h>
+#include <sys/eventfd.h>
 
-#include "sidecar/peer/membership_parts.h"
+#include "base/net/resolver.h"
+#include "base/thread.h"
+#include "sidecar/peer/membership_state.h"
 
-#define MAX_WAITING 1024
-#define MIN_CONNECT_NS SECOND
+#define MAX_QUERIES 2048
+#define LONGEST_REFRESH_NS (2 * SECOND)
 
 struct query_job {
     struct event event;
     struct directory_client *client;
     struct source_query *query;
-    TAILQ_ENTRY(query_job) link;
+    struct locating *locating;
+    struct pooled_question pooled;
+    bool is_unanswered;
 };
+
+static void deliver_job(struct event *event);
 
 /* ---- On the control thread ---- */
 
-static struct directory_client *least_busy(struct membership *membership)
-{
-    struct directory_client *all = membership->directory_clients;
-    struct directory_client *best = NULL;
-    for (struct directory_client *at = all; at < all + DIRECTORY_CLIENTS; at++) {
-        if (at->up && at->waiting < (best ? best->waiting : MAX_WAITING))
-            best = at;
-    }
-    return best;
-}
-
 bool membership_can_locate(struct membership *membership)
 {
-    return least_busy(membership) != NULL;
-}
-
-static void deliver_job(struct event *event)
-{
-    struct query_job *job = CONTAINER_OF(event, struct query_job, event);
-    TAILQ_INSERT_TAIL(&job->client->jobs, job, link);
+    return membership->client.is_up && membership->client.queries < MAX_QUERIES;
 }
 
 void membership_locate(struct membership *membership, struct source_query *query)
 {
-    struct directory_client *client = least_busy(membership);
-    struct query_job *job = client ? malloc(sizeof *job) : NULL;
+    struct query_job *job = membership_can_locate(membership) ? malloc(sizeof *job) : NULL;
     if (!job) {
+        query->is_unanswered = true;
         source_located(query);
         return;
     }
-    *job = (struct query_job){.client = client, .query = query};
-    client->waiting++;
-    event_queue_post(&client->base.events, &job->event, deliver_job);
+    *job = (struct query_job){.client = &membership->client, .query = query};
+    job->client->queries++;
+    event_queue_post(&job->client->events, &job->event, deliver_job);
 }
 
 static void deliver_answer(struct event *event)
 {
     struct query_job *job = CONTAINER_OF(event, struct query_job, event);
-    job->client->waiting--;
+    job->client->queries--;
+    job->query->is_unanswered = job->is_unanswered;
     source_located(job->query);
     free(job);
 }
 
 /* ---- On its own ---- */
 
-static int plan_groups(struct directory_client *client, struct source_query *query,
-                       const struct address *self, struct error *error)
+static void end_job(struct query_job *job)
 {
-    struct membership *membership = client->base.membership;
-    struct locating *locating = locating_begin(query, membership->owners, self,
-                                               (uint8_t)(membership->flags->peer_tiers + 1));
-    int code = 0;
-    for (const struct plan_question *question;
-         locating && code == 0 && (question = locating_question(locating, clock_now_ns()));) {
-        code = directory_plan(client->base.directory, question, &client->plan,
-                              clock_now_ns() + (int64_t)membership->flags->meta_timeout_ns, error);
-        if (code == 0)
-            locating_take_plan(locating, &client->plan);
+    locating_end(job->locating);
+    event_queue_post(job->client->membership->store_events, &job->event, deliver_answer);
+}
+
+static void ask_next(struct query_job *job)
+{
+    int64_t now_ns = clock_now_ns();
+    job->pooled.question = job->locating ? locating_question(job->locating, now_ns) : NULL;
+    job->pooled.wanted_until_ns = job->query->deadline_ns;
+    job->is_unanswered = !job->locating || now_ns >= job->query->deadline_ns;
+    if (job->pooled.question)
+        query_pool_ask(job->client->pool, &job->pooled);
+    else
+        end_job(job);
+}
+
+static void take_plan(struct pooled_question *pooled, const struct plan *plan)
+{
+    struct query_job *job = CONTAINER_OF(pooled, struct query_job, pooled);
+    if (plan) {
+        locating_take_plan(job->locating, plan);
+        ask_next(job);
+        return;
     }
-    locating_end(locating);
-    return code;
+    job->is_unanswered = true;
+    job->client->unanswered_queries++;
+    end_job(job);
 }
 
-static void disconnect(struct directory_client *client)
+static void deliver_job(struct event *event)
 {
-    directory_close(client->base.directory);
-    client->base.directory = NULL;
-}
-
-static int connect_again(struct directory_client *client, struct address *self, struct error *error)
-{
-    int64_t timeout_ns = (int64_t)client->base.membership->flags->meta_timeout_ns;
-    disconnect(client);
-    return directory_thread_connect(&client->base, self,
-                                    clock_now_ns() + MAX(timeout_ns, MIN_CONNECT_NS), error);
-}
-
-/* A connection may have broken long ago, unseen, with the directory back by now. */
-static int answer(struct directory_client *client, struct source_query *query, struct address *self,
-                  struct error *error)
-{
-    int code = plan_groups(client, query, self, error);
-    if (code == 0 || code == -ETIMEDOUT)
-        return code;
-    client->up = false;
-    code = connect_again(client, self, error);
-    return code ? code : plan_groups(client, query, self, error);
+    struct query_job *job = CONTAINER_OF(event, struct query_job, event);
+    struct membership *membership = job->client->membership;
+    struct address self = membership_listed_address(membership);
+    job->locating = locating_begin(job->query, membership->owners, &self,
+                                   (uint8_t)(membership->flags->peer_tiers + 1));
+    ask_next(job);
 }
 
 /* A host that listens has a publisher, whose view of the directory is the one that is reported. */
-static int64_t note_result(struct directory_client *client, int code, const struct error *error)
+static void show_state(struct directory_client *client)
 {
-    struct membership *membership = client->base.membership;
-    if (!membership->flags->listen)
-        directory_note_state(membership, code ? error : NULL);
-    client->up = code == 0;
-    if (code == 0)
-        return NEVER;
-    membership->failed_queries++;
-    disconnect(client);
-    return clock_now_ns() + back_off(&client->base.pause_ns);
+    const struct query_pool_state *state = query_pool_state(client->pool);
+    bool has_news =
+        state->is_up != client->is_up || state->failed_connects != client->failed_connects;
+    if (has_news && !client->membership->flags->listen && (state->is_up || *state->problem.text))
+        membership_note_directory(client->membership, state->is_up ? NULL : &state->problem);
+    client->encryption = state->encryption;
+    client->failed_connects = state->failed_connects;
+    client->is_up = state->is_up;
 }
 
-void *directory_client_run(void *argument)
+/* Returns when to do it again. */
+static int64_t refresh_names(const struct membership *membership)
+{
+    for (uint32_t i = 0; i < membership->location.seed_count; i++)
+        resolver_refresh(membership->location.seeds[i].text);
+    return clock_now_ns() +
+           MIN((int64_t)membership->flags->epoch_timeout_ns / 2, LONGEST_REFRESH_NS);
+}
+
+/* The first of `watches` is the queue's. */
+static void sleep_until(struct event_queue *events, struct pollfd *watches, int64_t wake_ns)
+{
+    doorbell_sidecar_sleeps(&events->reader_sleeps, true);
+    poll(watches, 1 + MAX_QUERY_CONNECTIONS,
+         event_queue_is_empty(events) ? clock_poll_ms(wake_ns) : 0);
+    doorbell_sidecar_sleeps(&events->reader_sleeps, false);
+    if (watches[0].revents)
+        eventfd_read(events->event_fd, &(eventfd_t){0});
+}
+
+static void *run(void *argument)
 {
     struct directory_client *client = argument;
-    struct membership *membership = client->base.membership;
-    struct address self = {""};
-    struct error error;
-    int64_t retry_ns = 0;
-    TAILQ_INIT(&client->jobs);
-    for (bool stopping = false; !stopping;) {
-        stopping = membership->stopping;
-        event_queue_deliver(&client->base.events);
-        for (struct query_job *job; (job = TAILQ_FIRST(&client->jobs));) {
-            TAILQ_REMOVE(&client->jobs, job, link);
-            if (client->up && !membership->stopping) {
-                retry_ns = note_result(client, answer(client, job->query, &self, &error), &error);
-                client->base.pause_ns = client->up ? 0 : client->base.pause_ns;
-            }
-            event_queue_post(membership->store_events, &job->event, deliver_answer);
+    struct membership *membership = client->membership;
+    struct pollfd watches[1 + MAX_QUERY_CONNECTIONS];
+    for (size_t i = 0; i < COUNT_OF(watches); i++)
+        watches[i] = (struct pollfd){i == 0 ? client->events.event_fd : -1, POLLIN};
+    int64_t refresh_ns = 0;
+    uint64_t moves = resolver_moves();
+    while (!membership->stopping) {
+        if (clock_now_ns() >= refresh_ns)
+            refresh_ns = refresh_names(membership);
+        if (moves != resolver_moves()) {
+            moves = resolver_moves();
+            query_pool_reconnect(client->pool);
         }
-        if (!membership->stopping && clock_now_ns() >= retry_ns)
-            retry_ns = note_result(client, connect_again(client, &self, &error), &error);
-        event_queue_wait(&client->base.events, NULL, 0, membership->stopping ? 0 : retry_ns);
+        event_queue_deliver(&client->events);
+        int64_t wake_ns = query_pool_advance(client->pool, watches + 1);
+        show_state(client);
+        sleep_until(&client->events, watches, MIN(wake_ns, refresh_ns));
     }
-    disconnect(client);
+    client->is_up = false;
+    event_queue_deliver(&client->events);
+    query_pool_give_up(client->pool);
     return NULL;
+}
+
+/* ---- On the main thread ---- */
+
+int directory_client_open(struct directory_client *client, struct membership *membership,
+                          struct error *error)
+{
+    client->membership = membership;
+    return event_queue_open(&client->events, error);
+}
+
+int directory_client_start(struct directory_client *client, struct error *error)
+{
+    const struct membership *membership = client->membership;
+    int code = query_pool_open(&client->pool, &membership->location,
+                               (int64_t)membership->flags->meta_timeout_ns, take_plan,
+                               client->events.event_fd, error);
+    if (code == 0)
+        code = thread_start(&client->thread, "directory", run, client, error);
+    client->running = code == 0;
+    return code;
+}
+
+bool directory_client_stop(struct directory_client *client, int64_t deadline_ns)
+{
+    eventfd_write(client->events.event_fd, 1);
+    if (client->running &&
+        !thread_join_within(client->thread, MAX(deadline_ns - clock_now_ns(), SECOND)))
+        return false;
+    struct query_pool *pool = client->pool;
+    client->pool = NULL;
+    return query_pool_close(pool, deadline_ns);
+}
+
+void directory_client_close(struct directory_client *client)
+{
+    event_queue_close(&client->events);
 }

@@ -10,7 +10,8 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "base/thread.h"
-#include "sidecar/peer/membership_parts.h"
+#include "sidecar/peer/back_off.h"
+#include "sidecar/peer/membership_state.h"
 
 #define CHECK_INS_PER_LIFETIME 5
 #define LONGEST_PAUSE_NS (SETTLE_NS / 4)
@@ -207,27 +208,43 @@ static struct address name_of_host(const struct membership *membership,
     return name;
 }
 
-static int connect_again(struct follower *follower, struct error *error)
+/*
+ * A host whose address another has must not confirm erasures in that one's name. Once it has the
+ * address after all, the directory is told to forget the name that stood in.
+ */
+static int choose_name(struct follower *follower, struct error *error)
 {
-    struct directory_thread caller = {.membership = follower->membership};
-    struct address address;
-    int code = directory_thread_connect(&caller, &address, call_deadline(follower), error);
-    follower->directory = caller.directory;
+    struct host_report *report = &follower->check_in.report;
+    struct address address = membership_listed_address(follower->membership);
     struct address name = name_of_host(follower->membership, &address);
+    if (follower->has_checked_in && !*report->address.text &&
+        strcmp(report->name.text, name.text) != 0) {
+        report->flags |= HOST_IS_GONE;
+        int code = directory_check_in(follower->connection.directory, &follower->check_in,
+                                      &follower->news, call_deadline(follower), error);
+        report->flags &= ~HOST_IS_GONE;
+        if (code != 0)
+            return code;
+    }
     pthread_mutex_lock(&follower->lock);
-    follower->check_in.report.name = follower->view.name = name;
-    follower->check_in.report.address = follower->view.address = address;
+    report->name = follower->view.name = name;
+    report->address = follower->view.address = address;
     pthread_mutex_unlock(&follower->lock);
-    return code;
+    follower->has_checked_in = true;
+    return 0;
 }
 
 static int check_in(struct follower *follower, struct error *error)
 {
     const struct list_news *news = &follower->news;
-    int code = follower->directory ? 0 : connect_again(follower, error);
-    if (code != 0 ||
-        (code = directory_check_in(follower->directory, &follower->check_in, &follower->news,
-                                   call_deadline(follower), error)) != 0)
+    struct directory_connection *connection = &follower->connection;
+    int code = 0;
+    if (!connection->directory || directory_connection_is_outdated(connection))
+        code = directory_connection_open(connection, follower->membership, call_deadline(follower),
+                                         error);
+    if (code != 0 || (code = choose_name(follower, error)) != 0 ||
+        (code = directory_check_in(follower->connection.directory, &follower->check_in,
+                                   &follower->news, call_deadline(follower), error)) != 0)
         return code;
     if (news->state.is_lost) {
         log_info("the directory has lost erasures; sending it those that it lacks");
@@ -253,10 +270,8 @@ static void note_result(struct follower *follower, int code, const struct error 
                     follower->membership->location.shown, error->text);
     if (code == -EOPNOTSUPP)
         follower->has_whole_list = follower->is_at_end = true; /* it has none, and never will */
-    if (code != 0) {
-        directory_close(follower->directory);
-        follower->directory = NULL;
-    }
+    if (code != 0)
+        directory_connection_close(&follower->connection);
     pthread_mutex_lock(&follower->lock);
     if (view->code == 0)
         view->failing_from_ns = clock_now_ns();
@@ -304,7 +319,7 @@ static void say_goodbye(struct follower *follower)
     prepare(follower, &progress);
     follower->check_in.report.flags |=
         follower->storage.is_lasting ? HOST_HAS_STOPPED : HOST_IS_GONE;
-    directory_check_in(follower->directory, &follower->check_in, &follower->news,
+    directory_check_in(follower->connection.directory, &follower->check_in, &follower->news,
                        clock_now_ns() + FAREWELL_NS, &(struct error){0});
 }
 
@@ -327,9 +342,9 @@ static void *run(void *argument)
             due_ns = 0;
         }
     }
-    if (follower->directory)
+    if (follower->connection.directory)
         say_goodbye(follower);
-    directory_close(follower->directory);
+    directory_connection_close(&follower->connection);
     return NULL;
 }
 
@@ -372,6 +387,7 @@ static void await_new_era(struct eraser *eraser, uint32_t era_at_start)
 int follower_start(struct follower *follower, struct error *error)
 {
     int64_t wait_ns = (int64_t)MIN(follower->membership->flags->erasure_wait_ns, (uint64_t)NEVER);
+    follower->view.address = membership_listed_address(follower->membership);
     follower->view.name = name_of_host(follower->membership, &follower->view.address);
     if (!follower->storage.has_blocks) {
         follower->view.is_caught_up = follower->has_whole_list = true;

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "meta/erasures.h"
+#include "sidecar/peer/directory_connection.h"
 #include "sidecar/peer/membership.h"
 
 /* By then every host that runs has found a directory that is back, and has begun to refill it. */
@@ -35,12 +36,12 @@ struct follower {
     void *listed;              /* likewise: a tree of the list's ids, with their positions */
 
     /* Its thread's own. */
-    struct directory *directory;
+    struct directory_connection connection;
     struct writer eras;        /* for each position of the list, a u32 era of ours that covers it */
     uint32_t sound_count;      /* the list's erasures before the first that we cannot read */
     uint32_t first_unsent;     /* of our own list: those before it are local or listed */
     uint32_t confirmed, tried; /* positions */
-    bool is_at_end, is_refilling;
+    bool has_checked_in, is_at_end, is_refilling;
     bool has_whole_list; /* which is applied once the eraser reaches `whole_era` */
     uint32_t whole_era;
     struct check_in check_in;

@@ -4,7 +4,7 @@
 
 #include "base/json.h"
 #include "base/units.h"
-#include "sidecar/peer/membership_parts.h"
+#include "sidecar/peer/membership_state.h"
 
 int cluster_list_hosts(struct cluster *cluster, struct directory_host **hosts, uint32_t *count,
                        int64_t deadline_ns, struct error *error)
@@ -13,13 +13,14 @@ int cluster_list_hosts(struct cluster *cluster, struct directory_host **hosts, u
     *count = 0;
     if (!cluster)
         return 0;
-    struct directory_thread caller = {.membership = cluster_membership(cluster)};
-    struct address self;
+    struct membership *membership = cluster_membership(cluster);
+    struct directory_connection connection = {0};
     uint32_t listed = 0;
-    int code = directory_thread_connect(&caller, &self, deadline_ns, error);
+    int code = directory_connection_open(&connection, membership, deadline_ns, error);
     if (code == 0)
-        code = directory_list_hosts(caller.directory, hosts, &listed, deadline_ns, error);
-    directory_close(caller.directory);
+        code = directory_list_hosts(connection.directory, hosts, &listed, deadline_ns, error);
+    directory_connection_close(&connection);
+    struct address self = membership_listed_address(membership);
     for (uint32_t i = 0; i < listed; i++) {
         if (strcmp((*hosts)[i].address.text, self.text) != 0)
             (*hosts)[(*count)++] = (*hosts)[i];
@@ -43,9 +44,10 @@ struct roll {
 static int roll_read(struct roll *roll, struct cluster *cluster, struct list_place place,
                      int64_t deadline_ns, struct error *error)
 {
-    struct directory_thread caller = {.membership = cluster_membership(cluster)};
-    int code = directory_thread_connect(&caller, &(struct address){""}, deadline_ns, error);
-    *roll = (struct roll){caller.directory};
+    struct directory_connection connection = {0};
+    int code =
+        directory_connection_open(&connection, cluster_membership(cluster), deadline_ns, error);
+    *roll = (struct roll){connection.directory};
     /* The owners first: a host that starts in between has a report before it has an epoch. */
     if (code == 0)
         code = directory_list_hosts(roll->directory, &roll->owners, &roll->owner_count, deadline_ns,

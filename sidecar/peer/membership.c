@@ -3,7 +3,13 @@
 #include <stdlib.h>
 
 #include "base/json.h"
-#include "sidecar/peer/membership_parts.h"
+#include "base/log.h"
+#include "base/net/resolver.h"
+#include "base/text.h"
+#include "sidecar/peer/membership_state.h"
+
+#define CONFLICT_ADVICE                                                                            \
+    "this host shares nothing until that one stops, so give each its own --advertise"
 
 int membership_open(struct membership **opened, const struct membership_config *config,
                     struct error *error)
@@ -14,20 +20,20 @@ int membership_open(struct membership **opened, const struct membership_config *
     memset(membership, 0, sizeof *membership);
     membership->flags = config->flags;
     membership->owners = config->owners;
-    membership->publisher.base.membership = membership;
-    membership->publisher.refilling = config->flags->listen != NULL;
-    sem_init(&membership->publisher.done, 0, 0);
     follower_init(&membership->follower, membership);
     pthread_mutex_init(&membership->lock, NULL);
-    int code = event_queue_open(&membership->publisher.base.events, error);
-    for (unsigned i = 0; i < DIRECTORY_CLIENTS; i++) {
-        membership->directory_clients[i].base.membership = membership;
-        if (event_queue_open(&membership->directory_clients[i].base.events, error) != 0)
-            code = -EMFILE;
+    struct directory_location *location = &membership->location;
+    int client_code = directory_client_open(&membership->client, membership, error);
+    int code = publisher_open(&membership->publisher, membership, error);
+    if (code != 0 || (code = client_code) != 0 ||
+        (code = directory_locate(location, config->flags->meta, config->flags->meta_password_file,
+                                 config->credentials, error)) != 0)
+        return code;
+    for (uint32_t i = 0; i < location->seed_count; i++) {
+        if (!resolver_follow(location->seeds[i].text))
+            return FAIL_MEMORY(error);
     }
-    return code ? code
-                : directory_locate(&membership->location, config->flags->meta,
-                                   config->flags->meta_password_file, config->credentials, error);
+    return 0;
 }
 
 /* A host alone stands for that host at the port that was bound. */
@@ -52,9 +58,10 @@ static int read_advertised(struct membership *membership, const struct address_p
 int membership_set_port(struct membership *membership, const struct address_parts *bound,
                         struct error *error)
 {
-    if (!dirty_init(&membership->publisher.dirty))
-        return FAIL_MEMORY(error);
-    return read_advertised(membership, bound, error);
+    membership->bound = *bound;
+    int code = read_advertised(membership, bound, error);
+    membership->lacks_address = address_is_wildcard(&membership->advertised);
+    return code;
 }
 
 int membership_start(struct membership *membership, struct store *store,
@@ -63,24 +70,22 @@ int membership_start(struct membership *membership, struct store *store,
     membership->eraser = eraser;
     membership->store = store;
     membership->store_events = store_events;
-    int code = 0;
-    for (unsigned i = 0; code == 0 && i < DIRECTORY_CLIENTS; i++)
-        code = directory_thread_start(&membership->directory_clients[i].base, "directory",
-                                      directory_client_run, error);
+    int code = directory_client_start(&membership->client, error);
     return code ? code : follower_start(&membership->follower, error);
 }
 
 int membership_start_publishing(struct membership *membership, struct error *error)
 {
-    return directory_thread_start(&membership->publisher.base, "publisher", publisher_run, error);
+    return publisher_start(&membership->publisher, error);
 }
 
 bool membership_stop(struct membership *membership, int64_t deadline_ns)
 {
     membership->stopping = true;
-    bool stopped = directory_thread_stop(&membership->publisher.base, deadline_ns);
-    for (unsigned i = 0; i < DIRECTORY_CLIENTS; i++)
-        stopped &= directory_thread_stop(&membership->directory_clients[i].base, deadline_ns);
+    for (uint32_t i = 0; i < membership->location.seed_count; i++)
+        resolver_abandon(membership->location.seeds[i].text);
+    bool stopped = publisher_stop(&membership->publisher, deadline_ns);
+    stopped &= directory_client_stop(&membership->client, deadline_ns);
     return follower_stop(&membership->follower, deadline_ns) && stopped;
 }
 
@@ -88,10 +93,10 @@ void membership_close(struct membership *membership)
 {
     if (!membership)
         return;
-    event_queue_close(&membership->publisher.base.events);
-    for (unsigned i = 0; i < DIRECTORY_CLIENTS; i++)
-        event_queue_close(&membership->directory_clients[i].base.events);
-    dirty_free(&membership->publisher.dirty);
+    for (uint32_t i = 0; i < membership->location.seed_count; i++)
+        resolver_unfollow(membership->location.seeds[i].text);
+    publisher_close(&membership->publisher);
+    directory_client_close(&membership->client);
     follower_free(&membership->follower);
     free(membership);
 }
@@ -100,7 +105,7 @@ void membership_note_change(struct membership *membership, const struct block_na
 {
     if (!membership->flags->listen)
         return;
-    struct event_queue *events = &membership->publisher.base.events;
+    struct event_queue *events = &membership->publisher.events;
     dirty_mark(&membership->publisher.dirty, name);
     doorbell_wake_sidecar(&events->reader_sleeps, events->event_fd);
 }
@@ -135,6 +140,46 @@ struct address membership_address(struct membership *membership)
     return self;
 }
 
+struct address membership_listed_address(struct membership *membership)
+{
+    struct address self = {""};
+    pthread_mutex_lock(&membership->lock);
+    if (membership->flags->listen && !membership->lacks_address && !*membership->conflict.text)
+        self = address_join(&membership->advertised);
+    pthread_mutex_unlock(&membership->lock);
+    return self;
+}
+
+/* True if there was one before. */
+static bool replace_problem(struct membership *membership, struct error *kept,
+                            const struct error *problem)
+{
+    pthread_mutex_lock(&membership->lock);
+    bool had_problem = *kept->text;
+    *kept = problem ? *problem : (struct error){""};
+    pthread_mutex_unlock(&membership->lock);
+    return had_problem;
+}
+
+void membership_note_directory(struct membership *membership, const struct error *problem)
+{
+    bool was_down = replace_problem(membership, &membership->directory_problem, problem);
+    if (problem && !was_down)
+        log_warning("the directory %s is down, and only local blocks hit until it is back: %s",
+                    membership->location.shown, problem->text);
+    else if (!problem && was_down)
+        log_info("the directory %s is back", membership->location.shown);
+}
+
+void membership_note_conflict(struct membership *membership, const struct error *conflict)
+{
+    bool had_conflict = replace_problem(membership, &membership->conflict, conflict);
+    if (conflict && !had_conflict)
+        log_warning("%s; " CONFLICT_ADVICE, conflict->text);
+    else if (!conflict && had_conflict)
+        log_info("no other host advertises %s any more", membership_address(membership).text);
+}
+
 /* A directory of release 0.1 is a problem only for a host that has something to tell it. */
 static void report_erasures(struct membership *membership, bool is_directory_down, json_t *object,
                             json_t *problems)
@@ -158,20 +203,25 @@ void membership_report(struct membership *membership, json_t *object, json_t *pr
 {
     pthread_mutex_lock(&membership->lock);
     struct address self = address_join(&membership->advertised);
-    struct error problem = membership->directory_problem;
+    struct error problem = membership->directory_problem, conflict = membership->conflict;
     pthread_mutex_unlock(&membership->lock);
     if (*problem.text) {
         text_make_printable(problem.text);
         json_array_append_new(problems, json_sprintf("the directory is down: %s", problem.text));
     }
+    if (*conflict.text)
+        json_array_append_new(problems, json_sprintf("%s; " CONFLICT_ADVICE, conflict.text));
     const struct publisher *publisher = &membership->publisher;
     json_put_text(object, "address", membership->flags->listen ? self.text : NULL);
     json_put_text(object, "directory", membership->location.shown);
+    json_put_text(object, "directory_encryption", membership->client.encryption);
+    json_object_set_new(object, "address_conflict", json_boolean(*conflict.text));
     json_object_set_new(object, "asks_directory", json_boolean(membership_can_locate(membership)));
     json_object_set_new(object, "refilling", json_boolean(publisher->refilling));
     json_put_count(object, "epochs", publisher->epochs);
     json_put_count(object, "published_updates", publisher->updates);
     json_put_count(object, "unpublished_updates", dirty_count(&publisher->dirty));
-    json_put_count(object, "failed_inquiries", membership->failed_queries);
+    json_put_count(object, "failed_inquiries",
+                   membership->client.unanswered_queries + membership->client.failed_connects);
     report_erasures(membership, *problem.text, object, problems);
 }

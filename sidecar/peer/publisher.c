@@ -1,13 +1,16 @@
-/*
- * Keeps the directory up to date. Events only mark a key; this one thread reads the key's tiers
- * afterwards, and sends in order. So a late event never undoes a newer one. Whenever the directory
- * may have missed something, a new epoch begins and every key is marked again.
- */
+#include "sidecar/peer/publisher.h"
+
+#include <errno.h>
+#include <sys/eventfd.h>
 
 #include "base/log.h"
-#include "sidecar/peer/membership_parts.h"
+#include "base/thread.h"
+#include "sidecar/peer/back_off.h"
+#include "sidecar/peer/identity.h"
+#include "sidecar/peer/membership_state.h"
 
 #define HEARTBEATS_PER_LIFETIME 5
+#define LONGEST_BEAT_NS SECOND /* so that no proxy forgets the connection, and a move is seen */
 #define LONGEST_CALL_NS (4 * SECOND)
 #define FAREWELL_NS (500 * MILLISECOND)
 #define REFILL_NS_PER_KEY (5 * MICROSECOND)
@@ -25,7 +28,7 @@ static void deliver_reading(struct event *event)
     struct publisher *publisher = CONTAINER_OF(event, struct publisher, event);
     for (uint32_t i = 0; i < publisher->batch_count; i++) {
         struct block_name name = name_of(&publisher->batch[i]);
-        publisher->batch[i].tiers = store_tiers_of(publisher->base.membership->store, &name);
+        publisher->batch[i].tiers = store_tiers_of(publisher->membership->store, &name);
     }
     sem_post(&publisher->done);
 }
@@ -36,7 +39,7 @@ static void deliver_hints(struct event *event)
     for (uint32_t i = 0; i < publisher->batch_count; i++) {
         struct block_name name = name_of(&publisher->batch[i]);
         if (publisher->batch[i].reclaimable)
-            store_hint_reclaimable(publisher->base.membership->store, &name);
+            store_hint_reclaimable(publisher->membership->store, &name);
     }
     sem_post(&publisher->done);
 }
@@ -44,7 +47,7 @@ static void deliver_hints(struct event *event)
 static void deliver_announcing(struct event *event)
 {
     struct publisher *publisher = CONTAINER_OF(event, struct publisher, event);
-    publisher->has_more = store_announce(publisher->base.membership->store, publisher->from_start);
+    publisher->has_more = store_announce(publisher->membership->store, publisher->from_start);
     publisher->from_start = false;
     sem_post(&publisher->done);
 }
@@ -54,14 +57,14 @@ static void deliver_announcing(struct event *event)
 /* While the control thread is stuck, so is this one: the epoch dies, and peers stay away. */
 static void ask_store(struct publisher *publisher, void (*deliver)(struct event *))
 {
-    event_queue_post(publisher->base.membership->store_events, &publisher->event, deliver);
+    event_queue_post(publisher->membership->store_events, &publisher->event, deliver);
     while (sem_wait(&publisher->done) != 0)
         continue;
 }
 
 static int64_t call_deadline(const struct publisher *publisher)
 {
-    int64_t lifetime_ns = (int64_t)publisher->base.membership->flags->epoch_timeout_ns;
+    int64_t lifetime_ns = (int64_t)publisher->membership->flags->epoch_timeout_ns;
     return clock_now_ns() + MIN(lifetime_ns, LONGEST_CALL_NS);
 }
 
@@ -71,7 +74,7 @@ static int publish_some(struct publisher *publisher, struct error *error)
     publisher->batch_count = count;
     if (count > 0) {
         ask_store(publisher, deliver_reading);
-        int code = directory_publish(publisher->base.directory, publisher->batch, count,
+        int code = directory_publish(publisher->connection.directory, publisher->batch, count,
                                      call_deadline(publisher), error);
         if (code != 0)
             return code;
@@ -107,19 +110,33 @@ static int64_t refill_some(struct publisher *publisher, int64_t due_ns, uint64_t
 
 static void sleep_until(struct publisher *publisher, int64_t wake_ns)
 {
-    struct event_queue *events = &publisher->base.events;
+    struct event_queue *events = &publisher->events;
     doorbell_sidecar_sleeps(&events->reader_sleeps, true);
     event_queue_wait(events, NULL, 0, dirty_count(&publisher->dirty) > 0 ? 0 : wake_ns);
 }
 
+/* A host that was refused yields to the holder for good, so that one's restart costs it nothing. */
+static int claim_address(struct publisher *publisher, struct error *error)
+{
+    struct membership *membership = publisher->membership;
+    struct address self = membership_address(membership);
+    struct claim holder;
+    int code = directory_claim_epoch(publisher->connection.directory, &self,
+                                     (int64_t)membership->flags->epoch_timeout_ns,
+                                     &publisher->claim, &holder, call_deadline(publisher), error);
+    if (code == -EADDRINUSE)
+        memcpy(publisher->claim.yields_to, holder.ids, sizeof holder.ids);
+    if (code == 0 || code == -EADDRINUSE)
+        membership_note_conflict(membership, code ? error : NULL);
+    return code;
+}
+
 static int begin_epoch(struct publisher *publisher, struct error *error)
 {
-    struct membership *membership = publisher->base.membership;
-    struct address self;
-    int code = directory_thread_connect(&publisher->base, &self, call_deadline(publisher), error);
-    if (code != 0 || (code = directory_begin_epoch(publisher->base.directory, &self,
-                                                   (int64_t)membership->flags->epoch_timeout_ns,
-                                                   call_deadline(publisher), error)) != 0)
+    struct membership *membership = publisher->membership;
+    int code = directory_connection_open(&publisher->connection, membership,
+                                         call_deadline(publisher), error);
+    if (code != 0 || (code = claim_address(publisher, error)) != 0)
         return code;
     /* The refill covers whatever was marked until now. */
     publisher->refilling = publisher->from_start = publisher->has_more = true;
@@ -127,27 +144,31 @@ static int begin_epoch(struct publisher *publisher, struct error *error)
     for (uint64_t end = publisher->dirty.marked; publisher->dirty.taken < end;)
         dirty_take(&publisher->dirty, publisher->batch, PUBLISHED_AT_ONCE);
     publisher->down = false;
-    directory_note_state(membership, NULL);
+    membership_note_directory(membership, NULL);
     if (publisher->epochs++ == 0)
-        log_info("this host is %s in the directory %s", self.text, membership->location.shown);
+        log_info("this host is %s in the directory %s", membership_address(membership).text,
+                 membership->location.shown);
     return 0;
 }
 
-/* Returns 0 when the sidecar stops, or when marks were lost. */
+/* Returns 0 when the sidecar stops, marks were lost, or the directory has moved. */
 static int keep_epoch(struct publisher *publisher, struct error *error)
 {
-    struct membership *membership = publisher->base.membership;
-    int64_t beat_ns = (int64_t)membership->flags->epoch_timeout_ns / HEARTBEATS_PER_LIFETIME;
+    struct membership *membership = publisher->membership;
+    int64_t beat_ns = MIN((int64_t)membership->flags->epoch_timeout_ns / HEARTBEATS_PER_LIFETIME,
+                          LONGEST_BEAT_NS);
     int64_t heartbeat_due_ns = clock_now_ns() + beat_ns;
     int64_t refill_due_ns = 0;
     uint64_t marks_before = publisher->dirty.marked;
     int code = 0;
-    while (code == 0 && !membership->stopping && !publisher->dirty.has_gap) {
+    while (code == 0 && !membership->stopping && !publisher->dirty.has_gap &&
+           !directory_connection_is_outdated(&publisher->connection)) {
         if (clock_now_ns() >= heartbeat_due_ns) {
             heartbeat_due_ns = clock_now_ns() + beat_ns;
-            code = directory_heartbeat(publisher->base.directory, call_deadline(publisher), error);
+            code = directory_heartbeat(publisher->connection.directory, call_deadline(publisher),
+                                       error);
             if (code == 0 && !publisher->refilling)
-                publisher->base.pause_ns = 0;
+                publisher->pause_ns = 0;
         }
         if (code != 0 || (code = publish_some(publisher, error)) != 0)
             break;
@@ -160,15 +181,16 @@ static int keep_epoch(struct publisher *publisher, struct error *error)
 /* Marks do not wake it here, as there is nowhere to send them. */
 static void pause_between_epochs(struct publisher *publisher)
 {
-    int64_t until_ns = clock_now_ns() + back_off(&publisher->base.pause_ns);
-    while (!publisher->base.membership->stopping && clock_now_ns() < until_ns)
+    int64_t until_ns = clock_now_ns() + back_off(&publisher->pause_ns);
+    while (!publisher->membership->stopping && clock_now_ns() < until_ns &&
+           !directory_connection_is_outdated(&publisher->connection))
         clock_sleep(10 * MILLISECOND);
 }
 
-void *publisher_run(void *argument)
+static void *run(void *argument)
 {
     struct publisher *publisher = argument;
-    struct membership *membership = publisher->base.membership;
+    struct membership *membership = publisher->membership;
     while (!membership->stopping) {
         struct error error;
         int code = begin_epoch(publisher, &error);
@@ -176,15 +198,53 @@ void *publisher_run(void *argument)
             code = keep_epoch(publisher, &error);
         if (code != 0) {
             publisher->down = true;
-            directory_note_state(membership, &error);
-        } else if (membership->stopping) {
-            directory_end_epoch(publisher->base.directory, clock_now_ns() + FAREWELL_NS, &error);
+            if (code != -ECANCELED)
+                membership_note_directory(membership, code == -EADDRINUSE ? NULL : &error);
+        } else if (membership->stopping || !publisher->dirty.has_gap) {
+            publisher->refilling = true;
+            directory_end_epoch(publisher->connection.directory, clock_now_ns() + FAREWELL_NS,
+                                &error);
         } else {
             log_warning("blocks changed faster than the directory could be told; refilling it");
         }
-        directory_close(publisher->base.directory);
-        publisher->base.directory = NULL;
+        directory_connection_close(&publisher->connection);
         pause_between_epochs(publisher);
     }
     return NULL;
+}
+
+/* ---- On the main thread ---- */
+
+int publisher_open(struct publisher *publisher, struct membership *membership, struct error *error)
+{
+    publisher->membership = membership;
+    publisher->refilling = membership->flags->listen != NULL;
+    sem_init(&publisher->done, 0, 0);
+    int code = event_queue_open(&publisher->events, error);
+    if (code == 0 && membership->flags->listen && !dirty_init(&publisher->dirty))
+        code = FAIL_MEMORY(error);
+    return code;
+}
+
+int publisher_start(struct publisher *publisher, struct error *error)
+{
+    const struct membership *membership = publisher->membership;
+    publisher->claim = identity_make_claim(&membership->bound, membership->eraser->log.path);
+    int code = thread_start(&publisher->thread, "publisher", run, publisher, error);
+    publisher->running = code == 0;
+    return code;
+}
+
+bool publisher_stop(struct publisher *publisher, int64_t deadline_ns)
+{
+    if (!publisher->running)
+        return true;
+    eventfd_write(publisher->events.event_fd, 1);
+    return thread_join_within(publisher->thread, MAX(deadline_ns - clock_now_ns(), SECOND));
+}
+
+void publisher_close(struct publisher *publisher)
+{
+    event_queue_close(&publisher->events);
+    dirty_free(&publisher->dirty);
 }

@@ -3,12 +3,13 @@
 #include <stdlib.h>
 
 #include "meta/back_end.h"
+#include "meta/plan_frames.h"
 #include "meta/protocol.h"
 #include "meta/server/requests.h"
 #include "meta/server/shared.h"
 #include "tests/fuzz/erasure_calls.h"
 
-#define CALLS 8
+#define CALLS 14
 
 /* As meta/client.c has it after the handshake. */
 struct client {
@@ -37,6 +38,30 @@ static bool run_server(struct reader input, struct writer *sent)
     return code == -ECONNRESET && shared.updates > 0;
 }
 
+/* The first is taken, and the second refused. */
+static bool claim_twice(struct directory *directory)
+{
+    static const struct address owner = {"host:2"};
+    static const struct claim first = {{1, 2}, .host = "first"}, second = {{3, 4}};
+    struct claim holder;
+    struct error error;
+    return directory_claim_epoch(directory, &owner, MINUTE, &first, &holder, 0, &error) == 0 &&
+           directory_claim_epoch(directory, &owner, MINUTE, &second, &holder, 0, &error) ==
+               -EADDRINUSE;
+}
+
+/* An empty question and a real one are on their way together. */
+static bool ask_pipelined(struct wire *wire, const struct plan_question *question,
+                          struct plan *plan)
+{
+    struct error error;
+    plan_frames_ask(wire, NULL);
+    plan_frames_ask(wire, question);
+    return wire_flush(wire, 0, &error) == 0 &&
+           plan_frames_receive(wire, NULL, NULL, 0, &error) == 0 &&
+           plan_frames_receive(wire, question, plan, 0, &error) == 0;
+}
+
 static bool run_client(struct reader input, struct writer *sent)
 {
     static const struct directory_location location = {&kvring_back_end};
@@ -57,13 +82,20 @@ static bool run_client(struct reader input, struct writer *sent)
     struct directory *directory = &client.directory;
     struct error error;
     bool failed =
+        !claim_twice(directory) ||
         directory_begin_epoch(directory, &(struct address){"host:1"}, MINUTE, 0, &error) ||
         directory_publish(directory, updates, 2, 0, &error) ||
         directory_heartbeat(directory, 0, &error) ||
         directory_plan(directory, &question, &plan, 0, &error) ||
-        !fuzz_follow_erasures(directory, 0) || directory_end_epoch(directory, 0, &error);
+        !ask_pipelined(&client.wire, &question, &plan) || !fuzz_follow_erasures(directory, 0) ||
+        directory_end_epoch(directory, 0, &error);
     for (const struct plan_leg *leg = plan.legs; !failed && leg < plan.legs + plan.leg_count; leg++)
         MUST(leg->first + leg->count <= 3 && leg->owner < plan.owner_count);
+    for (uint32_t i = 0; !failed && i < plan.choice_count; i++) {
+        const struct plan_choice *choice = &plan.choices[i];
+        MUST(choice->first + choice->count <= 3 &&
+             !((choice->in_ram | choice->on_ssd) >> (plan.owner_count + plan.spare_count)));
+    }
     wire_close(&client.wire, NULL);
     fuzz_socket_close(sent);
     return !failed && plan.leg_count > 0;

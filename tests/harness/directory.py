@@ -39,6 +39,9 @@ RawPlan = structure(
     leg_count=c_uint32,
     owners=Address * 8,
     legs=structure(first=c_uint16, count=c_uint16, owner=c_uint8, tier=c_uint8) * 4096,
+    spare_count=c_uint32,
+    choice_count=c_uint32,
+    choices=structure(first=c_uint16, count=c_uint16, in_ram=c_uint8, on_ssd=c_uint8) * 4096,
 )
 Host = structure(address=Address, features=c_uint32)
 Place = structure(count=ctypes.c_uint64, mark=ctypes.c_uint64)

@@ -1,5 +1,6 @@
 /* Finding what ended a lookup's hit, for `ipcctl why`. */
 #include "sidecar/store/ops/fill.h"
+#include "sidecar/store/ops/search.h"
 #include "sidecar/store/ops/stale.h"
 
 /* A group with a window is stored only here and there, so the block that it lacks may lie ahead. */
@@ -38,6 +39,28 @@ static enum miss_cause cause_of_block(const struct store *store, struct instance
     return causes[policy_recall(store->policy, space, group, key)];
 }
 
+/* Then a block that this host never had may still be at a peer. */
+static bool lacks_directory(const struct store *store, const struct request *request)
+{
+    for (uint32_t i = 0; i < MAX_SOURCES && !request->is_ram_only; i++) {
+        struct source *source = store->config.sources[i];
+        const struct source_query *query = request->state.search->queries[i];
+        if (source && source->is_remote &&
+            (query && !query->is_pending ? query->is_unanswered
+                                         : source->is_reachable && !source->is_reachable(source)))
+            return true;
+    }
+    return false;
+}
+
+/* The lookup still has time, so it was not a read that came too late. */
+static bool gave_up_on_directory(const struct store *store, const struct request *request)
+{
+    const struct search *search = request->state.search;
+    return search->gave_up_on_remote && !search->must_give_way && !request->is_cancelled &&
+           store->now_ns < request->deadline_ns;
+}
+
 /* Looks at the blocks that a hit one step longer would need. The first known cause counts. */
 static enum miss_cause diagnose(const struct store *store, const struct request *request)
 {
@@ -61,6 +84,8 @@ static enum miss_cause diagnose(const struct store *store, const struct request 
     }
     if (missed.group == MAX_GROUPS)
         return MISS_BEING_SAVED; /* it came while the lookup ran */
+    if (lacks_directory(store, request))
+        return MISS_DIRECTORY;
     struct misses *misses = &instance->misses;
     misses->never_saved[misses->counts.lookups[MISS_NEVER_SAVED] % REMEMBERED_MISSES] = missed;
     return MISS_NEVER_SAVED;
@@ -76,6 +101,8 @@ void miss_note(struct store *store, const struct request *request, enum miss_cau
     enum miss_cause cause = !instance->space       ? MISS_SHARD
                             : known == MISS_CAUSES ? diagnose(store, request)
                                                    : known;
+    if (cause == MISS_DEADLINE && gave_up_on_directory(store, request))
+        cause = MISS_DIRECTORY;
     struct miss_counts *counts[] = {&instance->misses.counts,
                                     &store->tenant_misses[instance->tenant_number]};
     for (size_t i = 0; i < COUNT_OF(counts); i++) {

@@ -15,6 +15,7 @@ enum miss_cause {
     MISS_READ_FAILED,
     MISS_DROPPED,
     MISS_REFUSED,
+    MISS_DIRECTORY,
     MISS_CAUSES,
 };
 
