@@ -27,7 +27,8 @@ int membership_open(struct membership **opened, const struct membership_config *
     int code = publisher_open(&membership->publisher, membership, error);
     if (code != 0 || (code = client_code) != 0 ||
         (code = directory_locate(location, config->flags->meta, config->flags->meta_password_file,
-                                 config->credentials, error)) != 0)
+                                 config->credentials, error)) != 0 ||
+        (code = directory_location_open(location, &config->flags->meta_tls, error)) != 0)
         return code;
     for (uint32_t i = 0; i < location->seed_count; i++) {
         if (!resolver_follow(location->seeds[i].text))
@@ -98,6 +99,7 @@ void membership_close(struct membership *membership)
     publisher_close(&membership->publisher);
     directory_client_close(&membership->client);
     follower_free(&membership->follower);
+    directory_location_close(&membership->location);
     free(membership);
 }
 

@@ -205,7 +205,8 @@ static void take_answer(struct query_pool *pool, struct pool_member *member)
     pool->usual_ns += (took_ns - pool->usual_ns) / 4;
     pool->hopeful_until_ns = 0;
     pool->state.encryption = member->connection->encryption;
-    if (member->state == OPEN && (flight.question || flight.sent_ns - member->heard_ns >= SECOND))
+    if (member->state == OPEN &&
+        (flight.question || flight.sent_ns - member->heard_ns >= PING_EVERY_NS))
         member->pause_ns = 0;
     member->state = OPEN;
     member->heard_ns = pool->now_ns;
