@@ -19,7 +19,7 @@ class Meta(ServerProcess):
 
     def __init__(self, folder, *flags, secret=None, env=None):
         super().__init__(folder)
-        self.build = BUILD
+        self.build, self.launcher = BUILD, []
         self.flags, self.secret, self.env = list(flags), secret, env or {}
         self.address = "127.0.0.1:0"
         self.secret_file = folder / "secret" if secret else None
@@ -33,8 +33,9 @@ class Meta(ServerProcess):
 
     def start(self):
         earlier = len(self.log) if self.process else 0
+        program = self.build / "bin/kvring-meta"
         self.spawn(
-            [self.build / "bin/kvring-meta", "--listen", self.address, *self.flags],
+            [*self.launcher, program, "--listen", self.address, *self.flags],
             {**os.environ, "ASAN_OPTIONS": "", **self.env},
         )
 

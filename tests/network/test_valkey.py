@@ -62,7 +62,9 @@ class Site:
             self.await_hit(LATE)
             self.await_hit(EARLY)
             eventually(lambda: replica("LLEN", "kvring1:{erasures}:list") == 1, "it is sent again")
-            answer = eventually(lambda: (a := self.ask_again(erasure))["states"].get(straggler) and a)
+            answer = eventually(
+                lambda: (a := self.ask_again(erasure))["states"].get(straggler) and a
+            )
             assert not answer["confirmed"]
             assert answer["states"][straggler] in ("pending", "down")
         answer = eventually(lambda: (a := self.ask_again(erasure))["confirmed"] and a, timeout=60)

@@ -43,7 +43,8 @@ KEYS = [i.to_bytes(16, "little") for i in range(100)]
 
 @pytest.fixture
 def meta(folder):
-    with Meta(folder / "meta", secret=SECRET) as started:
+    """The tests' own client speaks no TLS, which would otherwise be worth a warning."""
+    with Meta(folder / "meta", "--encryption", "off", secret=SECRET) as started:
         yield started
 
 

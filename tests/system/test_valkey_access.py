@@ -89,7 +89,9 @@ def test_sidecars_share_through_tls_where_encryption_is_required(
         (("--meta-tls-ca", "ca.pem"), "--meta-tls-ca would be unused"),
     ],
 )
-def test_a_sidecar_refuses_a_url_without_tls_when_its_flags_want_it(folder, start, flags, complaint):
+def test_a_sidecar_refuses_a_url_without_tls_when_its_flags_want_it(
+    folder, start, flags, complaint
+):
     (folder / "secret").write_text("sixteen bytes or more")
     flags += ("--secret-file", folder / "secret", "--meta", start(Redis(folder / "redis")).url)
     done = run("kvringd", "--socket", folder / "socket", "--pool-size", "64MiB", *flags, timeout=30)
@@ -140,7 +142,9 @@ def test_renewed_certificates_are_used_without_a_restart(folder, start, authorit
 
 
 @pytest.mark.parametrize(("host", "warnings"), [("192.0.2.9", 1), ("127.0.0.1", 0)])
-def test_a_password_that_leaves_loopback_in_the_clear_is_warned_of(folder, sidecars, host, warnings):
+def test_a_password_that_leaves_loopback_in_the_clear_is_warned_of(
+    folder, sidecars, host, warnings
+):
     """The server and the sidecar have a network of their own, with nothing else in it."""
     set_up = "ip link set lo up && ip address add 192.0.2.9/32 dev lo"
     alone = ["unshare", "--map-root-user", "--net", "sh", "-c"]
