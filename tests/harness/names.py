@@ -7,6 +7,8 @@ import subprocess
 import pytest
 
 HOSTS_BYTES = 512
+# A shell crashes with ThreadSanitizer preloaded. Our own programs link their runtime.
+UNSHARE = ["env", "-u", "LD_PRELOAD", "unshare"]
 MOUNTS = 'for f in hosts resolv.conf nsswitch.conf; do mount --bind "$0/$f" /etc/$f || exit; done'
 
 
@@ -47,7 +49,7 @@ class Names:
         (folder / "resolv.conf").write_text(
             f"nameserver {self.server.getsockname()[0]}\noptions timeout:30 attempts:5\n"
         )
-        self.launcher = ["unshare", "--mount", "sh", "-c", MOUNTS + '; exec "$@"', str(folder)]
+        self.launcher = [*UNSHARE, "--mount", "sh", "-c", MOUNTS + '; exec "$@"', str(folder)]
         need_namespace(self.launcher)
 
     def set(self, **addresses):

@@ -12,7 +12,7 @@ from harness.cluster import DIRECTORIES, PIECE, Host, free_port
 from harness.engine import chain
 from harness.meta import Meta
 from harness.middlebox import Middlebox
-from harness.names import Names, black_hole, need_ipv6, need_namespace
+from harness.names import UNSHARE, Names, black_hole, need_ipv6, need_namespace
 from harness.reaching import port_of, start_host
 from harness.sidecar import eventually, run
 from kvring import Sources
@@ -99,7 +99,7 @@ def test_addresses_with_a_zone(cluster):
     need_ipv6()
     script = 'ip link set lo up && ip address add fe80::1/64 dev lo nodad && exec "$@"'
     meta = Meta(cluster.folder / "zoned", secret=cluster.directory.secret)
-    meta.launcher, meta.address = ["unshare", "--net", "sh", "-c", script, "sh"], "[fe80::1%lo]:0"
+    meta.launcher, meta.address = [*UNSHARE, "--net", "sh", "-c", script, "sh"], "[fe80::1%lo]:0"
     need_namespace(meta.launcher)
     with meta as cluster.directory:
         inside = ["nsenter", f"--net=/proc/{meta.process.pid}/ns/net"]
