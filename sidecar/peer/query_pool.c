@@ -43,7 +43,7 @@ struct query_pool {
     int64_t usual_ns;         /* what an answer takes */
     int64_t doubted_ns;       /* a connection that has been silent since before then is pinged */
     int64_t hopeful_until_ns; /* questions wait for a connection that opens; 0 before a failure */
-    int64_t next_sacrifice_ns;
+    int64_t next_sacrifice_ns, next_renewal_ns;
     struct query_pool_state state;
     TAILQ_HEAD(, pooled_question) questions;
     struct pool_member members[MAX_QUERY_CONNECTIONS];
@@ -264,6 +264,19 @@ static void ping_idle(struct query_pool *pool, bool is_urgent)
     }
 }
 
+/* A second stall, of the pings, would use up too much of the question's time. */
+static void renew_one_idle(struct query_pool *pool)
+{
+    uint32_t doubted = 0;
+    for (struct pool_member *member = pool->members; member < end_of(pool); member++) {
+        if (member->state == OPEN && member->count == 0 && member->heard_ns <= pool->doubted_ns &&
+            ++doubted == 2 && pool->now_ns >= pool->next_renewal_ns) {
+            pool->next_renewal_ns = pool->now_ns + SECOND;
+            close_until(pool, member, 0);
+        }
+    }
+}
+
 static bool is_awaited(struct pool_member *member)
 {
     for (uint32_t i = 0; i < member->count; i++) {
@@ -378,6 +391,8 @@ int64_t query_pool_advance(struct query_pool *pool, struct pollfd *watches)
     bool is_urgent = !place_all(pool);
     if (is_urgent && is_pipelined(pool))
         replace_stalled(pool);
+    if (is_urgent)
+        renew_one_idle(pool);
     ping_idle(pool, is_urgent);
     for (struct pool_member *member = pool->members; member < end_of(pool); member++) {
         if (member->state == CLOSED && pool->now_ns >= member->due_ns)

@@ -96,6 +96,7 @@ static bool run_client(struct reader input, struct writer *sent)
         MUST(choice->first + choice->count <= 3 &&
              !((choice->in_ram | choice->on_ssd) >> (plan.owner_count + plan.spare_count)));
     }
+    wire_flush(&client.wire, 0, &error); /* a request whose answer had come is still queued */
     wire_close(&client.wire, NULL);
     fuzz_socket_close(sent);
     return !failed && plan.leg_count > 0;
