@@ -181,7 +181,9 @@ static void fail(struct query_pool *pool, struct pool_member *member, int code,
 static void open_member(struct query_pool *pool, struct pool_member *member)
 {
     member->state = OPENING;
-    member->due_ns = pool->now_ns + MIN(MAX(pool->timeout_ns, MIN_CONNECT_NS), MAX_CONNECT_NS);
+    /* It grows with the back-off, or an overloaded server could fail every handshake. */
+    int64_t allowed_ns = MAX(pool->timeout_ns, MIN_CONNECT_NS) + 2 * member->pause_ns;
+    member->due_ns = pool->now_ns + MIN(allowed_ns, MAX_CONNECT_NS);
     struct error error;
     int code = pool->kind->open(member->connection, member->due_ns, &error);
     if (code != 0)
