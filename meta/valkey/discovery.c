@@ -21,7 +21,7 @@ static bool is_same(const struct address *left, const struct address *right)
 static int64_t share_of(int64_t deadline_ns, uint32_t shares)
 {
     int64_t now_ns = clock_now_ns();
-    return now_ns + (deadline_ns - now_ns) / shares;
+    return now_ns + (deadline_ns - now_ns) / MAX(shares, 1U);
 }
 
 /* ---- Finding the masters ---- */
