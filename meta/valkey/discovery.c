@@ -57,12 +57,13 @@ static int try_seed(struct shards *shards, const struct address *seed, int64_t d
     return FAIL(error, ELOOP, "%s is a replica, and leads only to other replicas", seed->text);
 }
 
-static int try_sentinel(struct shards *shards, const struct address *seed, int64_t deadline_ns,
-                        struct error *error)
+/* The master has all the time that is left, since the other Sentinels mostly name the same. */
+static int try_sentinel(struct shards *shards, const struct address *seed, int64_t share_ends_ns,
+                        int64_t deadline_ns, struct error *error)
 {
     struct node sentinel = {*seed};
     struct address master;
-    int code = sentinel_ask_for_master(&sentinel, shards->location, &master, deadline_ns, error);
+    int code = sentinel_ask_for_master(&sentinel, shards->location, &master, share_ends_ns, error);
     node_close(&sentinel);
     if (code != 0)
         return code;
@@ -104,8 +105,10 @@ static int try_all(struct shards *shards, int64_t deadline_ns, struct error *err
     for (uint32_t i = 0; i < location->seed_count; i++) {
         uint32_t seed = (first + i) % location->seed_count;
         int64_t until_ns = share_of(deadline_ns, MIN(left - i, MAX_SHARES));
-        int code = (*location->master_name ? try_sentinel : try_seed)(
-            shards, &location->seeds[seed], until_ns, &problem);
+        int code =
+            *location->master_name
+                ? try_sentinel(shards, &location->seeds[seed], until_ns, deadline_ns, &problem)
+                : try_seed(shards, &location->seeds[seed], until_ns, &problem);
         /* Without a cluster or Sentinels, only the order of the seeds makes hosts agree. */
         if (code == 0) {
             topology_set_first_seed(location->topology,
@@ -115,6 +118,11 @@ static int try_all(struct shards *shards, int64_t deadline_ns, struct error *err
         if (kept == -ECONNREFUSED || kept == -ETIMEDOUT) {
             kept = code;
             *error = problem;
+        }
+        /* It may be alone in naming a silent master, so the next Sentinel goes first next time. */
+        if (*location->master_name && clock_now_ns() >= deadline_ns) {
+            topology_set_first_seed(location->topology, (seed + 1) % location->seed_count);
+            break;
         }
     }
     for (uint32_t i = 0; i < known.count; i++) {

@@ -22,6 +22,8 @@ from harness.sidecar import eventually, run
 EARLY, LATE, ALICE = chain("early", 32), chain("late", 32), chain("alice", 6)
 # A frozen server must be given up on within the test.
 TIMEOUTS = ("--epoch-timeout", "2s", "--meta-timeout", "1s")
+# No server with TLS is frozen, and on a loaded machine its handshakes take more than a second.
+TLS_TIMEOUTS = ("--epoch-timeout", "4s", "--meta-timeout", "4s")
 
 
 def parts_in(server):
@@ -38,7 +40,9 @@ class Site:
 
     def __init__(self, cluster):
         self.servers = cluster.directory
-        flags = TIMEOUTS + (self.servers.tls.flags("--meta-tls") if self.servers.tls else ())
+        flags = (
+            TLS_TIMEOUTS + self.servers.tls.flags("--meta-tls") if self.servers.tls else TIMEOUTS
+        )
         self.owner, self.straggler = cluster.host(*flags), cluster.host(*flags)
         self.reader = cluster.host(*flags, port=None)
         self.owner.save(EARLY)
