@@ -47,6 +47,7 @@ class Site:
         self.reader = cluster.host(*flags, port=None)
         self.owner.save(EARLY)
         assert self.straggler.engine.save(ALICE, erase_tag="alice") == len(ALICE)
+        self.straggler.sidecar.ask("flush")
 
     def ask(self, *words):
         flags = ("--json", "--socket", self.owner.sidecar.socket, "--wait", "300ms")
@@ -72,10 +73,12 @@ class Site:
         with self.straggler.sidecar.frozen():
             if loses_writes:
                 replica.fall_behind(master)
+            earlier = parts_in(master)  # the straggler's among them may be swept, as it is down
             self.owner.save(LATE)
             erasure = self.ask("erase", "tag", "alice")
             eventually(lambda: has_erasures(master), "it is listed")
-            parts = parts_in(master)
+            parts = parts_in(master) - earlier
+            assert parts
             if loses_writes:
                 assert (has_erasures(replica), parts <= parts_in(replica)) == (False, False)
             yield
