@@ -22,6 +22,8 @@ from harness.sidecar import eventually, run
 EARLY, LATE, ALICE = chain("early", 32), chain("late", 32), chain("alice", 6)
 # A frozen server must be given up on within the test.
 TIMEOUTS = ("--epoch-timeout", "2s", "--meta-timeout", "1s")
+# No server with TLS is frozen, and on a loaded machine its handshakes take more than a second.
+TLS_TIMEOUTS = ("--epoch-timeout", "4s", "--meta-timeout", "4s")
 
 
 def parts_in(server):
@@ -38,11 +40,14 @@ class Site:
 
     def __init__(self, cluster):
         self.servers = cluster.directory
-        flags = TIMEOUTS + (self.servers.tls.flags("--meta-tls") if self.servers.tls else ())
+        flags = (
+            TLS_TIMEOUTS + self.servers.tls.flags("--meta-tls") if self.servers.tls else TIMEOUTS
+        )
         self.owner, self.straggler = cluster.host(*flags), cluster.host(*flags)
         self.reader = cluster.host(*flags, port=None)
         self.owner.save(EARLY)
         assert self.straggler.engine.save(ALICE, erase_tag="alice") == len(ALICE)
+        self.straggler.sidecar.ask("flush")
 
     def ask(self, *words):
         flags = ("--json", "--socket", self.owner.sidecar.socket, "--wait", "300ms")
@@ -68,10 +73,12 @@ class Site:
         with self.straggler.sidecar.frozen():
             if loses_writes:
                 replica.fall_behind(master)
+            earlier = parts_in(master)  # the straggler's among them may be swept, as it is down
             self.owner.save(LATE)
             erasure = self.ask("erase", "tag", "alice")
             eventually(lambda: has_erasures(master), "it is listed")
-            parts = parts_in(master)
+            parts = parts_in(master) - earlier
+            assert parts
             if loses_writes:
                 assert (has_erasures(replica), parts <= parts_in(replica)) == (False, False)
             yield
