@@ -3,11 +3,12 @@
 #include "base/options.h"
 #include "base/show.h"
 #include "bench/fleet.h"
+#include "bench/many_peers.h"
 #include "sidecar/store/store.h"
 
 #define BENCHMARK_NAMES                                                                            \
     "ipc|copy|lookup|replay|ssd|restart|gpu|peer|cluster|meta|size|index|crowd|bystander|absent|"  \
-    "snapshot|subscribed"
+    "snapshot|subscribed|many-peers"
 
 #ifndef KVRING_CUDA
 void bench_gpu(const struct bench_options *options, json_t *report)
@@ -20,9 +21,10 @@ void bench_gpu(const struct bench_options *options, json_t *report)
 int main(int argc, char **argv)
 {
     static benchmark *const benchmarks[] = {
-        bench_ipc,   bench_copy,      bench_lookup,  bench_replay,   bench_ssd,       bench_restart,
-        bench_gpu,   bench_peer,      bench_cluster, bench_meta,     bench_size,      bench_index,
-        bench_crowd, bench_bystander, bench_absent,  bench_snapshot, bench_subscribed};
+        bench_ipc,      bench_copy,       bench_lookup,    bench_replay,    bench_ssd,
+        bench_restart,  bench_gpu,        bench_peer,      bench_cluster,   bench_meta,
+        bench_size,     bench_index,      bench_crowd,     bench_bystander, bench_absent,
+        bench_snapshot, bench_subscribed, bench_many_peers};
     struct bench_options chosen = {0};
     bool as_json = false;
     const struct option_spec options[] = {
@@ -31,12 +33,14 @@ int main(int argc, char **argv)
          "How often a measure and its baseline take turns.", 1, 10000},
         {"blocks", OPTION_COUNT, &chosen.blocks, "N", NULL,
          "Blocks in the pool, or to move. Default: 1GiB of them for copy, crowd and ssd, "
-         "2GiB for subscribed, 512MiB for peer, 5000 for replay, 1000 for cluster, 128 for gpu, "
+         "2GiB for subscribed, 512MiB for peer, 4 for many-peers, 5000 for replay, 1000 for "
+         "cluster, 128 for gpu, "
          "10000000 for meta, "
          "else 1000000.",
          1, UINT32_MAX / 4},
         {"block-size", OPTION_SIZE, &chosen.block_bytes, "SIZE", NULL,
-         "Default: 2MiB for copy, crowd, bystander and peer, 16KiB for replay and cluster, 2MiB "
+         "Default: 2MiB for copy, crowd, bystander, peer and many-peers, 16KiB for replay and "
+         "cluster, 2MiB "
          "and 64KiB for "
          "ssd, 256KiB for subscribed, and for size what was recorded or else 128KiB a token.",
          8, GIB},
@@ -57,12 +61,12 @@ int main(int argc, char **argv)
          "replay: add an SSD ring for this many records, and let it catch up after each request.",
          1, UINT32_MAX},
         {"ssd-dir", OPTION_TEXT, &chosen.ssd_dir, "DIR", "/var/tmp",
-         "ssd, replay, bystander, absent: where to make a temporary folder for the ring."},
+         "ssd, replay, bystander, absent, peer: where to make a temporary folder for the ring."},
         {"hosts", OPTION_COUNT, &chosen.hosts, "N", NULL,
          "replay, cluster: sidecars that take the requests in turn. Default: 1, and 4 for cluster.",
          1, MAX_HOSTS},
-        {"clients", OPTION_COUNT, &chosen.clients, "N", "1000", "bystander: the idle clients.", 1,
-         1000},
+        {"clients", OPTION_COUNT, &chosen.clients, "N", "1000",
+         "bystander: the idle clients. many-peers: the peers.", 1, 1000},
         {"peer-tiers", OPTION_TEXT, &chosen.peer_tiers, "TIERS", "all",
          "replay: passed to kvringd."},
         {"requests", OPTION_COUNT, &chosen.requests, "N", NULL,
@@ -105,7 +109,9 @@ int main(int argc, char **argv)
             "  ssd       reads and writes of the SSD ring, beside fio; its index a block\n"
             "  restart   from SIGKILL to the next hit, with a million blocks in a pool file\n"
             "  gpu       driver calls for a load; on a GPU, each method, and what auto chooses\n"
-            "  peer      a fetch from another sidecar's RAM and SSD, beside a socket copy\n"
+            "  peer      a fetch from another sidecar's RAM and SSD, beside a socket and bare TLS\n"
+            "  many-peers\n"
+            "            threads and memory with 1,000 connected peers, beside those with 2\n"
             "  cluster   a replay on several sidecars, without and with SSD owners\n"
             "  meta      kvring-meta and Redis as the directory, with --blocks entries",
         .options = options,

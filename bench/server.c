@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <libgen.h>
 #include <signal.h>
+#include <sodium.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -15,7 +16,7 @@
 #include "shmipc/command.h"
 #include "shmipc/endpoint.h"
 
-#define MAX_ARGUMENTS 32
+#define MAX_ARGUMENTS 48
 #define NOT_INSTALLED 127
 
 pid_t child_fork(void)
@@ -161,7 +162,8 @@ static bool pool_is_ready(const struct server *sidecar)
     return ready;
 }
 
-struct server sidecar_start(uint64_t pool_bytes, const char *const *flags)
+static struct server start_with_both(uint64_t pool_bytes, const char *const *flags,
+                                     const char *const *more_flags)
 {
     struct server sidecar = new_server();
     char size[32];
@@ -169,10 +171,44 @@ struct server sidecar_start(uint64_t pool_bytes, const char *const *flags)
     add_arguments(&sidecar, (const char *[]){"kvringd", "--socket", sidecar.socket, "--pool-size",
                                              size, "--log-level", "warning", NULL});
     add_arguments(&sidecar, flags);
+    add_arguments(&sidecar, more_flags);
     if (!spawn(&sidecar))
         die("kvringd is neither beside kvring-bench nor on the PATH");
     while (!pool_is_ready(&sidecar))
         clock_sleep(20 * MILLISECOND);
+    return sidecar;
+}
+
+struct server sidecar_start(uint64_t pool_bytes, const char *const *flags)
+{
+    return start_with_both(pool_bytes, flags, (const char *[]){NULL});
+}
+
+static bool is_in_directory(const struct server *sidecar)
+{
+    json_t *status = sidecar_ask(sidecar, "status");
+    const json_t *cluster = json_object_get(status, "cluster");
+    bool is_in = json_is_true(json_object_get(cluster, "asks_directory")) &&
+                 json_is_false(json_object_get(cluster, "refilling"));
+    json_decref(status);
+    return is_in;
+}
+
+struct server sidecar_start_in_cluster(uint64_t pool_bytes, const struct server *meta,
+                                       const struct secret_file *secret, const char *const *flags)
+{
+    char url[sizeof meta->socket + 16];
+    snprintf(url, sizeof url, "kvring://%s", meta->socket);
+    struct server sidecar = start_with_both(
+        pool_bytes,
+        (const char *[]){"--meta", url, "--listen", "127.0.0.1:0", "--nics", "none",
+                         "--secret-file", secret->path, "--log-level", "error", NULL},
+        flags);
+    for (int64_t deadline_ns = clock_now_ns() + MINUTE; !is_in_directory(&sidecar);
+         clock_sleep(5 * MILLISECOND)) {
+        if (clock_now_ns() > deadline_ns)
+            die("kvringd has not joined the directory at %s within a minute", meta->socket);
+    }
     return sidecar;
 }
 
@@ -217,14 +253,42 @@ bool redis_start_on_tcp(struct server *redis)
     return spawn(redis);
 }
 
-struct server meta_start(void)
+static struct server start_meta(const char *const *flags)
 {
     struct server meta = new_tcp_server();
     add_arguments(&meta, (const char *[]){"kvring-meta", "--listen", meta.socket, "--max-entries",
                                           "4000000000", "--log-level", "warning", NULL});
+    add_arguments(&meta, flags);
     if (!spawn(&meta))
         die("kvring-meta is neither beside kvring-bench nor on the PATH");
     return meta;
+}
+
+struct server meta_start(void)
+{
+    return start_meta((const char *[]){NULL});
+}
+
+struct secret_file secret_file_create(void)
+{
+    struct secret_file secret = {.home = scratch_create("/tmp")};
+    snprintf(secret.path, sizeof secret.path, "%.64s/secret", secret.home.path);
+    if (sodium_init() < 0)
+        die("libsodium found no source of randomness");
+    uint8_t bytes[32];
+    char text[2 * sizeof bytes + 1];
+    randombytes_buf(bytes, sizeof bytes);
+    FILE *file = fopen(secret.path, "we");
+    if (!file || fputs(sodium_bin2hex(text, sizeof text, bytes, sizeof bytes), file) < 0 ||
+        fclose(file) != 0)
+        die("cannot write %s: %m", secret.path);
+    return secret;
+}
+
+struct server meta_start_with_secret(const struct secret_file *secret)
+{
+    return start_meta(
+        (const char *[]){"--secret-file", secret->path, "--log-level", "error", NULL});
 }
 
 void server_kill_and_restart(struct server *server)

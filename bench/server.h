@@ -44,6 +44,19 @@ bool redis_start_on_tcp(struct server *redis);
 /* kvring-meta, on loopback and without a secret. */
 struct server meta_start(void);
 
+struct secret_file {
+    struct scratch home; /* for the caller to remove */
+    char path[108];
+};
+
+/* A cluster with a random secret. Each of its servers takes plain connections without a warning. */
+struct secret_file secret_file_create(void);
+struct server meta_start_with_secret(const struct secret_file *secret);
+
+/* It serves peers on loopback, by TCP. Returns once it is in the directory. */
+struct server sidecar_start_in_cluster(uint64_t pool_bytes, const struct server *meta,
+                                       const struct secret_file *secret, const char *const *flags);
+
 void server_kill_and_restart(struct server *server);
 void server_stop(struct server *server);
 

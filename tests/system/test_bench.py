@@ -154,8 +154,16 @@ def test_hosts_with_ssd_owners_hit_as_an_endless_cache_does(folder):
 
 
 def test_the_peer_and_directory_benchmarks_run(folder):
-    assert bench("peer", "--rounds", 1, "--blocks", 32, "--block-size", "64K", "--ssd-dir", folder)
+    peer = bench("peer", "--rounds", 1, "--blocks", 32, "--block-size", "64K", "--ssd-dir", folder)
+    assert peer["peer_ram_to_socket_copy"] > 0
+    assert peer["encrypted"]["peer_ram_to_tls_stream"] > 0
     assert bench("meta", "--rounds", 1, "--blocks", 20_480)
+
+
+def test_the_benchmark_of_many_peers_keeps_them_all_connected():
+    report = bench("many-peers", "--clients", 10, "--block-size", "64K")
+    for side in ("requester", "owner"):
+        assert (report[side]["few"]["peers"], report[side]["many"]["peers"]) == (2, 10)
 
 
 @pytest.mark.parametrize(
