@@ -1,4 +1,5 @@
 /* Opening one port, and reading its addresses. */
+#include <endian.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
@@ -6,6 +7,8 @@
 
 #include "base/sysfs.h"
 #include "sidecar/peer/verbs/nics.h"
+
+#define MAX_ROCE_SERVICE_LEVEL 7 /* a VLAN priority; drivers drop the bit above it */
 
 static uint32_t reads_at_once(const struct card *card)
 {
@@ -32,14 +35,21 @@ static int prepare(struct card *card, struct ibv_device *device, struct error *e
         return FAIL(error, ENOTSUP, "%s cannot do RDMA reads", card->name);
     struct offer offers[MAX_CARD_OFFERS];
     int count = card_offers(card, offers, error);
+    if (count > 0 && offers[0].rank != RANK_INFINIBAND &&
+        card->fabric.service_level > MAX_ROCE_SERVICE_LEVEL)
+        return FAIL(error, CARD_UNSUITED,
+                    "--nic-service-level %u is too high for %s; RoCE has levels 0 to %d",
+                    card->fabric.service_level, card->name, MAX_ROCE_SERVICE_LEVEL);
     return MIN(count, 0);
 }
 
-int card_open(struct card *card, struct ibv_device *device, uint8_t port, struct error *error)
+int card_open(struct card *card, struct ibv_device *device, uint8_t port,
+              const struct fabric *fabric, struct error *error)
 {
     *card = (struct card){
         .port = port,
         .node = (int)sysfs_number(-1, "%s/device/numa_node", device->ibdev_path),
+        .fabric = *fabric,
         .registering = PTHREAD_MUTEX_INITIALIZER,
     };
     snprintf(card->name, sizeof card->name, "%s:%u", device->name, port);
@@ -79,16 +89,46 @@ static int read_gids(const struct card *card, struct ibv_gid_entry gids[static M
     if (!table)
         return FAIL_MEMORY(error);
     ssize_t filled = ibv_query_gid_table(card->context, table, size, 0);
-    uint32_t count = filled > 0 ? choose_gids(table, (size_t)filled, card->port, gids) : 0;
+    size_t entries = (size_t)MAX(filled, 0);
+    int index = card->fabric.gid_index;
+    bool has_any = choose_gids(table, entries, card->port, ANY_GID, gids) > 0;
+    uint32_t best = has_any ? gids[0].gid_index : 0;
+    uint32_t count = choose_gids(table, entries, card->port, index, gids);
     free(table);
     if (filled < 0) {
         errno = (int)-filled;
         return FAIL_ERRNO(error, "cannot read the GID table of %s", card->name);
     }
-    if (count == 0)
+    if (!has_any)
         return FAIL(error, EADDRNOTAVAIL, "%s has no GID; give its interface an IP address",
                     card->name);
+    if (count == 0)
+        return FAIL(error, CARD_UNSUITED,
+                    "--nic-gid-index %d names no GID of %s; its best is at %u, and `ibv_devinfo "
+                    "-v` lists them all",
+                    index, card->name, best);
     return (int)count;
+}
+
+/* As a full member if the port is one, since two limited members cannot talk to each other. */
+int card_partition(const struct card *card, uint16_t *key, struct error *error)
+{
+    uint16_t partition = card->fabric.partition;
+    if (partition == 0) {
+        __be16 first;
+        *key = ibv_query_pkey(card->context, card->port, 0, &first) == 0 ? be16toh(first) : 0;
+        return 0;
+    }
+    const uint16_t keys[] = {(uint16_t)(partition | FULL_MEMBER), partition};
+    for (size_t i = 0; i < COUNT_OF(keys); i++) {
+        int index = ibv_get_pkey_index(card->context, card->port, htobe16(*key = keys[i]));
+        if (index >= 0)
+            return index;
+    }
+    return FAIL(error, CARD_UNSUITED,
+                "--nic-partition-key: %s has neither 0x%04x nor 0x%04x; have the subnet manager "
+                "add the port to that partition",
+                card->name, keys[0], keys[1]);
 }
 
 int card_offers(const struct card *card, struct offer offers[static MAX_CARD_OFFERS],
@@ -102,6 +142,10 @@ int card_offers(const struct card *card, struct offer offers[static MAX_CARD_OFF
                     card->name, ibv_port_state_str(port.state));
     if (port.max_msg_sz < PAGE_BYTES)
         return FAIL(error, ENOTSUP, "%s cannot read a page at once", card->name);
+    uint16_t key;
+    int partition = card->fabric.partition ? card_partition(card, &key, error) : 0;
+    if (partition < 0)
+        return partition;
     struct ibv_gid_entry gids[MAX_CARD_OFFERS];
     int count = read_gids(card, gids, error);
     for (int i = 0; i < count; i++) {

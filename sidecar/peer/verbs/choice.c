@@ -24,14 +24,14 @@ const char *rank_name(uint32_t rank)
     return rank & RANK_ROCE_V2 ? "RoCE v2" : "RoCE v1";
 }
 
-uint32_t choose_gids(const struct ibv_gid_entry *table, size_t count, uint32_t port,
+uint32_t choose_gids(const struct ibv_gid_entry *table, size_t count, uint32_t port, int index,
                      struct ibv_gid_entry chosen[static MAX_CARD_OFFERS])
 {
     static const union ibv_gid unset;
     const struct ibv_gid_entry *first[RANK_INFINIBAND + 1] = {NULL};
     for (const struct ibv_gid_entry *entry = table; entry < table + count; entry++) {
         if (entry->port_num == port && memcmp(entry->gid.raw, unset.raw, sizeof unset.raw) != 0 &&
-            !first[rank_gid(entry)])
+            (index == ANY_GID || entry->gid_index == (uint32_t)index) && !first[rank_gid(entry)])
             first[rank_gid(entry)] = entry;
     }
     uint32_t found = 0;

@@ -24,8 +24,10 @@ enum {
 uint32_t rank_gid(const struct ibv_gid_entry *entry);
 const char *rank_name(uint32_t rank);
 
-/* The port's first entry of each rank, best first. Returns their number. */
-uint32_t choose_gids(const struct ibv_gid_entry *table, size_t count, uint32_t port,
+#define ANY_GID (-1)
+
+/* The port's entry at `index`, or else its first of each rank, best first. Returns their number. */
+uint32_t choose_gids(const struct ibv_gid_entry *table, size_t count, uint32_t port, int index,
                      struct ibv_gid_entry chosen[static MAX_CARD_OFFERS]);
 
 /* One address of one card, as it goes to the other side. */

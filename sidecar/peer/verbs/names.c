@@ -18,8 +18,10 @@ static int add_port(struct nics *nics, struct ibv_device *device, uint8_t port, 
     if (nics->count == MAX_CARDS)
         return FAIL(error, E2BIG, "%s:%u is beyond the %d cards that can be used", device->name,
                     port, MAX_CARDS);
-    int code = card_open(&nics->cards[nics->count], device, port, error);
+    int code = card_open(&nics->cards[nics->count], device, port, &nics->fabric, error);
     nics->count += code == 0;
+    if (code == -CARD_UNSUITED)
+        nics->why_unsuited = *error;
     return code;
 }
 
@@ -95,7 +97,8 @@ static int add_listed(struct nics *nics, const struct option_list *names,
     return 0;
 }
 
-static void add_all(struct nics *nics, struct ibv_device **devices)
+/* A flag may leave a management card out. One that suits no card is a mistake. */
+static int add_all(struct nics *nics, struct ibv_device **devices, struct error *error)
 {
     error_set(&nics->why_none, "it has no RDMA card");
     for (struct ibv_device **device = devices; *device; device++) {
@@ -105,6 +108,9 @@ static void add_all(struct nics *nics, struct ibv_device **devices)
             nics->why_none = why;
         }
     }
+    if (nics->count == 0 && *nics->why_unsuited.text)
+        return FAIL(error, CARD_UNSUITED, "%s", nics->why_unsuited.text);
+    return 0;
 }
 
 static bool is_just(const struct option_list *names, const char *word)
@@ -121,11 +127,9 @@ int cards_open_named(struct nics *nics, const struct option_list *names, struct 
     /* NULL where the kernel has no RDMA at all. */
     struct ibv_device **found = ibv_get_device_list(NULL), *no_device = NULL;
     struct ibv_device **devices = found ? found : &no_device;
-    int code = 0;
-    if (names->count == 0 || is_just(names, "auto"))
-        add_all(nics, devices);
-    else
-        code = add_listed(nics, names, devices, error);
+    int code = names->count == 0 || is_just(names, "auto")
+                   ? add_all(nics, devices, error)
+                   : add_listed(nics, names, devices, error);
     if (found)
         ibv_free_device_list(found);
     return code;

@@ -2,6 +2,7 @@
 
 #include <arpa/inet.h>
 #include <errno.h>
+#include <stdio.h>
 #include <sys/eventfd.h>
 
 #include "base/fd.h"
@@ -30,8 +31,8 @@ int nics_open(struct nics **opened, const struct nic_config *config, struct erro
         return FAIL_MEMORY(error);
     pthread_mutex_init(&nics->failing, NULL);
     nics->stop_fd = -1;
-    int code = cards_open_named(nics, &config->names, error);
-    if (code != 0) {
+    int code = fabric_read(&nics->fabric, config, error);
+    if (code != 0 || (code = cards_open_named(nics, &config->names, error)) != 0) {
         nics_close(nics);
         return code;
     }
@@ -84,6 +85,18 @@ const struct pool *nics_pool(const struct nics *nics)
     return nics->pool;
 }
 
+static void report_fabric(const struct card *card, json_t *report)
+{
+    struct error ignored; /* the card's problem says it */
+    uint16_t key;
+    char text[sizeof "0xffff"];
+    bool has_key = card_partition(card, &key, &ignored) >= 0 && key != 0;
+    snprintf(text, sizeof text, "0x%04x", key);
+    json_put_text(report, "partition_key", has_key ? text : NULL);
+    json_put_count(report, "traffic_class", card->fabric.traffic_class);
+    json_put_count(report, "service_level", card->fabric.service_level);
+}
+
 static json_t *report_card(const struct nics *nics, const struct card *card)
 {
     struct offer offers[MAX_CARD_OFFERS];
@@ -95,6 +108,8 @@ static json_t *report_card(const struct nics *nics, const struct card *card)
     json_put_text(report, "name", card->name);
     json_put_text(report, "kind", up ? rank_name(offers[0].rank) : NULL);
     json_put_text(report, "gid", up ? inet_ntop(AF_INET6, offers[0].gid, gid, sizeof gid) : NULL);
+    json_object_set_new(report, "gid_index", up ? json_integer(offers[0].gid_index) : json_null());
+    report_fabric(card, report);
     json_object_set_new(report, "node", card->node < 0 ? json_null() : json_integer(card->node));
     json_put_count(report, "region_bytes", nics->region_pages * PAGE_BYTES);
     json_put_count(report, "registered_bytes", card->registered_bytes);

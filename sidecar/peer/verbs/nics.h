@@ -2,7 +2,7 @@
 #pragma once
 
 #include "sidecar/peer/transport.h"
-#include "sidecar/peer/verbs/choice.h"
+#include "sidecar/peer/verbs/fabric.h"
 
 /* Long enough to fill a card, and short enough that one block is spread over several. */
 #define MAX_READ_PAGES 64U
@@ -15,6 +15,7 @@ struct card {
     struct ibv_device_attr limits;
     uint8_t port;
     int node; /* -1 if unknown */
+    struct fabric fabric;
 
     pthread_mutex_t registering;
     struct ibv_mr *_Atomic *regions; /* each NULL until it is registered */
@@ -25,6 +26,8 @@ struct nics {
     struct card cards[MAX_CARDS];
     uint32_t count;
     struct error why_none;
+    struct fabric fabric;
+    struct error why_unsuited; /* the last port that gave -CARD_UNSUITED */
 
     const struct pool *pool;
     uint32_t region_pages; /* a power of two, so that regions tile a slab; the same on each card */
@@ -40,13 +43,19 @@ struct nics {
 
 /* ---- card.c ---- */
 
+#define CARD_UNSUITED EDOM /* it works, and lacks what a flag asks of the fabric */
+
 /* The main thread. A card that fails to open is left closed. */
-int card_open(struct card *card, struct ibv_device *device, uint8_t port, struct error *error);
+int card_open(struct card *card, struct ibv_device *device, uint8_t port,
+              const struct fabric *fabric, struct error *error);
 void card_close(struct card *card);
 
 /* The card's addresses as they are now, best first. Returns their number, which is not 0. */
 int card_offers(const struct card *card, struct offer offers[static MAX_CARD_OFFERS],
                 struct error *error);
+
+/* Returns the place of the fabric's partition in the port's table as it is now, and its key. */
+int card_partition(const struct card *card, uint16_t *key, struct error *error);
 
 /* ---- names.c ---- */
 

@@ -11,9 +11,8 @@
 
 #define ACK_TIMEOUT 16 /* 4.096 us << 16 is 0.27 s, so a silent card fails a read in about 2 s */
 #define RETRIES 6      /* Soft-RoCE takes 7, the most, to mean for ever */
-#define HOP_LIMIT 64
 
-static bool make_queues(struct pair *pair, enum pair_role role)
+static bool make_queues(struct pair *pair, enum pair_role role, uint16_t partition_index)
 {
     struct ibv_context *context = pair->card->context;
     if (role == PAIR_READS && (!(pair->channel = ibv_create_comp_channel(context)) ||
@@ -34,6 +33,7 @@ static bool make_queues(struct pair *pair, enum pair_role role)
         return false;
     struct ibv_qp_attr state = {
         .qp_state = IBV_QPS_INIT,
+        .pkey_index = partition_index,
         .port_num = pair->card->port,
         .qp_access_flags = role == PAIR_SERVES ? IBV_ACCESS_REMOTE_READ : 0,
     };
@@ -55,6 +55,10 @@ struct pair *pair_open(struct nics *nics, enum pair_role role, const struct offe
                        const struct offer *theirs, struct error *error)
 {
     struct card *card = &nics->cards[ours->card];
+    uint16_t key;
+    int partition_index = card->fabric.partition ? card_partition(card, &key, error) : 0;
+    if (partition_index < 0)
+        return NULL;
     struct pair *pair = calloc(1, sizeof *pair);
     if (pair) {
         int most = MIN(card->limits.max_qp_wr, card->limits.max_cqe);
@@ -63,7 +67,8 @@ struct pair *pair_open(struct nics *nics, enum pair_role role, const struct offe
         pair->theirs = *theirs;
         pair->depth = role == PAIR_READS ? (uint32_t)MIN(most, QUEUE_DEPTH) : 1;
     }
-    if (!pair || !make_queues(pair, role) || !register_proof(pair, role)) {
+    if (!pair || !make_queues(pair, role, (uint16_t)partition_index) ||
+        !register_proof(pair, role)) {
         error_set_errno(error, "cannot make a queue pair on %s", card->name);
         pair_close(pair);
         return NULL;
@@ -79,14 +84,7 @@ static struct ibv_ah_attr path_of(const struct pair *pair)
     bool by_lid = pair->ours.rank == RANK_INFINIBAND &&
                   ibv_query_port(pair->card->context, pair->card->port, &port) == 0 &&
                   !(port.flags & IBV_QPF_GRH_REQUIRED);
-    struct ibv_ah_attr path = {
-        .dlid = (uint16_t)pair->theirs.lid,
-        .port_num = pair->card->port,
-        .is_global = !by_lid,
-        .grh = {.sgid_index = (uint8_t)pair->ours.gid_index, .hop_limit = HOP_LIMIT},
-    };
-    memcpy(path.grh.dgid.raw, pair->theirs.gid, sizeof pair->theirs.gid);
-    return path;
+    return fabric_path(&pair->card->fabric, pair->card->port, by_lid, &pair->ours, &pair->theirs);
 }
 
 int pair_connect(struct pair *pair, struct pair_end theirs, struct error *error)
