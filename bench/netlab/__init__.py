@@ -1,0 +1,1 @@
+"""Hosts on a shaped network within one machine, and `make bench-network`."""
