@@ -11,7 +11,7 @@
 #pragma once
 
 #include "base/net/address.h"
-#include "sidecar/peer/protocol.h"
+#include "sidecar/peer/core/core.h"
 
 #define BUSY_EVERY_NS (250 * MILLISECOND)
 

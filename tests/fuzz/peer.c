@@ -2,7 +2,7 @@
 #include <stdlib.h>
 
 #include "sidecar/peer/link.h"
-#include "sidecar/peer/protocol.h"
+#include "sidecar/peer/core/protocol.h"
 #include "tests/fuzz/fuzz.h"
 
 #define FRAME_HEADER_BYTES 8

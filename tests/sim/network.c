@@ -4,7 +4,7 @@
  */
 #include <stdlib.h>
 
-#include "sidecar/peer/protocol.h"
+#include "sidecar/peer/core/core.h"
 #include "tests/sim/sim.h"
 
 #define FRAME_HEADER_BYTES 8

@@ -6,9 +6,19 @@
  *            a drain's blocks with no engine of theirs lists no segments
  *   grant    the leading blocks that the owner has pinned, what it knows of their sizes, which of
  *            the others it lacks, and with CLUSTER_STAMPS the stamps of the former; unless it
- *            grants none, the link's own frames follow
+ *            grants none, their bytes follow
+ *
+ * By RDMA, or without CLUSTER_STREAMS, the link's own frames bring the bytes, and then come:
+ *
  *   release  after the last read
  *   confirm  whether that pin still held. Only now are the blocks published.
+ *
+ * Otherwise the requester dials streams, which are further connections with the same handshake:
+ *
+ *   session  from the owner, once, before any ask: a random token and its limits
+ *   join     the first and only frame that the requester sends on a stream: that token
+ *   chunk    from the owner, on any stream, perhaps before the grant: some pages of an ask. Their
+ *            bytes follow outside any frame, and without TLS the XXH3 of the body and the bytes.
  */
 #pragma once
 
@@ -17,13 +27,32 @@
 #include "sidecar/store/store.h"
 
 #define MAX_PEER_FRAME_BYTES (256 * KIB)
-#define MAX_OPEN_ASKS 64 /* on one connection, from each ask until its confirmation */
+#define MAX_OPEN_ASKS 64 /* on one connection, from each ask until its batch has ended */
+#define MAX_STREAMS 16
+#define MAX_CHUNK_PAGES 4096
+#define TOKEN_BYTES 32
 
 enum peer_frame {
     FRAME_ASK = FIRST_SERVICE_FRAME,
     FRAME_GRANT,
     FRAME_RELEASE,
     FRAME_CONFIRM,
+    FRAME_SESSION = FIRST_SERVICE_FRAME + 12, /* a drain's frames lie between */
+    FRAME_JOIN,
+    FRAME_CHUNK,
+};
+
+/* These two are sent as they lie. */
+struct session {
+    uint8_t token[TOKEN_BYTES];
+    uint32_t chunk_pages; /* of each chunk but an ask's last */
+    uint32_t max_streams;
+};
+
+struct chunk_header {
+    uint64_t ask;
+    uint64_t first_page; /* among the pages of that ask's blocks, end to end */
+    uint64_t pages;
 };
 
 /* It opens a grant, and is all of a release. A confirmation adds 32 bits: 1 if it held. */
@@ -51,6 +80,9 @@ void protocol_write_grant(struct wire *wire, struct pin pin, const struct read_b
  */
 int protocol_read_grant(struct reader *body, uint32_t features, struct read_batch *batch,
                         int64_t asked_ms, struct error *error);
+
+int protocol_read_session(struct frame *frame, struct session *session, struct error *error);
+int protocol_read_chunk(struct frame *frame, struct chunk_header *header, struct error *error);
 
 /* The time that a transfer may take, where a small one may take `timeout_ns`. */
 static inline int64_t protocol_allowance_ns(uint64_t timeout_ns, uint64_t pages)

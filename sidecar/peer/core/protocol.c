@@ -1,4 +1,4 @@
-#include "sidecar/peer/protocol.h"
+#include "sidecar/peer/core/protocol.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -206,4 +206,25 @@ int protocol_read_grant(struct reader *body, uint32_t features, struct read_batc
     }
     int code = wire_check_end(body, "a grant", error);
     return code ? code : (int)count;
+}
+
+int protocol_read_session(struct frame *frame, struct session *session, struct error *error)
+{
+    if (frame->type != FRAME_SESSION)
+        return FAIL(error, EPROTO, "it sent a frame of type %u in place of a session", frame->type);
+    read_bytes(&frame->body, session, sizeof *session);
+    int code = wire_check_end(&frame->body, "a session", error);
+    if (code == 0 && (session->chunk_pages == 0 || session->chunk_pages > MAX_CHUNK_PAGES ||
+                      session->max_streams == 0))
+        return FAIL(error, EPROTO, "it offered %u streams with chunks of %u pages",
+                    session->max_streams, session->chunk_pages);
+    return code;
+}
+
+int protocol_read_chunk(struct frame *frame, struct chunk_header *header, struct error *error)
+{
+    if (frame->type != FRAME_CHUNK)
+        return FAIL(error, EPROTO, "it sent a frame of type %u on a stream", frame->type);
+    read_bytes(&frame->body, header, sizeof *header);
+    return wire_check_end(&frame->body, "a chunk's header", error);
 }
