@@ -12,18 +12,9 @@
 #include "base/log.h"
 #include "base/thread.h"
 
-#define HANDSHAKE_NS (5 * SECOND)
 #define MAX_STRANGERS 256
 #define DISTINCT_FAILURES 32
 #define KEEPALIVE_SECONDS 10
-
-struct net_visitor {
-    struct net_server *server;
-    int fd;
-    bool is_stranger;
-    struct address who;
-    TAILQ_ENTRY(net_visitor) link;
-};
 
 int net_server_open(struct net_server *server, const struct net_server_config *config,
                     struct error *error)
@@ -62,32 +53,56 @@ static void stop_being_stranger(struct net_visitor *visitor)
     visitor->is_stranger = false;
 }
 
-static void *visit(void *argument)
+void net_visitor_trust(struct net_visitor *visitor)
 {
-    struct net_visitor *visitor = argument;
-    struct net_server *server = visitor->server;
-    const struct net_server_config *config = &server->config;
-    struct wire wire = wire_open(visitor->fd);
-    struct error error;
-    int code = handshake_accept(&wire, config->service, config->credentials,
-                                clock_now_ns() + HANDSHAKE_NS, &error);
-    pthread_mutex_lock(&server->lock);
+    pthread_mutex_lock(&visitor->server->lock);
     stop_being_stranger(visitor);
-    pthread_mutex_unlock(&server->lock);
-    if (code == 0)
-        code = config->serve(config->context, &wire, visitor->who.text, &error);
+    pthread_mutex_unlock(&visitor->server->lock);
+}
+
+void net_visitor_leave(struct net_visitor *visitor, struct wire *wire, int code,
+                       const struct error *error)
+{
+    struct net_server *server = visitor->server;
     bool failed = code != 0 && code != -ECONNRESET;
     if (failed)
-        report(server, visitor->who.text, &error);
-
+        report(server, visitor->who.text, error);
     pthread_mutex_lock(&server->lock);
-    wire_close(&wire, failed ? error.text : NULL);
+    stop_being_stranger(visitor);
+    wire_close(wire, failed ? error->text : NULL);
     TAILQ_REMOVE(&server->visitors, visitor, link);
     free(visitor);
     if (--server->count == 0)
         pthread_cond_signal(&server->emptied);
     pthread_mutex_unlock(&server->lock);
+}
+
+static void *visit(void *argument)
+{
+    struct net_visitor *visitor = argument;
+    const struct net_server_config *config = &visitor->server->config;
+    struct wire wire = wire_open(visitor->fd);
+    struct error error;
+    int code = handshake_accept(&wire, config->service, config->credentials,
+                                clock_now_ns() + HANDSHAKE_NS, &error);
+    if (code == 0) {
+        net_visitor_trust(visitor);
+        code = config->serve(config->context, &wire, visitor->who.text, &error);
+    }
+    net_visitor_leave(visitor, &wire, code, &error);
     return NULL;
+}
+
+static int hand_over(struct net_visitor *visitor, struct error *error)
+{
+    const struct net_server_config *config = &visitor->server->config;
+    if (config->adopt)
+        return config->adopt(config->context, visitor, error);
+    pthread_t thread;
+    int code = thread_start(&thread, "visitor", visit, visitor, error);
+    if (code == 0)
+        pthread_detach(thread);
+    return code;
 }
 
 /* So that idle strangers cannot keep out those who have the secret. Under the lock. */
@@ -115,13 +130,11 @@ static int admit(struct net_server *server, int fd, const struct address *who, s
     if (!visitor)
         return FAIL_MEMORY(error);
     *visitor = (struct net_visitor){server, fd, true, *who};
-    pthread_t thread;
-    int code = thread_start(&thread, "visitor", visit, visitor, error);
+    int code = hand_over(visitor, error);
     if (code != 0) {
         free(visitor);
         return code;
     }
-    pthread_detach(thread);
     TAILQ_INSERT_TAIL(&server->visitors, visitor, link);
     server->count++;
     server->strangers++;

@@ -1,6 +1,7 @@
 /*
- * A TCP port with a thread for each connection, so that a slow or silent one delays no other.
- * The main thread opens, starts and closes it.
+ * A TCP port that keeps strangers and floods in bounds. Each connection gets a thread, so that a
+ * slow or silent one delays no other, unless the caller has an event loop for them. The main thread
+ * opens, starts and closes it.
  */
 #pragma once
 
@@ -9,6 +10,17 @@
 
 #include "base/net/address.h"
 #include "base/net/handshake.h"
+
+#define HANDSHAKE_NS (5 * SECOND)
+
+/* A connection that has been accepted. The server frees it in net_visitor_leave(). */
+struct net_visitor {
+    struct net_server *server;
+    int fd;
+    bool is_stranger;
+    struct address who;
+    TAILQ_ENTRY(net_visitor) link;
+};
 
 struct net_server_config {
     const char *listen;
@@ -22,6 +34,11 @@ struct net_server_config {
      */
     int (*serve)(void *context, struct wire *wire, const char *who, struct error *error);
     void *context;
+    /*
+     * In place of `serve`, on the accepting thread: takes a connection before its handshake. Unless
+     * it fails, net_visitor_leave() must follow, on another thread.
+     */
+    int (*adopt)(void *context, struct net_visitor *visitor, struct error *error);
 };
 
 struct net_server {
@@ -36,7 +53,8 @@ struct net_server {
     pthread_mutex_t lock;
     pthread_cond_t emptied;
     TAILQ_HEAD(, net_visitor) visitors;
-    uint32_t count, strangers; /* strangers have yet to prove the secret */
+    _Atomic uint32_t count;
+    uint32_t strangers; /* they have yet to prove the secret */
 };
 
 /* Binds the port. After a failure too, call net_server_close(). */
@@ -44,5 +62,14 @@ int net_server_open(struct net_server *server, const struct net_server_config *c
                     struct error *error);
 int net_server_start(struct net_server *server, struct error *error);
 
-/* False if some connection's thread still ran at the deadline. A second call does nothing. */
+/* False if some connection had not left by the deadline. A second call does nothing. */
 bool net_server_close(struct net_server *server, int64_t deadline_ns);
+
+/* ---- For whichever thread has adopted a connection ---- */
+
+/* It has ended its handshake. Until then its socket may be shut down, to make room for another. */
+void net_visitor_trust(struct net_visitor *visitor);
+
+/* Closes the wire. Any error but -ECONNRESET is logged, and told to the other side. */
+void net_visitor_leave(struct net_visitor *visitor, struct wire *wire, int code,
+                       const struct error *error);

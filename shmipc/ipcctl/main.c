@@ -51,8 +51,8 @@ static const struct command {
     {"gpus",
      "uuid piece_bytes clients op method chosen_by batch_bytes_a_second "
      "2d_bytes_a_second plain_bytes_a_second calls pieces fallback_pieces no_batch_because"},
-    {"peers", "address role state transport ram_blocks ssd_blocks moved_bytes missing_blocks "
-              "late_blocks lost_pins failures note"},
+    {"peers", "address role state transport encryption streams ram_blocks ssd_blocks moved_bytes "
+              "missing_blocks late_blocks lost_pins failures note"},
     {"flush", .may_take_long = true},
     {"evict", .may_take_long = true},
     {"drain", .run = drain_run},

@@ -2,9 +2,15 @@
 
 #include <errno.h>
 #include <stdlib.h>
+#include <sys/resource.h>
 
 #include "base/log.h"
+#include "base/thread.h"
 #include "sidecar/peer/owners.h"
+
+#define CPUS_PER_THREAD 4
+#define MIN_THREADS 2
+#define MAX_THREADS 8
 
 void cluster_note_change(void *context, const struct block_name *name)
 {
@@ -43,6 +49,22 @@ struct cluster_hooks *cluster_hooks(struct cluster *cluster)
     return cluster ? &cluster->hooks : NULL;
 }
 
+/* The two directions together leave a fifth of the descriptors to the engines and the disks. */
+static uint32_t choose_max_sockets(void)
+{
+    struct rlimit limit = {1024};
+    getrlimit(RLIMIT_NOFILE, &limit);
+    return (uint32_t)MIN(limit.rlim_cur / 5 * 2, (rlim_t)2 * MAX_PEERS * (1 + MAX_STREAMS));
+}
+
+static uint32_t choose_threads(const struct cluster_config *config)
+{
+    if (config->peer_threads)
+        return (uint32_t)config->peer_threads;
+    unsigned cpus = thread_cpu_count();
+    return MIN(MAX(cpus / CPUS_PER_THREAD, MIN(cpus, MIN_THREADS)), MAX_THREADS);
+}
+
 static int open_port(struct cluster *cluster, struct error *error)
 {
     struct net_server_config config = {
@@ -50,8 +72,8 @@ static int open_port(struct cluster *cluster, struct error *error)
         .credentials = &cluster->credentials,
         .allow_no_secret = cluster->config.allow_no_secret,
         .service = SERVICE_PEER,
-        .max_connections = MAX_PEERS,
-        .serve = peer_server_serve,
+        .max_connections = cluster->max_sockets,
+        .adopt = arrival_adopt,
         .context = cluster,
     };
     int code = net_server_open(&cluster->server, &config, error);
@@ -63,8 +85,11 @@ static int open_parts(struct cluster *cluster, struct error *error)
     const struct cluster_config *config = &cluster->config;
     struct membership_config membership = {config, &cluster->credentials, &cluster->known_owners};
     int code = credentials_open(&cluster->credentials, &config->credentials, error);
-    if (code != 0 || (code = membership_open(&cluster->membership, &membership, error)) != 0 ||
-        (code = nics_open(&cluster->nics, &config->nics, error)) != 0)
+    if (code != 0 || (code = membership_open(&cluster->membership, &membership, error)) != 0)
+        return code;
+    code = (cluster->credentials.refuses_rdma ? nics_open_without_rdma
+                                              : nics_open)(&cluster->nics, &config->nics, error);
+    if (code != 0)
         return code;
     return config->listen ? open_port(cluster, error) : 0;
 }
@@ -90,9 +115,10 @@ int cluster_open(struct cluster **opened, const struct cluster_config *config, u
     };
     cluster->known_owners = owners_interface;
     cluster->hooks =
-        (struct cluster_hooks){note_change, peer_server_read_answered, peer_server_read_released};
+        (struct cluster_hooks){note_change, requester_read_answered, serving_free_read};
     cluster->config = *config;
     cluster->boot_id = boot_id;
+    cluster->max_sockets = choose_max_sockets();
     pthread_mutex_init(&cluster->lock, NULL);
     pthread_cond_init(&cluster->owners_emptied, NULL);
     TAILQ_INIT(&cluster->owners);
@@ -110,13 +136,14 @@ int cluster_start(struct cluster *cluster, struct pool *pool, struct store *stor
 {
     if (!cluster)
         return 0;
-    cluster->eraser = eraser;
+    cluster->pages = pool->pages;
     cluster->store = store;
     cluster->store_events = store_events;
     if (nics_count(cluster->nics) > 0)
         pool_mark_devices(pool, true);
     int code = nics_start(cluster->nics, pool, error);
     if (code != 0 ||
+        (code = loops_start(&cluster->loops, choose_threads(&cluster->config), error)) != 0 ||
         (code = membership_start(cluster->membership, store, store_events, eraser, error)) != 0)
         return code;
     if (!cluster->config.listen) {
@@ -136,7 +163,7 @@ bool cluster_stop(struct cluster *cluster, int64_t deadline_ns)
     cluster->stopping = true;
     bool stopped = membership_stop(cluster->membership, deadline_ns);
     stopped &= !cluster->config.listen || net_server_close(&cluster->server, deadline_ns);
-    if (!stopped || !owners_stop(cluster, deadline_ns))
+    if (!stopped || !owners_stop(cluster, deadline_ns) || !loops_stop(&cluster->loops, deadline_ns))
         return false;
     nics_close(cluster->nics);
     cluster->nics = NULL;
@@ -150,6 +177,7 @@ void cluster_close(struct cluster *cluster)
     if (cluster->server.config.listen)
         net_server_close(&cluster->server, 0);
     nics_close(cluster->nics);
+    loops_free(&cluster->loops);
     membership_close(cluster->membership);
     credentials_close(&cluster->credentials);
     free(cluster);

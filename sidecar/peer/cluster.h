@@ -1,7 +1,7 @@
 /*
  * This host's part in a cluster, which the store reads as a source. A thread publishes
- * what the host holds, one follows the erasures, two put lookups to the directory, and each peer's
- * connection has its own. The main thread opens, starts, stops and closes it.
+ * what the host holds, others follow the erasures and put lookups to the directory, and a fixed
+ * number serve every peer's connections. The main thread opens, starts, stops and closes it.
  */
 #pragma once
 

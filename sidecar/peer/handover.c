@@ -100,7 +100,7 @@ static int dial(struct handover *handover, struct receiver *receiver, struct err
         return code;
     if (!(wire->agreement.features & CLUSTER_DRAIN))
         return FAIL(error, EOPNOTSUPP, "its release cannot take part in a drain; upgrade it");
-    struct address name = cluster_own_address(cluster);
+    struct address name = membership_address(cluster->membership);
     struct reader body;
     protocol_write_drain(wire, &name);
     if ((code = wire_expect(wire, FRAME_DRAIN, &body, ADDRESS_BYTES, deadline_ns, error)) != 0 ||

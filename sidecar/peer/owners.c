@@ -1,9 +1,8 @@
 #include "sidecar/peer/owners.h"
 
+#include <sodium.h>
 #include <stdlib.h>
-#include <sys/socket.h>
 
-#include "base/log.h"
 #include "base/thread.h"
 
 static struct peer *peer_of(struct contact *contact)
@@ -11,32 +10,29 @@ static struct peer *peer_of(struct contact *contact)
     return CONTAINER_OF(contact, struct peer, contact);
 }
 
+static void free_peer(struct task *task)
+{
+    struct peer *peer = CONTAINER_OF(task, struct peer, task);
+    pthread_mutex_destroy(&peer->lock);
+    free(peer);
+}
+
 /* Under the lock. */
 static struct peer *create(struct cluster *cluster, const struct address *address)
 {
-    struct peer *peer =
-        cluster->owner_count < MAX_PEERS ? aligned_alloc(alignof(struct peer), sizeof *peer) : NULL;
+    struct peer *peer = cluster->owner_count < MAX_PEERS ? malloc(sizeof *peer) : NULL;
     if (!peer)
         return NULL;
     *peer = (struct peer){.holder.source = &cluster->source,
                           .contact.address = *address,
                           .cluster = cluster,
-                          .excluded_from_ns = NEVER,
-                          .socket_fd = -1,
-                          .wire.fd = -1,
-                          .wanted_ns = clock_now_ns()};
-    TAILQ_INIT(&peer->waiting);
-    TAILQ_INIT(&peer->asked);
-    struct error error;
-    pthread_t thread;
-    if (event_queue_open(&peer->events, &error) != 0 ||
-        thread_start(&thread, "fetcher", fetcher_run, peer, &error) != 0) {
-        log_warning("cannot fetch from %s: %s", address->text, error.text);
-        event_queue_close(&peer->events);
-        free(peer);
-        return NULL;
-    }
-    pthread_detach(thread);
+                          .lock = PTHREAD_MUTEX_INITIALIZER,
+                          .wire.fd = -1};
+    struct fetching_config config = {cluster->store_events, &peer->contact.traffic,
+                                     cluster->config.peer_timeout_ns, cluster_peer_tiers(cluster),
+                                     randombytes_random()};
+    fetching_init(&peer->fetching, &config, clock_now_ns());
+    task_start(&peer->task, loops_next(&cluster->loops), fetcher_run, free_peer);
     TAILQ_INSERT_TAIL(&cluster->owners, &peer->contact, link);
     cluster->owner_count++;
     return peer;
@@ -84,7 +80,7 @@ static uint32_t to_exclude(struct known_owners *owners, struct address *excluded
     struct contact *contact;
     pthread_mutex_lock(&cluster->lock);
     TAILQ_FOREACH (contact, &cluster->owners, link) {
-        if (count < most && now_ns >= peer_of(contact)->excluded_from_ns)
+        if (count < most && now_ns >= peer_of(contact)->fetching.excluded_from_ns)
             excluded[count++] = contact->address;
     }
     pthread_mutex_unlock(&cluster->lock);
@@ -98,25 +94,14 @@ static const struct address *address_of(const struct holder *holder)
 
 const struct known_owners owners_interface = {add, address_of, to_exclude};
 
-void owners_show_socket(struct peer *peer, int socket_fd)
-{
-    pthread_mutex_lock(&peer->cluster->lock);
-    peer->socket_fd = socket_fd;
-    if (socket_fd >= 0 && peer->cluster->stopping)
-        shutdown(socket_fd, SHUT_RDWR);
-    pthread_mutex_unlock(&peer->cluster->lock);
-}
-
 bool owners_remove(struct peer *peer)
 {
     struct cluster *cluster = peer->cluster;
     pthread_mutex_lock(&cluster->lock);
-    /* In this order: whoever posts a batch names the peer until after that. */
-    bool unused = peer->queries == 0 && event_queue_is_empty(&peer->events);
+    bool unused = peer->queries == 0;
     if (unused) {
         TAILQ_REMOVE(&cluster->owners, &peer->contact, link);
-        event_queue_close(&peer->events);
-        free(peer);
+        task_end(&peer->task);
         if (--cluster->owner_count == 0)
             pthread_cond_signal(&cluster->owners_emptied);
     }
@@ -128,12 +113,8 @@ bool owners_stop(struct cluster *cluster, int64_t deadline_ns)
 {
     struct contact *contact;
     pthread_mutex_lock(&cluster->lock);
-    TAILQ_FOREACH (contact, &cluster->owners, link) {
-        struct peer *peer = peer_of(contact);
-        event_queue_post(&peer->events, &peer->wake_event, event_queue_only_wake);
-        if (peer->socket_fd >= 0)
-            shutdown(peer->socket_fd, SHUT_RDWR);
-    }
+    TAILQ_FOREACH (contact, &cluster->owners, link)
+        task_wake(&peer_of(contact)->task);
     while (cluster->owner_count > 0 &&
            thread_wait_until(&cluster->owners_emptied, &cluster->lock, deadline_ns))
         continue;

@@ -1,34 +1,48 @@
 /*
- * The peers that this host fetches from. Each has a thread, a queue and a back-off of its own. It
- * is made when a plan first names it, and goes when no query has named it for some minutes.
+ * The peers that this host fetches from. Each is a task for its control connection, and one for
+ * each stream, which may be on other loops. A peer is made when a plan first names it, and goes when
+ * no query has named it for some minutes.
  */
 #pragma once
 
 #include "sidecar/peer/parts.h"
 
-TAILQ_HEAD(fetch_list, fetch);
+#define LONGEST_DIAL_NS (8 * SECOND)
 
 struct peer {
-    struct event_queue events;
+    struct task task;
     struct holder holder; /* the control thread's */
     struct contact contact;
     struct cluster *cluster;
-    struct event wake_event;
-    _Atomic uint32_t queries; /* that name it; it rises from 0 only under the cluster's lock */
-    _Atomic int64_t excluded_from_ns; /* it is down, or has kept us waiting, from then on */
-    int socket_fd;                    /* under the cluster's lock */
+    /* That name it, and batches on their way to it. It rises from 0 only under the cluster's lock. */
+    _Atomic uint32_t queries;
 
-    /* Its thread's own. */
+    /* Its task's own. */
+    enum {
+        PEER_CLOSED,
+        PEER_DIALLING,
+        PEER_AGREEING,
+        PEER_AWAITING_SESSION,
+        PEER_CONNECTED,
+    } stage;
+    struct dialling dialling;
+    int64_t session_due_ns;
     struct wire wire;
-    struct link *link; /* NULL while it is not connected */
-    struct fetch_list waiting, asked;
-    uint32_t asked_count;
-    uint64_t asked_pages;
-    uint64_t last_ask;
-    int64_t wanted_ns, heard_ns;
-    int64_t late_at_ns; /* the first deadline among those that wait */
-    bool down;
-    int64_t retry_ns, pause_ns;
+    struct link *link;
+    bool is_pulling; /* the link has the wire */
+    struct session session;
+    struct address endpoint; /* in numbers: a name may stand for several hosts */
+
+    /* No system call that moves bytes is made under it. */
+    pthread_mutex_t lock;
+    struct fetching fetching;
+    LIST_HEAD(, inbound_stream) streams; /* of the present connection */
+    uint32_t stream_count;               /* of those */
+    uint32_t max_streams;
+    int64_t more_streams_ns; /* none is dialled before then */
+    uint32_t stream_tasks;   /* of any connection */
+    int stream_code;         /* the first error of a stream that ends the connection */
+    struct error stream_error;
 };
 
 static inline struct peer *query_peer(const struct source_query *query, uint32_t number)
@@ -36,21 +50,30 @@ static inline struct peer *query_peer(const struct source_query *query, uint32_t
     return CONTAINER_OF(query->holders[number - 1], struct peer, holder);
 }
 
-/* ---- For a directory client ---- */
+static inline int64_t peer_dial_deadline_ns(const struct peer *peer)
+{
+    return clock_now_ns() + MIN((int64_t)peer->cluster->config.peer_timeout_ns, LONGEST_DIAL_NS);
+}
+
+/* ---- owners.c ---- */
 
 /* For the cluster's `known_owners`. */
 extern const struct known_owners owners_interface;
 
-/* ---- For the main thread, once the directory clients have stopped ---- */
-
+/* For the main thread, once no query is located any more. */
 bool owners_stop(struct cluster *cluster, int64_t deadline_ns);
 
-/* ---- For the peer's thread ---- */
-
-void *fetcher_run(void *peer);
-
-/* So that a stop can end whatever the thread is waiting for. -1 before the socket is closed. */
-void owners_show_socket(struct peer *peer, int socket_fd);
-
-/* Frees it, unless a query names it or a batch is on its way to it. */
+/* For the peer's task: ends that, unless a query names the peer. */
 bool owners_remove(struct peer *peer);
+
+/* ---- fetcher.c ---- */
+
+void fetcher_run(struct task *task);
+
+/* ---- inbound_stream.c: for the peer's task, under the peer's lock ---- */
+
+/* Dials as many as the open asks can use. */
+int inbound_streams_open(struct peer *peer, int64_t now_ns, struct error *error);
+
+/* Each ends its chunk and closes soon. */
+void inbound_streams_close(struct peer *peer);

@@ -4,26 +4,24 @@
 #include "base/json.h"
 #include "sidecar/peer/owners.h"
 
-void contact_describe(struct cluster *cluster, struct contact *contact, const struct link *link,
-                      const char *problem)
+void contact_note_connected(struct cluster *cluster, struct contact *contact,
+                            const struct link *link, const struct wire *wire)
 {
+    bool is_rdma = link_is_rdma(link);
     pthread_mutex_lock(&cluster->lock);
-    contact->transport = link ? link_transport(link) : NULL;
-    error_set(&contact->note, "%s", link ? link_note(link) : problem ? problem : "");
+    contact->transport = link_transport(link);
+    contact->encryption = is_rdma ? "none" : handshake_encryption(wire);
+    error_set(&contact->note, "%s%s", is_rdma ? "RDMA reads are not encrypted; " : "",
+              link_note(link));
     pthread_mutex_unlock(&cluster->lock);
 }
 
-void contact_count(struct contact *contact, const struct read_batch *batch)
+void contact_note_closed(struct cluster *cluster, struct contact *contact, const char *problem)
 {
-    uint64_t on_ssd = 0;
-    uint64_t pages = 0;
-    for (uint32_t i = 0; i < batch->delivered; i++) {
-        on_ssd += batch->blocks[i].tier == ON_SSD;
-        pages += batch->shapes[batch->blocks[i].group].pages;
-    }
-    contact->counters.ram_blocks += batch->delivered - on_ssd;
-    contact->counters.ssd_blocks += on_ssd;
-    contact->counters.moved_bytes += pages * PAGE_BYTES;
+    pthread_mutex_lock(&cluster->lock);
+    contact->transport = contact->encryption = NULL;
+    error_set(&contact->note, "%s", problem ? problem : "");
+    pthread_mutex_unlock(&cluster->lock);
 }
 
 static json_t *describe_contact(const struct contact *contact, const char *role, const char *state)
@@ -33,8 +31,10 @@ static json_t *describe_contact(const struct contact *contact, const char *role,
     json_put_text(object, "role", role);
     json_put_text(object, "state", state);
     json_put_text(object, "transport", contact->transport);
-#define X(name) json_put_count(object, #name, contact->counters.name);
-    CONTACT_COUNTERS(X)
+    json_put_text(object, "encryption", contact->encryption);
+    json_put_count(object, "streams", contact->streams);
+#define X(name) json_put_count(object, #name, contact->traffic.name);
+    TRAFFIC_COUNTERS(X)
 #undef X
     json_put_text(object, "note", *contact->note.text ? contact->note.text : NULL);
     return object;
@@ -42,7 +42,7 @@ static json_t *describe_contact(const struct contact *contact, const char *role,
 
 static const char *state_of(const struct peer *peer)
 {
-    int64_t excluded_from_ns = peer->excluded_from_ns;
+    int64_t excluded_from_ns = peer->fetching.excluded_from_ns;
     if (clock_now_ns() >= excluded_from_ns)
         return excluded_from_ns ? "silent" : "down";
     return peer->contact.transport ? "up" : "idle";

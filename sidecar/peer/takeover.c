@@ -1,81 +1,78 @@
-/* The receiver's side of a drain: it gives each list to the store, and answers with receipts. */
-#include "sidecar/peer/takeover.h"
-
+/* The receiver's side of a drain: a task that gives each list to the store, and sends receipts. */
 #include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
 
 #include "base/log.h"
+#include "sidecar/peer/guests.h"
 #include "sidecar/peer/handover_protocol.h"
-#include "sidecar/peer/owners.h"
 
 #define LONGEST_LIST_NS MINUTE
 #define LONGEST_FINISH_NS (30 * SECOND)
-#define SEND_NS (5 * SECOND)
+#define POLL_NS MILLISECOND
 
 struct takeover {
-    struct cluster *cluster;
-    struct wire *wire;
+    struct task task;
+    struct guest guest;
+    struct address from;
+    enum {
+        AWAITING_FRAME,
+        TAKING_LIST,
+        FINISHING,
+        ENDED,
+    } stage;
+    int64_t busy_due_ns, step_due_ns, finish_deadline_ns;
+    uint64_t taken_blocks, changes;
+
+    /* The control thread's while `is_with_store`. If that is stuck, the peer finds us silent. */
+    bool is_with_store;
+    struct event event;
     struct intake *intake;
     struct block_list list;
     enum step step;
-    int64_t busy_due_ns;
-    uint64_t taken_blocks;
 };
 
-struct store_call {
-    struct event event;
-    void (*function)(void *argument);
-    void *argument;
-    sem_t done;
-};
+/* ---- To the control thread and back ---- */
 
-static void deliver_call(struct event *event)
+static void call_store(struct takeover *takeover, void (*function)(struct event *))
 {
-    struct store_call *call = CONTAINER_OF(event, struct store_call, event);
-    call->function(call->argument);
-    sem_post(&call->done);
+    takeover->is_with_store = true;
+    task_unwatch(&takeover->task);
+    event_queue_post(takeover->guest.cluster->store_events, &takeover->event, function);
 }
 
-/* While the control thread is stuck, so is the caller, whose peer then finds it silent. */
-void cluster_call_store(struct cluster *cluster, void (*function)(void *argument), void *argument)
+static void deliver_return(struct event *event)
 {
-    struct store_call call = {.function = function, .argument = argument};
-    sem_init(&call.done, 0, 0);
-    event_queue_post(cluster->store_events, &call.event, deliver_call);
-    while (sem_wait(&call.done) != 0)
-        continue;
-    sem_destroy(&call.done);
+    struct takeover *takeover = CONTAINER_OF(event, struct takeover, event);
+    takeover->is_with_store = false;
+    takeover->step_due_ns = takeover->step == STEP_WAIT ? clock_now_ns() + POLL_NS : 0;
+    task_wake(&takeover->task);
 }
 
-struct address cluster_own_address(struct cluster *cluster)
+static void step_list(struct event *event)
 {
-    return membership_address(cluster->membership);
-}
-
-/* ---- On the control thread ---- */
-
-static void step_list(void *argument)
-{
-    struct takeover *takeover = argument;
+    struct takeover *takeover = CONTAINER_OF(event, struct takeover, event);
     if ((takeover->step = intake_step(takeover->intake)) == STEP_DONE)
         intake_end_list(takeover->intake);
+    event_queue_post(&takeover->task.loop->events, event, deliver_return);
 }
 
-static void begin_list(void *argument)
+static void begin_list(struct event *event)
 {
-    struct takeover *takeover = argument;
+    struct takeover *takeover = CONTAINER_OF(event, struct takeover, event);
     intake_begin_list(takeover->intake, &takeover->list, clock_now_ns() + LONGEST_LIST_NS);
-    step_list(takeover);
+    step_list(event);
 }
 
-static void end_intake(void *intake)
+static void end_intake(struct event *event)
 {
-    intake_end_list(intake);
-    intake_destroy(intake);
+    struct takeover *takeover = CONTAINER_OF(event, struct takeover, event);
+    intake_end_list(takeover->intake);
+    intake_destroy(takeover->intake);
+    event_queue_post(&takeover->task.loop->events, event, deliver_return);
 }
 
-/* ---- On the connection's ---- */
+/* ---- On its loop: each stage gives -EINPROGRESS when it has to wait ---- */
 
 static int check_willing(const struct cluster *cluster, struct error *error)
 {
@@ -91,95 +88,147 @@ static int say_busy_if_due(struct takeover *takeover, struct error *error)
     if (now_ns < takeover->busy_due_ns)
         return 0;
     takeover->busy_due_ns = now_ns + BUSY_EVERY_NS;
-    wire_begin(takeover->wire, FRAME_BUSY);
-    wire_end(takeover->wire);
-    int code = check_willing(takeover->cluster, error);
-    return code ? code : wire_flush(takeover->wire, now_ns + SEND_NS, error);
+    wire_begin(&takeover->guest.wire, FRAME_BUSY);
+    wire_end(&takeover->guest.wire);
+    int code = check_willing(takeover->guest.cluster, error);
+    if (code == 0)
+        code = wire_flush(&takeover->guest.wire, 0, error);
+    return code == -ETIMEDOUT ? 0 : code;
 }
 
-static int take_list(struct takeover *takeover, struct reader *body, struct error *error)
+static int follow_list(struct takeover *takeover, struct error *error)
 {
-    struct block_list *list = &takeover->list;
-    int code = protocol_read_list(body, list, error);
+    const struct block_list *list = &takeover->list;
+    if (takeover->step == STEP_DONE) {
+        for (uint32_t i = 0; i < list->count; i++)
+            takeover->taken_blocks += list->receipts[i] == RECEIPT_TAKEN;
+        protocol_write_receipts(&takeover->guest.wire, list);
+        takeover->stage = AWAITING_FRAME;
+        return 0;
+    }
+    int code = say_busy_if_due(takeover, error);
     if (code != 0)
         return code;
-    cluster_call_store(takeover->cluster, begin_list, takeover);
-    for (int64_t pause_ns = 50 * MICROSECOND; takeover->step != STEP_DONE;
-         pause_ns = MIN(pause_ns * 5 / 4, MILLISECOND)) {
-        if ((code = say_busy_if_due(takeover, error)) != 0)
-            return code;
-        if (takeover->step == STEP_WAIT)
-            clock_sleep(pause_ns);
-        cluster_call_store(takeover->cluster, step_list, takeover);
-    }
-    for (uint32_t i = 0; i < list->count; i++)
-        takeover->taken_blocks += list->receipts[i] == RECEIPT_TAKEN;
-    protocol_write_receipts(takeover->wire, list);
-    return 0;
+    if (clock_now_ns() < takeover->step_due_ns)
+        task_wake_at(&takeover->task, takeover->step_due_ns);
+    else
+        call_store(takeover, step_list);
+    return -EINPROGRESS;
 }
 
 static int finish(struct takeover *takeover, struct error *error)
 {
-    struct cluster *cluster = takeover->cluster;
-    int64_t deadline_ns = clock_now_ns() + LONGEST_FINISH_NS;
-    while (cluster_flush(cluster, clock_now_ns() + BUSY_EVERY_NS, error) != 0 ||
-           !membership_is_listed(cluster->membership)) {
-        int code = say_busy_if_due(takeover, error);
-        if (code != 0)
-            return code;
-        if (clock_now_ns() >= deadline_ns)
-            return FAIL(error, ETIMEDOUT, "this host cannot tell the directory what it has taken");
-        clock_sleep(10 * MILLISECOND);
+    const struct membership *membership = takeover->guest.cluster->membership;
+    if (membership_has_published(membership, takeover->changes) &&
+        membership_is_listed(membership)) {
+        wire_begin(&takeover->guest.wire, FRAME_FINISH);
+        wire_end(&takeover->guest.wire);
+        takeover->stage = AWAITING_FRAME;
+        return 0;
     }
-    wire_begin(takeover->wire, FRAME_FINISH);
-    wire_end(takeover->wire);
-    return 0;
+    int code = say_busy_if_due(takeover, error);
+    if (code != 0)
+        return code;
+    if (clock_now_ns() >= takeover->finish_deadline_ns)
+        return FAIL(error, ETIMEDOUT, "this host cannot tell the directory what it has taken");
+    task_wake_at(&takeover->task, clock_now_ns() + POLL_NS);
+    return -EINPROGRESS;
 }
 
-/* A draining host may have nothing for this one for long. A stop ends the wait. */
+/* A draining host may have nothing for this one for long. One that reads nothing is not heard. */
+static int receive(struct takeover *takeover, struct frame *frame, struct error *error)
+{
+    struct wire *wire = &takeover->guest.wire;
+    int code = wire_flush(wire, 0, error);
+    int awaited = code == 0 ? POLLIN : POLLOUT;
+    if (code != -ETIMEDOUT)
+        code = wire_receive(wire, frame, MAX_PEER_FRAME_BYTES, 0, error);
+    if (code != -ETIMEDOUT)
+        return code;
+    code = task_watch(&takeover->task, WATCH_SOCKET, wire->fd, awaited, error);
+    return code ? code : -EINPROGRESS;
+}
+
 static int take_frame(struct takeover *takeover, struct error *error)
 {
+    struct cluster *cluster = takeover->guest.cluster;
     struct frame frame;
-    int code = wire_receive(takeover->wire, &frame, MAX_PEER_FRAME_BYTES, NEVER, error);
-    if (code != 0 || (code = check_willing(takeover->cluster, error)) != 0)
+    int code = receive(takeover, &frame, error);
+    if (code != 0 || (code = check_willing(cluster, error)) != 0)
         return code;
     takeover->busy_due_ns = clock_now_ns() + BUSY_EVERY_NS;
-    if (frame.type == FRAME_LIST)
-        code = take_list(takeover, &frame.body, error);
-    else if (frame.type == FRAME_FINISH)
-        code = finish(takeover, error);
-    else
-        code = FAIL(error, EPROTO, "it sent a frame of type %u in a drain", frame.type);
-    return code ? code : wire_flush(takeover->wire, clock_now_ns() + SEND_NS, error);
+    if (frame.type == FRAME_FINISH) {
+        task_unwatch(&takeover->task);
+        takeover->stage = FINISHING;
+        takeover->changes = membership_changes(cluster->membership);
+        takeover->finish_deadline_ns = clock_now_ns() + LONGEST_FINISH_NS;
+        return 0;
+    }
+    if (frame.type != FRAME_LIST)
+        return FAIL(error, EPROTO, "it sent a frame of type %u in a drain", frame.type);
+    if ((code = protocol_read_list(&frame.body, &takeover->list, error)) != 0)
+        return code;
+    takeover->stage = TAKING_LIST;
+    call_store(takeover, begin_list);
+    return -EINPROGRESS;
 }
 
-int takeover_serve(struct cluster *cluster, struct wire *wire, struct error *error)
+static void hang_up(struct takeover *takeover, int code, const struct error *error)
 {
+    takeover->stage = ENDED;
+    call_store(takeover, end_intake);
+    log_info("took over %" PRIu64 " blocks from the drain of %s", takeover->taken_blocks,
+             takeover->from.text);
+    net_visitor_leave(takeover->guest.visitor, &takeover->guest.wire, code, error);
+}
+
+static void run(struct task *task)
+{
+    static int (*const stages[])(struct takeover *, struct error *) = {
+        [AWAITING_FRAME] = take_frame, [TAKING_LIST] = follow_list, [FINISHING] = finish};
+    struct takeover *takeover = CONTAINER_OF(task, struct takeover, task);
+    if (takeover->is_with_store)
+        return;
+    if (takeover->stage == ENDED) {
+        task_end(task);
+        return;
+    }
+    struct error error;
+    int code = stages[takeover->stage](takeover, &error);
+    if (code == 0)
+        task_wake(task);
+    else if (code != -EINPROGRESS)
+        hang_up(takeover, code, &error);
+}
+
+static void free_takeover(struct task *task)
+{
+    free(CONTAINER_OF(task, struct takeover, task));
+}
+
+int takeover_start(struct guest *guest, struct loop *loop, struct error *error)
+{
+    struct cluster *cluster = guest->cluster;
     struct reader body;
-    struct address from, self = cluster_own_address(cluster);
-    int code = wire_expect(wire, FRAME_DRAIN, &body, ADDRESS_BYTES, 0, error);
+    struct address from, self = membership_address(cluster->membership);
+    int code = wire_expect(&guest->wire, FRAME_DRAIN, &body, ADDRESS_BYTES, 0, error);
     if (code != 0 || (code = protocol_read_drain(&body, &from, error)) != 0)
         return code;
     if (strcmp(from.text, self.text) == 0)
         return FAIL(error, EINVAL, "a host cannot be drained to itself");
     if ((code = check_willing(cluster, error)) != 0)
         return code;
-    struct takeover *takeover = calloc(1, sizeof *takeover);
+    struct takeover *takeover = malloc(sizeof *takeover);
     struct intake *intake = takeover ? intake_create(cluster->store, &cluster->source) : NULL;
     if (!intake) {
         free(takeover);
         return FAIL_MEMORY(error);
     }
-    *takeover = (struct takeover){cluster, wire, intake};
+    *takeover = (struct takeover){.guest = *guest, .from = from, .intake = intake};
+    task_start(&takeover->task, loop, run, free_takeover);
     if (cluster->known_owners.add(&cluster->known_owners, intake_query(intake), &from))
-        protocol_write_drain(wire, &self);
+        protocol_write_drain(&takeover->guest.wire, &self);
     else
-        code = FAIL(error, EUSERS, "this host cannot fetch from one more peer");
-    while (code == 0)
-        code = take_frame(takeover, error);
-    cluster_call_store(cluster, end_intake, intake);
-    log_info("took over %" PRIu64 " blocks from the drain of %s", takeover->taken_blocks,
-             from.text);
-    free(takeover);
-    return code;
+        hang_up(takeover, FAIL(error, EUSERS, "this host cannot fetch from one more peer"), error);
+    return 0;
 }

@@ -1,6 +1,7 @@
 /* What link.c shares with the two transports behind it, tcp.c and verbs/. */
 #pragma once
 
+#include "sidecar/peer/flow.h"
 #include "sidecar/peer/link.h"
 
 /* The dialler is the side that pulls. The structs are those of verbs/. */
@@ -28,14 +29,22 @@ enum link_frame {
     FRAME_PLACES,
 };
 
-/* `advance` and `close` may be NULL. */
+/* None waits. The `more` calls answer as flow_send() does. `advance` and `close` may be NULL. */
 struct transport {
     const char *name;
-    int (*send)(struct link *link, const struct extent *extents, uint32_t extent_count,
-                int64_t deadline_ns, struct error *error);
-    int (*pull)(struct link *link, struct pull *pull, int64_t deadline_ns, struct error *error);
+    int (*begin_send)(struct link *link, const struct extent *extents, uint32_t extent_count,
+                      struct error *error);
+    int (*send_more)(struct link *link, struct error *error);
+    int (*pull_more)(struct link *link, struct error *error);
     int (*advance)(struct link *link, struct error *error);
     void (*close)(struct link *link);
+};
+
+/* A position in our own extents. */
+struct cursor {
+    const struct extent *extent;
+    uint32_t pages_done; /* of that extent */
+    uint64_t pages_left;
 };
 
 struct link {
@@ -44,6 +53,13 @@ struct link {
     struct nics *nics;
     const struct pool *pool;
     struct error note;
+    struct agreement *agreement; /* NULL once the two sides have agreed */
+
+    /* What has the wire: a pull, or else a send. */
+    struct pull *pull;
+    struct cursor cursor;
+    bool has_count;   /* the pull's first frame has come */
+    struct flow flow; /* over TCP only */
 
     /* Over RDMA only. */
     struct pair **pairs; /* in the same order on both sides */
@@ -56,11 +72,14 @@ extern const struct transport tcp_transport, rdma_transport;
 const struct pool *nics_pool(const struct nics *nics);
 
 /*
- * Both leave the link with the pairs of cards that were proved, perhaps none, and its note. Only
- * the wire's errors fail them. Whatever they return, rdma_transport.close() undoes them.
+ * For link_open(), link_agree() and link_due_ns(). They leave the link with the pairs of cards that
+ * were proved, perhaps none, and its note. Only the wire's errors fail them. Whatever they return,
+ * rdma_transport.close() undoes them.
  */
-int rdma_dial(struct link *link, int64_t deadline_ns, struct error *error);
-int rdma_accept(struct link *link, int64_t deadline_ns, struct error *error);
+int agreement_begin(struct link *link, enum connection_side side, int64_t deadline_ns,
+                    struct error *error);
+int agreement_advance(struct link *link, struct error *error);
+int64_t agreement_due_ns(const struct link *link);
 
 static inline uint64_t extents_pages(const struct extent *extents, uint32_t count)
 {

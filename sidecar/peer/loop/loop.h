@@ -8,7 +8,7 @@
 #include <pthread.h>
 #include <uv.h>
 
-#include "base/net/address.h"
+#include "base/net/dial.h"
 #include "base/net/handshake.h"
 #include "shmipc/event_queue.h"
 
@@ -94,23 +94,19 @@ void task_end(struct task *task);
 
 /* ---- Dialling a sidecar, up to the end of the handshake ---- */
 
-/* It starts zeroed, and can be used again for the same address. */
-struct dial {
-    struct name_lookup *lookup; /* one that outlasts its try serves the next */
-    struct addrinfo *found, *next;
-    bool is_shaking_hands;
+/* It starts zeroed. */
+struct dialling {
+    struct dial *dial; /* NULL once it is connected */
     struct handshake handshake;
-    int64_t deadline_ns, next_address_ns;
+    int64_t deadline_ns;
 };
 
-void dial_begin(struct dial *dial, int64_t deadline_ns);
+int dialling_begin(struct dialling *dialling, const char *address, int64_t deadline_ns,
+                   struct error *error);
 
-/*
- * -EINPROGRESS until it has ended, and then the task runs again in time. The wire starts closed.
- * After any other error, call task_unwatch() and close the wire.
- */
-int dial_advance(struct dial *dial, struct task *task, const struct address *address,
-                 const struct credentials *credentials, struct wire *wire, struct error *error);
+/* -EINPROGRESS until it has ended, and then the task runs again in time. The wire starts closed. */
+int dialling_advance(struct dialling *dialling, struct task *task,
+                     const struct credentials *credentials, struct wire *wire, struct error *error);
 
-/* At any point, before its task ends. */
-void dial_free(struct dial *dial);
+/* At any point, and before the wire is closed. It ends the task's watches. */
+void dialling_end(struct dialling *dialling, struct task *task);

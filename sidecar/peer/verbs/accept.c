@@ -51,68 +51,67 @@ static struct trial_answer answer_trial(struct agreement *agreement, const struc
     };
 }
 
-static int serve_round(struct agreement *agreement, struct reader *body, struct error *error)
+static agreement_step take_request;
+
+static int take_proofs(struct agreement *agreement, struct error *error)
+{
+    struct reader body;
+    int code = wire_expect(agreement->link->wire, FRAME_PROVED, &body, sizeof(uint32_t), 0, error);
+    if (code != 0)
+        return code;
+    uint32_t proved = read_u32(&body);
+    if ((code = wire_check_end(&body, "a list of proofs", error)) != 0)
+        return code;
+    if (proved & ~agreement->pending)
+        return FAIL(error, EPROTO, "it claims to have proved a pair that was never connected");
+    agreement_end_round(agreement, proved);
+    agreement->step = take_request;
+    return 0;
+}
+
+static int begin_round(struct agreement *agreement, struct reader *body, struct error *error)
 {
     struct wire *wire = agreement->link->wire;
     struct trial trials[MAX_PAIRS];
     int count = read_trials(agreement, body, trials, error);
     if (count < 0)
         return count;
-    uint32_t connected = 0;
+    agreement->pending = 0;
     struct writer *out = wire_begin(wire, FRAME_READY);
     for (int i = 0; i < count; i++) {
         struct trial_answer answer = answer_trial(agreement, &trials[i]);
-        connected |= answer.end.number ? 1U << i : 0;
+        agreement->pending |= answer.end.number ? 1U << i : 0;
         write_bytes(out, &answer, sizeof answer);
     }
     write_text(out, agreement->reason.text);
     wire_end(wire);
-
-    int code =
-        wire_expect(wire, FRAME_PROVED, body, sizeof connected, agreement->deadline_ns, error);
-    if (code != 0)
-        return code;
-    uint32_t proved = read_u32(body);
-    if ((code = wire_check_end(body, "a list of proofs", error)) != 0)
-        return code;
-    if (proved & ~connected)
-        return FAIL(error, EPROTO, "it claims to have proved a pair that was never connected");
-    agreement_end_round(agreement, proved);
+    agreement->step = take_proofs;
     return 0;
 }
 
-static int serve_rounds(struct agreement *agreement, struct error *error)
+static int take_request(struct agreement *agreement, struct error *error)
 {
-    for (int rounds = 0;; rounds++) {
-        struct frame frame;
-        int code = wire_receive(agreement->link->wire, &frame, MAX(TRY_BYTES, REASON_BYTES),
-                                agreement->deadline_ns, error);
-        if (code != 0)
-            return code;
-        if (frame.type == FRAME_AGREED) {
-            agreement_note(agreement, "on the other host, %s", read_text(&frame.body));
-            return wire_check_end(&frame.body, "a reason", error);
-        }
-        if (frame.type != FRAME_TRY || rounds == MAX_ROUNDS)
-            return FAIL(error, EPROTO, "it sent a frame of type %u in place of %u", frame.type,
-                        FRAME_AGREED);
-        if ((code = serve_round(agreement, &frame.body, error)) != 0)
-            return code;
+    struct frame frame;
+    int code = wire_receive(agreement->link->wire, &frame, MAX(TRY_BYTES, REASON_BYTES), 0, error);
+    if (code != 0)
+        return code;
+    if (frame.type == FRAME_AGREED) {
+        agreement_note(agreement, "on the other host, %s", read_text(&frame.body));
+        agreement->step = NULL;
+        return wire_check_end(&frame.body, "a reason", error);
     }
+    if (frame.type != FRAME_TRY || agreement->rounds++ == MAX_ROUNDS)
+        return FAIL(error, EPROTO, "it sent a frame of type %u in place of %u", frame.type,
+                    FRAME_AGREED);
+    return begin_round(agreement, &frame.body, error);
 }
 
-static int answer_dialler(struct agreement *agreement, struct error *error)
+int owner_take_offers(struct agreement *agreement, struct error *error)
 {
     int code = agreement_take_offers(agreement, error);
     if (code != 0)
         return code;
     agreement_queue_offers(agreement);
-    if (agreement->ours.count == 0 || agreement->theirs.count == 0)
-        return wire_flush(agreement->link->wire, agreement->deadline_ns, error);
-    return serve_rounds(agreement, error);
-}
-
-int rdma_accept(struct link *link, int64_t deadline_ns, struct error *error)
-{
-    return agreement_run(link, answer_dialler, deadline_ns, error);
+    agreement->step = agreement->ours.count && agreement->theirs.count ? take_request : NULL;
+    return 0;
 }

@@ -56,8 +56,7 @@ int agreement_take_offers(struct agreement *agreement, struct error *error)
 {
     struct offers *theirs = &agreement->theirs;
     struct reader body;
-    int code = wire_expect(agreement->link->wire, FRAME_OFFERS, &body, OFFERS_BYTES,
-                           agreement->deadline_ns, error);
+    int code = wire_expect(agreement->link->wire, FRAME_OFFERS, &body, OFFERS_BYTES, 0, error);
     if (code != 0)
         return code;
     int64_t their_limit_ns = clock_now_ns() + read_u32(&body) * MILLISECOND;
@@ -123,22 +122,54 @@ static void describe(const struct agreement *agreement, struct link *link)
     text_make_printable(note);
 }
 
-int agreement_run(struct link *link, int (*side)(struct agreement *, struct error *),
-                  int64_t deadline_ns, struct error *error)
+static int send_offers(struct agreement *agreement, struct error *error)
 {
-    struct agreement *agreement = calloc(1, sizeof *agreement);
+    (void)error;
+    agreement_queue_offers(agreement);
+    agreement->step = dialler_take_offers;
+    return 0;
+}
+
+int agreement_begin(struct link *link, enum connection_side side, int64_t deadline_ns,
+                    struct error *error)
+{
+    struct agreement *agreement = link->agreement = calloc(1, sizeof *agreement);
     link->pairs = calloc((size_t)MAX_PAIRS, sizeof(struct pair *));
-    if (!agreement || !link->pairs) {
-        free(agreement);
+    if (!agreement || !link->pairs)
         return FAIL_MEMORY(error);
-    }
     int64_t now_ns = clock_now_ns();
     agreement->link = link;
+    agreement->step = side == DIALLER ? send_offers : owner_take_offers;
     agreement->deadline_ns = deadline_ns;
     agreement->give_up_ns = now_ns + (deadline_ns - now_ns) / 2;
-    int code = side(agreement, error);
-    agreement_end_round(agreement, 0);
+    agreement->proofs_due_ns = NEVER;
+    return 0;
+}
+
+int agreement_advance(struct link *link, struct error *error)
+{
+    struct agreement *agreement = link->agreement;
+    int code = 0;
+    while (code == 0 && agreement->step)
+        code = agreement->step(agreement, error);
+    if (code == 0)
+        code = wire_flush(link->wire, 0, error);
+    if (code == -ETIMEDOUT && clock_now_ns() < agreement->deadline_ns)
+        return -EINPROGRESS;
     describe(agreement, link);
-    free(agreement);
+    agreement_end(link);
     return code;
+}
+
+int64_t agreement_due_ns(const struct link *link)
+{
+    return MIN(link->agreement->deadline_ns, link->agreement->proofs_due_ns);
+}
+
+void agreement_end(struct link *link)
+{
+    if (link->agreement)
+        agreement_end_round(link->agreement, 0);
+    free(link->agreement);
+    link->agreement = NULL;
 }

@@ -19,20 +19,34 @@ struct trial_answer {
     uint32_t proof_key, unused;
 };
 
+/* Each step gives -ETIMEDOUT while what it awaits has not come. */
+typedef int agreement_step(struct agreement *agreement, struct error *error);
+
 struct agreement {
     struct link *link;
+    agreement_step *step; /* the next; NULL when only the last frame has yet to leave */
     struct offers ours, theirs;
     int64_t deadline_ns;
     int64_t give_up_ns;  /* on RDMA, early enough that TCP can still be agreed on */
     struct error reason; /* the first thing that kept a card from being used */
 
     struct pair *round[MAX_PAIRS]; /* NULL where a trial has failed */
-    uint32_t round_count;
+    uint32_t round_count, rounds;
+    uint32_t pending; /* a bit for each trial whose proof is awaited */
+
+    /* The dialler's. */
+    struct pairings past;
+    struct trial_answer answers[MAX_PAIRS];
+    struct pull proofs[MAX_PAIRS];
+    uint32_t proved;
+    int64_t proofs_due_ns; /* NEVER unless it awaits proofs */
 };
 
-/* Runs one side's part, and then sets the link's note. */
-int agreement_run(struct link *link, int (*side)(struct agreement *, struct error *),
-                  int64_t deadline_ns, struct error *error);
+/* Each side's first step. */
+agreement_step dialler_take_offers, owner_take_offers;
+
+/* At any point. It closes the trials that are under way. */
+void agreement_end(struct link *link);
 
 void agreement_queue_offers(struct agreement *agreement);
 int agreement_take_offers(struct agreement *agreement, struct error *error);

@@ -5,7 +5,7 @@
 #include <sys/epoll.h>
 
 #include "base/fd.h"
-#include "sidecar/peer/verbs/pair.h"
+#include "sidecar/peer/verbs/agreement.h"
 
 #define FRAME_MAX_PLACES 1024
 
@@ -14,13 +14,6 @@ struct place {
     uint64_t address;
     uint32_t pages;
     uint32_t keys[MAX_PAIRS];
-};
-
-/* A position in our own extents. */
-struct cursor {
-    const struct extent *extent;
-    uint32_t pages_done; /* of that extent */
-    uint64_t pages_left;
 };
 
 static size_t place_bytes(const struct link *link)
@@ -73,8 +66,8 @@ static void write_place(const struct link *link, struct writer *out, struct curs
     step(cursor, run.count);
 }
 
-static int send_pages(struct link *link, const struct extent *extents, uint32_t extent_count,
-                      int64_t deadline_ns, struct error *error)
+static int begin_send(struct link *link, const struct extent *extents, uint32_t extent_count,
+                      struct error *error)
 {
     struct cursor cursor = {extents, 0, extents_pages(extents, extent_count)};
     int code = register_extents(link, cursor, error);
@@ -86,9 +79,13 @@ static int send_pages(struct link *link, const struct extent *extents, uint32_t 
         for (int i = 0; i < FRAME_MAX_PLACES && cursor.pages_left > 0; i++)
             write_place(link, out, &cursor);
         wire_end(link->wire);
-        code = wire_flush(link->wire, deadline_ns, error);
-    } while (code == 0 && cursor.pages_left > 0);
-    return code;
+    } while (cursor.pages_left > 0);
+    return 0;
+}
+
+static int send_more(struct link *link, struct error *error)
+{
+    return wire_flush(link->wire, 0, error);
 }
 
 static uint32_t pair_for_page(const struct link *link, uint32_t page)
@@ -149,18 +146,23 @@ static int take_places(struct link *link, struct pull *pull, struct cursor *curs
     return code;
 }
 
-static int pull(struct link *link, struct pull *pull, int64_t deadline_ns, struct error *error)
+/* Reads that end between two frames of places must not make the pull seem whole. */
+static int pull_more(struct link *link, struct error *error)
 {
-    struct cursor cursor = {pull->extents, 0, extents_pages(pull->extents, pull->extent_count)};
+    struct pull *pull = link->pull;
+    struct reader body;
     uint32_t max_bytes = (uint32_t)(sizeof(uint64_t) + FRAME_MAX_PLACES * place_bytes(link));
-    int code;
-    do {
-        struct reader body;
-        code = wire_expect(link->wire, FRAME_PLACES, &body, max_bytes, deadline_ns, error);
-        if (code == 0)
-            code = take_places(link, pull, &cursor, &body, error);
-    } while (code == 0 && cursor.pages_left > 0);
-    pull->arrived = code == 0 && pull->reads_left == 0;
+    int code = wire_expect(link->wire, FRAME_PLACES, &body, max_bytes, 0, error);
+    if (code != 0)
+        return code;
+    pull->reads_left += !link->has_count;
+    link->has_count = true;
+    if ((code = take_places(link, pull, &link->cursor, &body, error)) != 0)
+        return code;
+    if (link->cursor.pages_left > 0)
+        return -EAGAIN;
+    link->has_count = false;
+    pull->arrived = --pull->reads_left == 0;
     for (uint32_t i = 0; code == 0 && i < link->pair_count; i++)
         code = pair_post(link->pairs[i], error);
     return code;
@@ -182,6 +184,7 @@ static int advance(struct link *link, struct error *error)
 
 static void close_pairs(struct link *link)
 {
+    agreement_end(link);
     fd_close(&link->fd);
     while (link->pair_count > 0)
         pair_close(link->pairs[--link->pair_count]);
@@ -189,4 +192,4 @@ static void close_pairs(struct link *link)
     link->pairs = NULL;
 }
 
-const struct transport rdma_transport = {"rdma", send_pages, pull, advance, close_pairs};
+const struct transport rdma_transport = {"rdma", begin_send, send_more, pull_more, advance, close_pairs};

@@ -1,0 +1,25 @@
+/* Agreeing on a link from a task. Only a host with cards has steps that may block. */
+#include <errno.h>
+
+#include "sidecar/peer/parts.h"
+
+/* So that a step's "not yet" can be told from the worker's. */
+static int take_step(void *link, struct error *error)
+{
+    int code = link_agree(link, error);
+    return code == -EINPROGRESS ? 1 : code;
+}
+
+int agree_on_link(struct task *task, const struct cluster *cluster, struct link *link,
+                  const struct wire *wire, struct error *error)
+{
+    int code = nics_count(cluster->nics) > 0 ? task_call_blocking(task, take_step, link, error)
+                                             : take_step(link, error);
+    if (code <= 0)
+        return code;
+    task_wake_at(task, link_due_ns(link));
+    if ((code = task_watch(task, WATCH_SOCKET, wire->fd, wire_poll_events(wire), error)) != 0 ||
+        (code = task_watch(task, WATCH_CARDS, link_fd(link), POLLIN, error)) != 0)
+        return code;
+    return -EINPROGRESS;
+}
