@@ -99,7 +99,7 @@ def _delay_line(router, machine, seconds):
     fcntl.ioctl(fd, TUNSETIFF, struct.pack("16sH22x", name.encode(), IFF_TUN | IFF_NO_PI))
     router.batch(
         "ip",
-        f"link set {name} mtu {MTU} txqueuelen 100000 up",
+        f"link set {name} mtu {MTU} txqueuelen 10000 up",
         f"route add default dev {name} table {table}",
         f"rule add pref 1 iif {name} lookup main",
         f"rule add pref 2 to {machine.ipv4} lookup {table}",
@@ -136,7 +136,9 @@ def dropping(lab, source, target, one_in=1):
     chain = f"chain forward {{ type filter hook forward priority 0; {rule}; }}"
     lab.router.run("nft", "-f", "-", script=f"table {table} {{\n{chain}\n}}\n")
     try:
-        yield lambda: int(re.search(r"packets (\d+)", lab.router.run("nft", f"list table {table}"))[1])
+        yield lambda: int(
+            re.search(r"packets (\d+)", lab.router.run("nft", f"list table {table}"))[1]
+        )
     finally:
         lab.router.run("nft", f"delete table {table}")
 
@@ -149,7 +151,9 @@ class Tap:
 
     def __init__(self, lab):
         every = socket.htons(EVERY_PROTOCOL)
-        opened = within(lab.router, lambda: socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM, every))
+        opened = within(
+            lab.router, lambda: socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM, every)
+        )
         self.socket = lab.enter_context(opened)
         self.socket.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 128 << 20)
         self.socket.setblocking(False)

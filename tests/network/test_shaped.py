@@ -1,4 +1,4 @@
-"""Fetches over links that are long, lossy, capped, slow or cut. Each test sees that its link was."""
+"""Fetches over links that are long, lossy, capped, slow or cut."""
 
 import time
 

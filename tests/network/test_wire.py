@@ -5,6 +5,7 @@ import pytest
 from harness.cluster import SECRET
 from harness.engine import chain
 from harness.network import Tap, readable, telltales
+from harness.sidecar import run
 from kvring import Sources
 
 KEYS = chain("a", 16)
@@ -40,7 +41,8 @@ def test_no_key_namespace_or_block_is_readable_unless_encryption_is_off(lab, sit
     assert requester.fetch(KEYS) == Sources(peer_ssd=16)
     check(fetch)
 
-    requester.sidecar.ctl("drain", "--to", heir["cluster"]["address"])
+    drain = ("drain", "--to", heir["cluster"]["address"], "--socket", requester.sidecar.socket)
+    assert run("ipcctl", *drain).returncode == 0
     assert heir.fetch(KEYS) == Sources(ram=16)
     check({(at_requester, at_heir): everything})
 
