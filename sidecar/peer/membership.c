@@ -110,15 +110,24 @@ bool membership_is_listed(const struct membership *membership)
     return !membership->publisher.down;
 }
 
+uint64_t membership_changes(const struct membership *membership)
+{
+    return membership->publisher.dirty.marked;
+}
+
+bool membership_has_published(const struct membership *membership, uint64_t changes)
+{
+    const struct publisher *publisher = &membership->publisher;
+    return publisher->down ||
+           (!publisher->dirty.has_gap && !publisher->refilling && publisher->settled >= changes);
+}
+
 int membership_flush(struct membership *membership, int64_t deadline_ns, struct error *error)
 {
     if (!membership->flags->listen)
         return 0;
-    const struct publisher *publisher = &membership->publisher;
-    uint64_t marked = publisher->dirty.marked;
-    for (int64_t pause_ns = 20 * MICROSECOND;
-         !publisher->down &&
-         (publisher->dirty.has_gap || publisher->refilling || publisher->settled < marked);
+    uint64_t changes = membership_changes(membership);
+    for (int64_t pause_ns = 20 * MICROSECOND; !membership_has_published(membership, changes);
          pause_ns = MIN(pause_ns * 5 / 4, 5 * MILLISECOND)) {
         if (clock_now_ns() >= deadline_ns)
             return FAIL(error, ETIMEDOUT, "the directory has yet to hear of some blocks");

@@ -55,6 +55,10 @@ void membership_note_change(struct membership *membership, const struct block_na
 /* False while the directory is down, or refuses this host's address. */
 bool membership_is_listed(const struct membership *membership);
 
+/* Whether the directory knows of the changes up to such a count, or cannot be reached. */
+uint64_t membership_changes(const struct membership *membership);
+bool membership_has_published(const struct membership *membership, uint64_t changes);
+
 /* ---- For any thread but the control thread ---- */
 
 /* As cluster_flush(). */
