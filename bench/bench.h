@@ -36,7 +36,7 @@ struct bench_options {
 typedef void benchmark(const struct bench_options *options, json_t *report);
 benchmark bench_ipc, bench_copy, bench_lookup, bench_replay, bench_ssd, bench_restart, bench_gpu;
 benchmark bench_peer, bench_cluster, bench_meta, bench_size, bench_index, bench_crowd;
-benchmark bench_bystander, bench_absent, bench_snapshot, bench_subscribed;
+benchmark bench_bystander, bench_absent, bench_snapshot, bench_subscribed, bench_owners;
 
 __attribute__((noreturn, format(printf, 1, 2))) void die(const char *format, ...);
 

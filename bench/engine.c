@@ -131,21 +131,6 @@ struct kvr_result engine_lookup(const struct engine *engine, const struct bench_
     return run(engine, kvr_lookup, (struct kvr_request){.keys = keys, .key_count = count});
 }
 
-struct kvr_result engine_lookup_within(const struct engine *engine, const struct bench_key *keys,
-                                       uint32_t count, int64_t timeout_ns)
-{
-    struct kvr_request request = {.size = sizeof request,
-                                  .keys = keys,
-                                  .key_bytes = sizeof *keys,
-                                  .key_count = count,
-                                  .timeout_ns = timeout_ns};
-    kvr_op op;
-    struct kvr_result result;
-    must(kvr_lookup(engine->client, &request, &op));
-    must(kvr_wait(engine->client, op, KVR_FOREVER, &result));
-    return result;
-}
-
 void engine_load(const struct engine *engine, const struct kvr_result *hit, const uint32_t *blocks)
 {
     run(engine, kvr_load,

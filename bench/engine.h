@@ -47,9 +47,6 @@ bool engine_holds(const struct engine *engine, uint32_t block, uint64_t id);
 void engine_ping(const struct engine *engine);
 struct kvr_result engine_lookup(const struct engine *engine, const struct bench_key *keys,
                                 uint32_t count);
-/* A miss if the sidecar does not answer in time. */
-struct kvr_result engine_lookup_within(const struct engine *engine, const struct bench_key *keys,
-                                       uint32_t count, int64_t timeout_ns);
 void engine_load(const struct engine *engine, const struct kvr_result *hit, const uint32_t *blocks);
 
 /* With `chained`, keys[-1] is the parent. Returns how many are stored. */

@@ -7,7 +7,7 @@
 
 #define BENCHMARK_NAMES                                                                            \
     "ipc|copy|lookup|replay|ssd|restart|gpu|peer|cluster|meta|size|index|crowd|bystander|absent|"  \
-    "snapshot|subscribed"
+    "snapshot|subscribed|owners"
 
 #ifndef KVRING_CUDA
 void bench_gpu(const struct bench_options *options, json_t *report)
@@ -22,7 +22,7 @@ int main(int argc, char **argv)
     static benchmark *const benchmarks[] = {
         bench_ipc,   bench_copy,      bench_lookup,  bench_replay,   bench_ssd,       bench_restart,
         bench_gpu,   bench_peer,      bench_cluster, bench_meta,     bench_size,      bench_index,
-        bench_crowd, bench_bystander, bench_absent,  bench_snapshot, bench_subscribed};
+        bench_crowd, bench_bystander, bench_absent,  bench_snapshot, bench_subscribed, bench_owners};
     struct bench_options chosen = {0};
     bool as_json = false;
     const struct option_spec options[] = {
@@ -45,7 +45,7 @@ int main(int argc, char **argv)
         {"checksums", OPTION_SWITCH, &chosen.checksums, NULL, "off",
          "copy: a pool file in /dev/shm, which has checksums, beside a pool without."},
         {"trace", OPTION_TEXT, &chosen.trace, "FILE", NULL,
-         "replay, cluster, size: a recording of ipcctl, or JSON lines with input_length and "
+         "replay, cluster, owners, size: a recording of ipcctl, or JSON lines with input_length and "
          "hash_ids. It may be compressed, and - is the standard input."},
         {"tokens-per-block", OPTION_COUNT, &chosen.tokens_per_block, "N", "512",
          "Tokens for each of the trace's hash_ids.", 1},
@@ -66,11 +66,11 @@ int main(int argc, char **argv)
         {"peer-tiers", OPTION_TEXT, &chosen.peer_tiers, "TIERS", "all",
          "replay: passed to kvringd."},
         {"requests", OPTION_COUNT, &chosen.requests, "N", NULL,
-         "replay, cluster: only the first so many.", 1},
-        {"concurrency", OPTION_COUNT, &chosen.concurrency, "N", "1",
-         "replay, cluster: requests under way at once.", 1, 256},
+         "replay, cluster, owners: only the first so many. Default: all, and 600 for owners.", 1},
+        {"concurrency", OPTION_COUNT, &chosen.concurrency, "N", NULL,
+         "replay, cluster, owners: requests under way at once. Default: 1, and 8 for owners.", 1, 256},
         {"recompute-time", OPTION_DURATION, &chosen.recompute_ns, "TIME", "0",
-         "replay, cluster: model an engine that takes so long for each block that missed.", 0,
+         "replay, cluster: model an engine that takes so long to compute a block, and loads only what pays. owners: this time alone.", 0,
          SECOND},
         {"eviction", OPTION_CHOICE, &chosen.eviction, EVICTION_NAMES, DEFAULT_EVICTION,
          "replay, cluster, size, index: as for kvringd."},
@@ -107,6 +107,7 @@ int main(int argc, char **argv)
             "  gpu       driver calls for a load; on a GPU, each method, and what auto chooses\n"
             "  peer      a fetch from another sidecar's RAM and SSD, beside a socket copy\n"
             "  cluster   a replay on several sidecars, without and with SSD owners\n"
+            "  owners    first-token time with SSD owners and without, at 5, 20 and 40 ms a block\n"
             "  meta      kvring-meta and Redis as the directory, with --blocks entries",
         .options = options,
         .max_words = 1,

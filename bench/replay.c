@@ -2,8 +2,9 @@
  * Replays a trace against real sidecars, which take its requests in turn: look up, load and check
  * the hit, save the rest.
  *
- * With a recompute time it also models an engine. A request's first token then comes after its real
- * lookup and load, plus that time for each block that missed, which the request really waits out.
+ * With a recompute time it also models an engine, which loads or computes as a connector would. A
+ * request's first token then comes after its real probes, reads and load, plus that time for each
+ * block that was not loaded, which the request really waits out. Its save keeps it busy after that.
  */
 #include <inttypes.h>
 #include <stdatomic.h>
@@ -12,7 +13,7 @@
 #include <unistd.h>
 
 #include "base/json.h"
-#include "bench/engine.h"
+#include "bench/connector.h"
 #include "bench/fleet.h"
 #include "bench/trace.h"
 #include "sidecar/store/store.h"
@@ -23,14 +24,24 @@
 #define MAX_ARMS 2
 #define REQUESTS_A_TURN 100
 
+/*
+ * `owners` has large blocks and little memory. So it plays one conversation in three on a third of
+ * the cluster's sizes, which keeps the hit ratios.
+ */
+#define OWNERS_THINNING 3
+#define OWNERS_REQUESTS 600
+#define OWNERS_CONCURRENCY 8
+#define OWNERS_BLOCK_BYTES (2 * MIB)
+
 /* One fleet's replay of the trace. Arms that are compared take turns. */
 struct arm {
     const char *name; /* NULL for the only one */
     const char *peer_tiers;
     struct fleet fleet;
+    struct connector connectors[MAX_HOSTS];
     json_t *report;
     double *first_token_seconds;
-    _Atomic uint64_t asked, hit, hit_by_source[KVR_SOURCES];
+    _Atomic uint64_t asked, declined, hit, hit_by_source[KVR_SOURCES];
     _Atomic int64_t lookup_ns, load_ns, save_ns, busy_ns;
 };
 
@@ -38,6 +49,7 @@ struct replay {
     const struct bench_options *options;
     struct trace trace;
     size_t request_count;
+    uint32_t thinning; /* one conversation in so many is played; 0 for all */
     struct engine_shape shape;
     uint64_t block_bytes;
     bool flushes; /* after each request, so that the result does not depend on the machine's pace */
@@ -56,13 +68,24 @@ struct player {
     uint32_t *blocks;
 };
 
+/* A word of each piece. Filling them would take processors from the sidecars that are being timed. */
+static void spoil(const struct engine *engine, uint32_t block)
+{
+    for (uint32_t piece = 0; piece < engine->shape.piece_count; piece++)
+        *(uint64_t *)engine_piece(engine, block, piece) = 0;
+}
+
 /* Returns how long the load took. */
 static int64_t load_and_check(const struct player *player, const struct engine *engine,
                               const uint64_t *ids, const struct kvr_result *hit)
 {
     /* Wrong bytes first, or an earlier request could pass the check. */
-    for (uint32_t i = 0; i < hit->count; i++)
-        engine_fill(engine, i, ~ids[i]);
+    for (uint32_t i = 0; i < hit->count; i++) {
+        if (player->replay->options->recompute_ns)
+            spoil(engine, i);
+        else
+            engine_fill(engine, i, ~ids[i]);
+    }
     int64_t start_ns = clock_now_ns();
     if (hit->count > 0)
         engine_load(engine, hit, player->blocks);
@@ -87,11 +110,13 @@ static void play_request(const struct player *player, size_t number, uint32_t ho
         player->keys[i] = key_of(ids[i]);
 
     int64_t start_ns = clock_now_ns();
-    struct kvr_result hit =
-        block_ns ? engine_lookup_within(engine, player->keys, count, count * block_ns)
-                 : engine_lookup(engine, player->keys, count);
+    struct connector *connector = &arm->connectors[host];
+    struct kvr_result hit = block_ns ? connector_find(connector, engine, player->keys, count)
+                                     : engine_lookup(engine, player->keys, count);
     int64_t lookup_ns = clock_now_ns() - start_ns;
     int64_t load_ns = load_and_check(player, engine, ids, &hit);
+    if (hit.count > 0)
+        connector_note_load(connector, hit.count, load_ns);
     int64_t first_token_ns = lookup_ns + load_ns + (count - hit.count) * block_ns;
     for (uint32_t i = hit.count; i < count; i++)
         engine_fill(engine, i, ids[i]);
@@ -104,9 +129,11 @@ static void play_request(const struct player *player, size_t number, uint32_t ho
     if (hit.count < count)
         engine_save(engine, player->keys + hit.count, count - hit.count, player->blocks + hit.count,
                     hit.count > 0);
+    int64_t save_ns = clock_now_ns() - save_start_ns;
 
-    arm->save_ns += clock_now_ns() - save_start_ns;
-    arm->busy_ns += clock_now_ns() - start_ns;
+    arm->save_ns += save_ns;
+    arm->busy_ns += first_token_ns + save_ns; /* an engine does not make up or check its bytes */
+    arm->declined += hit.found - hit.count;
     arm->lookup_ns += lookup_ns;
     arm->load_ns += load_ns;
     arm->first_token_seconds[number] = clock_seconds(first_token_ns);
@@ -272,6 +299,7 @@ static void report_model(const struct arm *arm, const struct replay *replay)
     json_t *report = arm->report;
     struct samples samples = {arm->first_token_seconds, replay->request_count};
     json_put_seconds(report, "recompute_a_block_seconds", (int64_t)replay->options->recompute_ns);
+    json_put_count(report, "blocks_declined", arm->declined);
     report_number(report, "modelled_first_token_p50_seconds", samples_quantile(&samples, 0.5));
     report_number(report, "modelled_first_token_p95_seconds", samples_quantile(&samples, 0.95));
     report_number(report, "modelled_requests_a_second",
@@ -285,6 +313,9 @@ static void arm_open(struct arm *arm, struct replay *replay, json_t *report)
     if (arm->name)
         json_object_set_new(report, arm->name, arm->report);
     arm->first_token_seconds = must_allocate(replay->request_count, sizeof(double));
+    for (uint32_t host = 0; host < MAX_HOSTS; host++)
+        arm->connectors[host] =
+            (struct connector){(int64_t)replay->options->recompute_ns, PTHREAD_MUTEX_INITIALIZER};
     find_sidecars(arm, replay->options, replay->block_bytes);
     json_put_count(arm->report, "hosts", arm->fleet.plan.hosts);
     bool has_ssd = report_sizes(arm->report, &arm->fleet.sidecars[0], replay->block_bytes);
@@ -303,10 +334,29 @@ static void arm_close(struct arm *arm, const struct replay *replay)
     free(arm->first_token_seconds);
 }
 
+/* A conversation is known by its second id, since the first is often a preamble that all share. */
+static void thin_out(struct trace *trace, uint32_t thinning, uint64_t most)
+{
+    size_t kept = 0;
+    trace->longest = 1;
+    for (size_t i = 0; i < trace->request_count && kept < most; i++) {
+        struct trace_request request = trace->requests[i];
+        if (mix64(request.id_count > 1 ? trace->ids[request.first_id + 1] : i) % thinning != 0)
+            continue;
+        trace->requests[kept++] = request;
+        trace->longest = MAX(trace->longest, request.id_count);
+    }
+    if (kept == 0)
+        die("the trace is too short: one conversation in %u leaves no request", thinning);
+    trace->request_count = kept;
+}
+
 static void run(struct replay *replay, json_t *report)
 {
     const struct bench_options *options = replay->options;
     must_read_trace(&replay->trace, options);
+    if (replay->thinning)
+        thin_out(&replay->trace, replay->thinning, options->requests);
     replay->request_count =
         MIN(replay->trace.request_count, options->requests ? options->requests : SIZE_MAX);
     replay->block_bytes = options->block_bytes ? options->block_bytes : 16 * KIB;
@@ -322,23 +372,63 @@ static void run(struct replay *replay, json_t *report)
     trace_free(&replay->trace);
 }
 
-void bench_replay(const struct bench_options *options, json_t *report)
-{
-    run(&(struct replay){options, .arms = {{NULL, options->peer_tiers}}, .arm_count = 1}, report);
-}
-
-void bench_cluster(const struct bench_options *given, json_t *report)
+void bench_replay(const struct bench_options *given, json_t *report)
 {
     struct bench_options options = *given;
+    options.concurrency = MAX(options.concurrency, 1);
+    run(&(struct replay){&options, .arms = {{NULL, options.peer_tiers}}, .arm_count = 1}, report);
+}
+
+static void put_ratio(const struct replay *replay, json_t *report, const char *name,
+                      const char *figure)
+{
+    report_number(report, name,
+                  json_number_value(json_object_get(replay->arms[1].report, figure)) /
+                      json_number_value(json_object_get(replay->arms[0].report, figure)));
+}
+
+static void compare_owners(struct bench_options options, uint32_t thinning, json_t *report)
+{
+    uint32_t divisor = MAX(thinning, 1);
+    options.concurrency = MAX(options.concurrency, 1);
     options.hosts = options.hosts ? options.hosts : CLUSTER_HOSTS;
-    options.blocks = options.blocks || options.pool_bytes ? options.blocks : CLUSTER_POOL_BLOCKS;
-    options.ssd_blocks = options.ssd_blocks ? options.ssd_blocks : CLUSTER_SSD_BLOCKS;
+    if (!options.blocks && !options.pool_bytes)
+        options.blocks = CLUSTER_POOL_BLOCKS / divisor;
+    options.ssd_blocks = options.ssd_blocks ? options.ssd_blocks : CLUSTER_SSD_BLOCKS / divisor;
     struct replay replay = {
         &options,
+        .thinning = thinning,
         .arms = {{"with_ram_owners", "ram"}, {"with_ram_and_ssd_owners", "all"}},
         .arm_count = 2,
     };
     run(&replay, report);
     report_number(report, "points_from_ssd_owners",
                   hit_percent(&replay.arms[1]) - hit_percent(&replay.arms[0]));
+    if (!options.recompute_ns)
+        return;
+    put_ratio(&replay, report, "first_token_p50_ratio", "modelled_first_token_p50_seconds");
+    put_ratio(&replay, report, "first_token_p95_ratio", "modelled_first_token_p95_seconds");
+    put_ratio(&replay, report, "throughput_ratio", "modelled_requests_a_second");
+}
+
+void bench_cluster(const struct bench_options *options, json_t *report)
+{
+    compare_owners(*options, 0, report);
+}
+
+void bench_owners(const struct bench_options *given, json_t *report)
+{
+    static const uint64_t times_ns[] = {5 * MILLISECOND, 20 * MILLISECOND, 40 * MILLISECOND};
+    struct bench_options options = *given;
+    options.requests = options.requests ? options.requests : OWNERS_REQUESTS;
+    options.concurrency = options.concurrency ? options.concurrency : OWNERS_CONCURRENCY;
+    options.block_bytes = options.block_bytes ? options.block_bytes : OWNERS_BLOCK_BYTES;
+    for (size_t i = 0; i < (given->recompute_ns ? 1 : COUNT_OF(times_ns)); i++) {
+        char name[48];
+        json_t *part = json_object();
+        options.recompute_ns = given->recompute_ns ? given->recompute_ns : times_ns[i];
+        snprintf(name, sizeof name, "at_%g_ms_a_block", (double)options.recompute_ns / MILLISECOND);
+        json_object_set_new(report, name, part);
+        compare_owners(options, OWNERS_THINNING, part);
+    }
 }

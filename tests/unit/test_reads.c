@@ -3,6 +3,7 @@
 
 #include "tests/unit/memory_source.h"
 #include "tests/unit/store_rig.h"
+#include "tests/unit/test_sources.h"
 
 #define BLOCK_PAGES 8
 #define BLOCK_BYTES (BLOCK_PAGES * PAGE_BYTES)
@@ -346,4 +347,6 @@ void add_read_tests(TCase *tests)
     tcase_add_loop_test(tests, a_large_hit_keeps_room_for_its_last_window_and_reads_nothing_in_vain,
                         0, 2);
     tcase_add_loop_test(tests, a_stalled_save_of_a_block_does_not_cut_the_hit_that_reads_it, 0, 3);
+    add_source_tests(tests);
+    add_plan_choice_tests(tests);
 }
