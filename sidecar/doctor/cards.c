@@ -47,11 +47,13 @@ static int link_to_self(struct nics *nics, struct error *error)
     return code;
 }
 
-static void try_card(const char *name, const struct pool *pool, enum verdict if_it_fails)
+static void try_card(const char *name, struct nic_config config, const struct pool *pool,
+                     enum verdict if_it_fails)
 {
     struct nics *nics;
     struct error error;
-    int code = nics_open(&nics, &(struct nic_config){{{name}, 1}}, &error);
+    config.names = (struct option_list){{name}, 1};
+    int code = nics_open(&nics, &config, &error);
     if (code == 0 && (code = nics_start(nics, pool, &error)) == 0)
         code = link_to_self(nics, &error);
     if (code == 0)
@@ -81,7 +83,7 @@ void check_cards(const struct doctor_config *config)
         return;
     }
     for (unsigned i = 0; are_named && i < names->count; i++)
-        try_card(names->items[i], &pool, VERDICT_FAILED);
+        try_card(names->items[i], config->nics, &pool, VERDICT_FAILED);
     for (; devices && *devices; devices++)
-        try_card((*devices)->name, &pool, VERDICT_WARNING);
+        try_card((*devices)->name, config->nics, &pool, VERDICT_WARNING);
 }

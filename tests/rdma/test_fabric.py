@@ -1,6 +1,7 @@
 """The flags for real fabrics, as far as Soft-RoCE shows them; its packets can be tapped."""
 
 import contextlib
+import json
 import os
 import socket
 import subprocess
@@ -125,3 +126,11 @@ def test_a_value_that_no_card_has_is_refused_at_start(cluster, folder, nics, fla
     assert result.returncode == 1
     assert flag in result.stderr.splitlines()[-1]
     assert said in result.stderr.splitlines()[-1]
+
+
+def test_the_doctor_tries_the_cards_with_those_values(folder):
+    flags = ("--socket", folder / "none", "--nics", "rxe0", "--nic-gid-index", 200)
+    rows = json.loads(run("ipcctl", "doctor", "--json", *flags).stdout)
+    (row,) = [row for row in rows if row["check"] == "RDMA"]
+    assert row["verdict"] == "failed"
+    assert "--nic-gid-index 200" in json.dumps(row)
