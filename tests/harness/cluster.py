@@ -93,6 +93,7 @@ class Cluster:
         return Host(sidecar, self.engines(sidecar, **{"piece": PIECE} | engine)).await_directory()
 
     def host_behind(self, relay, *flags, **options):
-        """Peers reach this host only through the relay."""
-        relay.target = free_port()
-        return self.host(*flags, "--advertise", relay.address, port=relay.target, **options)
+        """Peers reach this host only through the relay, which has to read their frames."""
+        relay.target, relay.secret = free_port(), SECRET
+        flags += ("--advertise", relay.address, "--encryption", "off")
+        return self.host(*flags, port=relay.target, **options)

@@ -26,6 +26,11 @@ def text(value):
     return value.encode() + b"\0"
 
 
+def proof(secret, side, hellos):
+    key = hashlib.blake2b(secret.encode(), digest_size=32).digest() if secret else bytes(32)
+    return hmac.digest(key, struct.pack("<I", side) + hellos, "sha512")[:32]
+
+
 class RawWire:
     def __init__(self, connection, side):
         self.socket, self.side = connection, side
@@ -101,16 +106,11 @@ class RawWire:
         self.send(HELLO, ours)
         theirs = self.expect(HELLO)
         hellos = ours + theirs if self.side == DIALLER else theirs + ours
-        key = hashlib.blake2b(secret.encode(), digest_size=32).digest() if secret else bytes(32)
-
-        def proof(side):
-            return hmac.digest(key, struct.pack("<I", side) + hellos, "sha512")[:32]
-
         if self.side == DIALLER:
-            self.send(PROOF, proof(DIALLER))
-        self.proved = self.expect(PROOF) == proof(1 - self.side)
+            self.send(PROOF, proof(secret, DIALLER, hellos))
+        self.proved = self.expect(PROOF) == proof(secret, 1 - self.side, hellos)
         if self.side == LISTENER:
-            self.send(PROOF, proof(LISTENER))
+            self.send(PROOF, proof(secret, LISTENER, hellos))
         return self
 
 

@@ -5,10 +5,19 @@ import socket
 import struct
 import threading
 
+from harness import raw_wire
+
 HELLO, ASK, GRANT, RELEASE, CONFIRM = 2, 16, 17, 18, 19
 LIST, FINISH = 21, 23  # of a drain
+SESSION, JOIN, CHUNK = 28, 29, 30  # of streams
 BYTES, PLACES = 37, 38  # the links' frames: pages that follow, or where to read them
 PAGE = 4096
+STREAMS_FEATURE, FEATURES_OFFSET = 32, 28  # in a hello
+
+
+def hide_streams(hello):
+    at = FEATURES_OFFSET
+    return hello[:at] + bytes([hello[at] & ~STREAMS_FEATURE]) + hello[at + 1 :]
 
 
 class Relay:
@@ -16,6 +25,8 @@ class Relay:
         self.listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self.listener.getsockname()[1]}"
         self.target = None
+        self.secret = None  # the hosts' own
+        self.allows_streams = True  # if not, each host takes the other for one that has none
         self.edits = {}  # by frame type: a function from the frame's bytes to what is passed on
         self.sockets = [self.listener]
         self.gate = threading.Event()
@@ -34,7 +45,10 @@ class Relay:
         self.edits[kind] = lambda frame: frame[:at] + value + frame[at + len(value) :]
 
     def hold(self, kind, after=0):
-        """Such a frame, but for the first few, and all behind it wait for release()."""
+        """Such a frame, but for the first few, and all behind it wait for release().
+
+        BYTES stands for pages, on streams too.
+        """
         passing = iter(range(after))
 
         def wait(frame):
@@ -43,7 +57,7 @@ class Relay:
                 self.gate.wait()
             return frame
 
-        self.edits[kind] = wait
+        self.edits |= dict.fromkeys({kind, CHUNK} if kind == BYTES else {kind}, wait)
 
     def release(self):
         self.edits.clear()
@@ -55,17 +69,28 @@ class Relay:
                 near = self.listener.accept()[0]
                 far = socket.create_connection(("127.0.0.1", self.target))
                 self.sockets += [near, far]
-                for ends in ((near, far), (far, near)):
+                hellos = {}
+                for side, ends in enumerate(((near, far), (far, near))):
                     ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                    self.start(self.forward, *ends)
+                    self.start(self.forward, *ends, side, hellos)
 
-    def forward(self, source, sink):
+    def shake_without_streams(self, kind, body, side, hellos):
+        """A proof covers the hellos as its receiver saw them."""
+        if kind == HELLO:
+            hellos[side] = body
+            return hide_streams(body)
+        seen = (hide_streams(hellos[at]) if at == side else hellos[at] for at in (0, 1))
+        return raw_wire.proof(self.secret, side, b"".join(seen))
+
+    def forward(self, source, sink, side, hellos):
         with contextlib.suppress(OSError, struct.error), source.makefile("rb") as stream:
             while header := stream.read(8):
                 kind, length = struct.unpack("<II", header)
                 frame = header + stream.read(length)
-                if kind == BYTES:
-                    frame += stream.read(struct.unpack_from("<Q", frame, 8)[0] * PAGE + 8)
+                if kind in (BYTES, CHUNK):
+                    frame += stream.read(int.from_bytes(frame[-8:], "little") * PAGE + 8)
+                if kind in (HELLO, raw_wire.PROOF) and not self.allows_streams:
+                    frame = header + self.shake_without_streams(kind, frame[8:], side, hellos)
                 sink.sendall(self.edits.get(kind, bytes)(frame))
         with contextlib.suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)

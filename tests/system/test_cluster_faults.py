@@ -22,6 +22,11 @@ BOOT_ID, PIN_NUMBER, NAMESPACE, COUNT, KEY, GROUP, TIER, PAGES, SEGMENTS, DIGEST
 )  # fmt: skip
 
 
+@pytest.fixture(params=["streams", "one connection"])
+def either_way(request, relay):
+    relay.allows_streams = request.param == "streams"
+
+
 def u32(value):
     return struct.pack("<I", value)
 
@@ -43,12 +48,19 @@ def u32(value):
         (frames.GRANT, -4, u32(1 << 30), "a frame of 1073741824 bytes"),
         (frames.BYTES, 0, u32(47), "47 pages in place of 48"),
         (frames.BYTES, 100_000, b"other", "checksum"),
+        (frames.SESSION, 32, u32(0), "chunks of 0 pages"),
+        (frames.CHUNK, 0, b"other", "a chunk that answers nothing"),
+        (frames.CHUNK, 8, u32(1), "48 pages from page 1 of 48"),
+        (frames.CHUNK, 16, u32(49), "49 pages from page 0 of 48"),
+        (frames.CHUNK, 100_000, b"other", "checksum"),
+        (frames.CHUNK, -8, u32(frames.GRANT), "type 17 on a stream"),
         (frames.CONFIRM, BOOT_ID, b"other", "answers nothing"),
         (frames.CONFIRM, PIN_NUMBER, b"other", "answers nothing"),
         (frames.HELLO, 4, u32(7), "version 7 of the cluster protocol met version 1"),
     ],
 )
 def test_a_crafted_reply_is_a_miss_with_its_reason(cluster, relay, kind, offset, value, reason):
+    relay.allows_streams = kind not in (frames.BYTES, frames.CONFIRM)
     a, b = cluster.host_behind(relay), cluster.host()
     a.save(KEYS)
     relay.patch(kind, offset, value)
@@ -68,7 +80,7 @@ def test_a_crafted_reply_is_a_miss_with_its_reason(cluster, relay, kind, offset,
         (lambda ask: ask[:4] + u32(9) + ask[8:17], "an ask that is too short"),
         (lambda ask: u32(99) + ask[4:], "unknown type 99"),
         (lambda ask: ask[:4] + u32(0xFFFFFFFF), "a frame of 4294967295 bytes"),
-        (lambda ask: ask * 70, "more than 64 asks"),
+        (lambda ask: ask * 90, "more than 64 asks"),
     ],
 )
 def test_a_crafted_ask_closes_only_its_connection(cluster, relay, edit, reason):
@@ -120,6 +132,7 @@ def test_a_peer_needs_the_same_secret_however_its_file_was_saved(cluster, folder
         eventually(lambda: reason in a.sidecar.log and reason in b.sidecar.log)
 
 
+@pytest.mark.usefixtures("either_way")
 def test_a_lookup_answers_by_its_deadline_and_late_bytes_land_in_pages_kept_for_them(
     cluster, relay
 ):
@@ -154,6 +167,7 @@ def test_a_slow_disk_at_the_owner_gives_the_leading_part_in_time(cluster, disk):
 
 
 def test_nothing_is_published_if_the_owners_pin_expired_first(cluster, relay):
+    relay.allows_streams = False
     a, b = cluster.host_behind(relay, "--pin-timeout", "200ms"), cluster.host()
     a.save(KEYS)
     relay.hold(frames.RELEASE)
@@ -206,6 +220,7 @@ def test_when_an_owner_dies_mid_fetch_the_next_source_takes_over(cluster, relay,
 
 
 def test_a_requester_that_dies_leaves_no_pin_at_the_owner(cluster, relay):
+    relay.allows_streams = False
     a, b = cluster.host_behind(relay, ssd="32MiB", **LARGE), cluster.host(**LARGE)
     a.save(KEYS)
     a.evict()
@@ -361,6 +376,7 @@ def test_a_refill_does_not_make_the_original_copy_reclaimable(cluster):
     assert a.await_directory(epochs + 1)["reclaim_hints"] == 0
 
 
+@pytest.mark.usefixtures("either_way")
 def test_a_stop_does_not_wait_for_a_peer_that_is_silent_in_mid_transfer(cluster, relay):
     a, b = cluster.host_behind(relay), cluster.host()
     a.save(KEYS)

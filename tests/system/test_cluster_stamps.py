@@ -67,7 +67,7 @@ def test_a_time_to_live_holds_across_two_hops(cluster, given):
 def test_an_erasure_during_a_fetch_keeps_its_blocks_out(cluster, relay, kind):
     owner, eraser = cluster.host_behind(relay), cluster.host()
     save(owner, KEYS, erase_tag="alice")
-    relay.hold(frames.CONFIRM)
+    relay.hold(frames.BYTES)
     with ThreadPoolExecutor() as pool:
         fetching = pool.submit(eraser.fetch, KEYS)
         eventually(lambda: relay.held)

@@ -357,7 +357,7 @@ def test_it_returns_only_when_the_directory_names_the_new_owner(cluster):
 def test_ctrl_c_stops_it_and_a_second_drain_moves_the_rest(cluster, relay):
     leaving, heir, many = cluster.host_behind(relay), cluster.host(), prompts("a", 4)
     save_all(leaving.engine, many)
-    relay.hold(frames.CONFIRM)
+    relay.hold(frames.BYTES)
     draining = Drain(leaving.sidecar)
     draining.await_progress(), eventually(lambda: relay.held)
     assert (
