@@ -20,6 +20,7 @@ struct publisher_state {
 struct pending_query {
     struct sim_event event;
     struct source_query *query;
+    struct locating *locating;
 };
 
 static struct catalog *catalog;
@@ -150,46 +151,48 @@ void publisher_stop(struct host *host)
 
 /* ---- Queries ---- */
 
-static uint8_t holder_number(struct host *requester, struct source_query *query,
-                             const struct address *owner)
+static uint8_t add_owner(struct known_owners *owners, struct source_query *query,
+                         const struct address *owner)
 {
+    struct host *host = CONTAINER_OF(owners, struct host, owners);
     uint32_t i = 0;
     while (strcmp(hosts[i].address.text, owner->text) != 0)
         i++;
-    return source_query_number(query, &requester->peers[i]);
+    PROMISE(8, &hosts[i] != host, "a plan sends a host to itself");
+    return source_query_number(query, &host->peers[i]);
 }
 
-static void plan_group(struct host *host, struct source_query *query, uint32_t g)
+static const struct address *address_of(const struct holder *holder)
 {
-    const struct query_group *group = &query->groups[g];
-    struct key keys[CHAIN_KEYS];
-    struct plan_question question = {&query->id,
-                                     g,
-                                     keys,
-                                     group->held,
-                                     query->end_key / group->span,
-                                     ANY_TIER,
-                                     group->has_window,
-                                     &host->address,
-                                     1};
-    for (uint32_t at = 0; at < question.key_count; at++)
-        keys[at] = query->keys[(at + 1) * group->span - 1];
-    catalog_plan(catalog, &question, below(UINT32_MAX), world.now_ns, &plan);
-    for (const struct plan_leg *leg = plan.legs; leg < plan.legs + plan.leg_count; leg++) {
-        PROMISE(8, strcmp(plan.owners[leg->owner].text, host->address.text) != 0,
-                "a plan sends a host to itself");
-        memset(group->holders + leg->first, holder_number(host, query, &plan.owners[leg->owner]),
-               leg->count);
-        memset(group->tiers + leg->first, leg->tier, leg->count);
-    }
+    const struct host *host = CONTAINER_OF(holder->source, struct host, cluster);
+    return &hosts[holder - host->peers].address;
 }
 
+static uint32_t to_exclude(struct known_owners *owners, struct address *excluded, uint32_t most)
+{
+    uint32_t count = 0;
+    for (uint32_t i = 0; i < world.host_count && count < most; i++) {
+        if (network_excludes(CONTAINER_OF(owners, struct host, owners), &hosts[i]))
+            excluded[count++] = hosts[i].address;
+    }
+    counts.excluded_owners += count;
+    return count;
+}
+
+/* One question at a time, each of which may be lost. */
 static void answer(struct sim_event *event)
 {
     struct pending_query *pending = CONTAINER_OF(event, struct pending_query, event);
-    bool is_lost = event->host->is_dying || strikes(world.odds.lost_message);
-    for (uint32_t g = 0; !is_lost && g < pending->query->group_count; g++)
-        plan_group(event->host, pending->query, g);
+    const struct plan_question *question = locating_question(pending->locating, world.now_ns);
+    if (question && !event->host->is_dying && !strikes(world.odds.lost_message)) {
+        catalog_plan(catalog, question, below(UINT32_MAX), world.now_ns, &plan);
+        locating_take_plan(pending->locating, &plan);
+        if (locating_question(pending->locating, world.now_ns)) {
+            event_schedule(event, soon_unless_stalled());
+            return;
+        }
+    }
+    locating_end(pending->locating);
     source_located(pending->query);
     event_remove(event);
     free(pending);
@@ -197,15 +200,17 @@ static void answer(struct sim_event *event)
 
 void directory_locate_blocks(struct source *source, struct source_query *query)
 {
+    struct host *host = CONTAINER_OF(source, struct host, cluster);
     if (strikes(world.odds.lost_message)) {
         source_located(query);
         return;
     }
     struct pending_query *pending = must_calloc(sizeof *pending);
+    host->owners = (struct known_owners){add_owner, address_of, to_exclude};
     pending->query = query;
-    event_add(&pending->event,
-              (struct sim_event){answer, CONTAINER_OF(source, struct host, cluster), true},
-              soon_unless_stalled());
+    if (!(pending->locating = locating_begin(query, &host->owners, &host->address, ANY_TIER)))
+        abort();
+    event_add(&pending->event, (struct sim_event){answer, host, true}, soon_unless_stalled());
 }
 
 uint8_t directory_tiers_of(const struct host *host, const struct block_name *name)

@@ -101,6 +101,7 @@ static void wind_down(struct host *host)
     host->is_dying = true;
     host->store->blocks.bytes = NULL; /* it writes no annex either */
     subscriber_stop(host);
+    network_stop(host);
     for (struct disk *disk = host->disks; disk < host->disks + world.ring_count; disk++)
         disk->ring->stopping = true;
     for (uint32_t round = 0, quiet = 0; quiet < 3; round++) {

@@ -1,6 +1,6 @@
 /*
- * A cluster in one thread. The store, the SSD rings, the copy planner, the peer frames and the
- * directory's catalog are the real ones. The clock, the disks, the copier, the network and the
+ * A cluster in one thread. The store, the SSD rings, the copy planner, locating, fetching, serving
+ * and the directory's catalog are the real ones. The clock, the disks, the copier, the network and the
  * engines are simulated, and a seed decides all that they do.
  */
 #pragma once
@@ -8,6 +8,7 @@
 #include "base/clock.h"
 #include "meta/server/catalog.h"
 #include "sidecar/peer/dirty.h"
+#include "sidecar/peer/locating.h"
 #include "sidecar/subscribe/subscribe.h"
 
 #define HOSTS 3
@@ -61,7 +62,9 @@ struct world {
     X(turns_between_tenants) X(passed_prefetches) X(prefetches_that_gave_way) X(ssd_trials) \
     X(peer_trials) X(large_read_trials) X(retire_trials) X(kept_keys) X(cut_keeps) \
     X(expired_keeps) X(keep_trials) X(stored_events) X(removed_events) X(resets) \
-    X(annexes_from_ram) X(annexes_from_ssd) X(parents_from_ssd)
+    X(annexes_from_ram) X(annexes_from_ssd) X(parents_from_ssd) X(one_sided_reads) \
+    X(chunks_before_grants) X(overtaken_chunks) X(chunks_after_a_part) X(abandoned_chunks) \
+    X(silent_peers) X(excluded_owners)
 // clang-format on
 
 struct counts {
@@ -153,6 +156,7 @@ struct host {
     uint32_t era_at_boot;
     struct source cluster;
     struct cluster_hooks hooks;
+    struct known_owners owners;
     struct holder peers[HOSTS];
     struct sim_event control, faults, user;
     uint64_t changes_seen, last_lease;
@@ -248,6 +252,12 @@ void directory_locate_blocks(struct source *source, struct source_query *query);
 uint8_t directory_tiers_of(const struct host *host, const struct block_name *name);
 
 void network_start(struct host *host);
+
+/* Closes all its connections. */
+void network_stop(struct host *host);
+
+/* Whether the host's plans go round that owner now. */
+bool network_excludes(const struct host *host, const struct host *owner);
 
 /* ---- subscriber.c ---- */
 

@@ -224,7 +224,7 @@ def test_a_requester_that_dies_leaves_no_pin_at_the_owner(cluster, relay):
     a, b = cluster.host_behind(relay, ssd="32MiB", **LARGE), cluster.host(**LARGE)
     a.save(KEYS)
     a.evict()
-    a.fetch(KEYS[:2])
+    a.fetch(KEYS[:1])
     relay.hold(frames.RELEASE)
     lookup = b.engine.cache.lookup(KEYS, timeout=60)
     eventually(lambda: relay.held and a["pins"] and a["staged_bytes"])

@@ -210,6 +210,38 @@ PLANTED = {
         "",
         "subscription .* before its parent",
     ),
+    "a batch that goes back while a chunk lands": (
+        "sidecar/peer/core/fetching.c",
+        "fetch->is_abandoned = true;",
+        "fetch->is_abandoned = true; if (fetch->landing) fetch->landing += 9,"
+        "give_back(fetching, fetch);",
+        "promise 3 .* lost its pin",
+    ),
+    "chunks that are taken to come in order": (
+        "sidecar/peer/core/fetching.c",
+        "if (end > fetch->arrived_pages)",
+        "if (end > (fetch->landing ? 0 : fetch->claimed_end_page))",
+        "promise 1 .* wrong bytes|promise 2 .* answers nothing",
+    ),
+    "a lost pin that is taken as held": (
+        "sidecar/peer/core/fetching.c",
+        "held ? fetch->granted : 0",
+        "fetch->granted",
+        "promise 1 .* wrong bytes",
+    ),
+    "a pin that ends while its pages are sent": (
+        "sidecar/peer/core/serving.c",
+        "if (served->sending == 0)\n",
+        "if (served->sending) event_queue_post(serving->config.store_events, &served->event,"
+        "deliver_end); else",
+        "promise 3 .* lost its pin",
+    ),
+    "an answer for a requester that has gone": (
+        "sidecar/peer/core/serving.c",
+        "if (serving->is_closed)\n        end(",
+        "if (0) end(",
+        "promise 5 .* outlived their owners",
+    ),
     "all or nothing of a large hit": (
         "sidecar/store/ops/plan.c",
         "i + (checkpoints[i] > checkpoints[i - 1])",
