@@ -9,7 +9,7 @@ from kvring import Sources
 
 SHAPE = {"blocks": 128, "piece": 16384}  # a block is 64 KiB
 KEYS = chain("a", 128)
-CRAWL = 300_000  # bytes a second: KEYS would take half a minute
+CRAWL = 700_000  # bytes a second: KEYS would take 12 s
 
 
 @pytest.fixture

@@ -10,9 +10,9 @@
 #define TRIAL_TIMEOUT_NS (10 * SECOND)
 
 /* A holder rests between trials, for this many times as long as one should take. */
-#define REST_FACTOR 8
+#define REST_FACTOR 4
 #define MIN_REST_NS (500 * MILLISECOND)
-#define MAX_REST_NS (30 * SECOND)
+#define MAX_REST_NS (10 * SECOND)
 
 /* Between any two trials, however many holders are slow. */
 #define GAP_NS (100 * MILLISECOND)
