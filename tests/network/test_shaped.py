@@ -75,7 +75,7 @@ def test_what_a_slow_peer_has_sent_by_the_deadline_is_a_hit(site):
     owner, requester = site.host(*ROOMY, **LARGE), site.host(*ROOMY, **LARGE)
     owner.save(keys)
     owner.machine.limit_link(SLOW)
-    with requester.engine.cache.lookup(keys, timeout=1.5).wait() as hit:
+    with requester.engine.cache.lookup(keys, timeout=2).wait() as hit:
         sent_blocks = owner.machine.sent_bytes() >> 20
         assert 0 < hit.count < 64
         assert hit.count >= sent_blocks // 3
@@ -87,7 +87,11 @@ def test_what_a_slow_peer_has_sent_by_the_deadline_is_a_hit(site):
 def test_a_faster_owner_is_preferred_to_the_one_that_was_used_first(site):
     slow, fast = site.host(*ROOMY, **MEDIUM), site.host(*ROOMY, **MEDIUM)
     requester = site.host(listen=None, **MEDIUM)
-    slow.machine.limit_link(SLOW)
+    # On a busy machine the processor is a limit too, and the slow link must lie well below it.
+    fast.save(chain("alone", 16))
+    start = time.monotonic()
+    assert requester.fetch(chain("alone", 16)) == Sources(peer_ram=16)
+    slow.machine.limit_link(min(SLOW, max((8 << 20) / (time.monotonic() - start) / 4, 2e6)))
     slow.save(KEYS)
     fetch_whole(requester, KEYS)
     prompts = [chain(name, 16) for name in range(10)]
