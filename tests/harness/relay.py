@@ -4,6 +4,7 @@ import contextlib
 import socket
 import struct
 import threading
+import time
 
 from harness import raw_wire
 
@@ -27,6 +28,8 @@ class Relay:
         self.target = None
         self.secret = None  # the hosts' own
         self.allows_streams = True  # if not, each host takes the other for one that has none
+        self.refuses = False  # new connections
+        self.pause_per_page = 0  # in seconds
         self.edits = {}  # by frame type: a function from the frame's bytes to what is passed on
         self.sockets = [self.listener]
         self.gate = threading.Event()
@@ -67,6 +70,9 @@ class Relay:
         with contextlib.suppress(OSError):
             while True:
                 near = self.listener.accept()[0]
+                if self.refuses:
+                    near.close()
+                    continue
                 far = socket.create_connection(("127.0.0.1", self.target))
                 self.sockets += [near, far]
                 hellos = {}
@@ -82,6 +88,13 @@ class Relay:
         seen = (hide_streams(hellos[at]) if at == side else hellos[at] for at in (0, 1))
         return raw_wire.proof(self.secret, side, b"".join(seen))
 
+    def send(self, sink, data):
+        while self.pause_per_page and len(data) > PAGE:
+            sink.sendall(data[:PAGE])
+            data = data[PAGE:]
+            time.sleep(self.pause_per_page)
+        sink.sendall(data)
+
     def forward(self, source, sink, side, hellos):
         with contextlib.suppress(OSError, struct.error), source.makefile("rb") as stream:
             while header := stream.read(8):
@@ -91,7 +104,7 @@ class Relay:
                     frame += stream.read(int.from_bytes(frame[-8:], "little") * PAGE + 8)
                 if kind in (HELLO, raw_wire.PROOF) and not self.allows_streams:
                     frame = header + self.shake_without_streams(kind, frame[8:], side, hellos)
-                sink.sendall(self.edits.get(kind, bytes)(frame))
+                self.send(sink, self.edits.get(kind, bytes)(frame))
         with contextlib.suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)
 
