@@ -34,8 +34,8 @@ void agreement_queue_offers(struct agreement *agreement)
         for (int n = card_offers(&nics->cards[card], ours->items + ours->count, &why); n > 0; n--)
             ours->items[ours->count++].card = card;
     }
-    if (ours->count == 0)
-        agreement_note(agreement, "no RDMA on this host: %s", why.text);
+    if (ours->count == 0) /* it goes before the other host's reason */
+        error_set(&agreement->reason, "no RDMA on this host: %s", why.text);
     struct writer *out = wire_begin(agreement->link->wire, FRAME_OFFERS);
     write_u32(out, (uint32_t)clock_poll_ms(agreement->give_up_ns));
     write_u32(out, ours->count);
