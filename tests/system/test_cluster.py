@@ -51,9 +51,9 @@ def test_ipcctl_shows_both_ends_of_a_connection(cluster):
 def test_a_prefix_is_put_together_from_the_best_source_of_each_block(cluster):
     keys = chain("a", 20)
     in_ram, on_ssd, requester = cluster.host(), cluster.host(ssd="3MiB"), cluster.host(ssd="3MiB")
-    on_ssd.save(keys[:16] + keys[17:])
+    on_ssd.save(keys[10:14] + keys[15:16] + keys[17:])
     on_ssd.evict()
-    requester.save(keys[3:10])
+    requester.save(keys[6:10])
     requester.evict()
     requester.save(keys[:1] + keys[14:15])
     in_ram.save(keys[:6])
