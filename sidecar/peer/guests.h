@@ -1,7 +1,7 @@
 /*
- * Connections that other hosts have dialled. After its handshake, the first frame tells what a guest
- * is: a requester's control connection, one of its streams, or a host that drains. Each is a task,
- * and frees itself.
+ * Connections that other hosts have dialled. After its handshake, the first frame tells what a
+ * guest is: a requester's control connection, one of its streams, or a host that drains. Each is a
+ * task, and frees itself.
  */
 #pragma once
 
@@ -13,7 +13,8 @@ struct guest {
     struct wire wire;
 };
 
-/* On that loop's thread, with the first frame still to be received. Unless they fail, they take it. */
+/* On that loop's thread, with the first frame still to be received. Unless they fail, they take it.
+ */
 int requester_start(const struct guest *guest, struct loop *loop, struct error *error);
 int outbound_stream_start(struct guest *guest, struct loop *loop, struct error *error);
 int takeover_start(struct guest *guest, struct loop *loop, struct error *error);

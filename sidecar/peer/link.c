@@ -74,7 +74,8 @@ int link_check_pages(uint64_t sent, uint64_t wanted, struct error *error)
 int link_resume(struct link *link, int64_t deadline_ns, struct error *error)
 {
     for (;;) {
-        int code = (link->pull ? link->transport->pull_more : link->transport->send_more)(link, error);
+        int code =
+            (link->pull ? link->transport->pull_more : link->transport->send_more)(link, error);
         if (deadline_ns == 0 || (code != -EAGAIN && code != -ETIMEDOUT))
             return code;
         struct pollfd watch = {link->wire->fd, link->pull ? wire_poll_events(link->wire) : POLLOUT};

@@ -184,7 +184,8 @@ int outbound_stream_start(struct guest *guest, struct loop *loop, struct error *
     if (!stream)
         return FAIL_MEMORY(error);
     pthread_mutex_lock(&cluster->lock);
-    *stream = (struct outbound_stream){.guest = *guest, .requester = find_requester(cluster, token)};
+    *stream =
+        (struct outbound_stream){.guest = *guest, .requester = find_requester(cluster, token)};
     code = join(stream, loop, error);
     pthread_mutex_unlock(&cluster->lock);
     if (code != 0)

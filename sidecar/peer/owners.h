@@ -1,7 +1,7 @@
 /*
  * The peers that this host fetches from. Each is a task for its control connection, and one for
- * each stream, which may be on other loops. A peer is made when a plan first names it, and goes when
- * no query has named it for some minutes.
+ * each stream, which may be on other loops. A peer is made when a plan first names it, and goes
+ * when no query has named it for some minutes.
  */
 #pragma once
 
@@ -14,7 +14,8 @@ struct peer {
     struct holder holder; /* the control thread's */
     struct contact contact;
     struct cluster *cluster;
-    /* That name it, and batches on their way to it. It rises from 0 only under the cluster's lock. */
+    /* That name it, and batches on their way to it. It rises from 0 only under the cluster's lock.
+     */
     _Atomic uint32_t queries;
 
     /* Its task's own. */

@@ -1,8 +1,8 @@
 /* What another sidecar sends: an ask, a grant, and either side of a link without a card. */
 #include <stdlib.h>
 
-#include "sidecar/peer/link.h"
 #include "sidecar/peer/core/protocol.h"
+#include "sidecar/peer/link.h"
 #include "tests/fuzz/fuzz.h"
 
 #define FRAME_HEADER_BYTES 8

@@ -203,9 +203,8 @@ static void own(uint32_t chunk_pages, struct reader *input)
 {
     _Atomic uint64_t last_pin = 0;
     save_blocks(BLOCKS + 1);
-    serving_init(&serving,
-                 &(struct serving_config){run.store, &run.events, &run.traffic, &run.wire,
-                                          chunk_pages, 0, SECOND, &last_pin});
+    serving_init(&serving, &(struct serving_config){run.store, &run.events, &run.traffic, &run.wire,
+                                                    chunk_pages, 0, SECOND, &last_pin});
     for (int i = 0; chunk_pages && i < STREAMS; i++)
         MUST(serving_add_stream(&serving, &run.error) == i);
     take_steps(step_owner, input);

@@ -1,7 +1,8 @@
 /*
  * Connections between the hosts' real fetching and serving. Each has a control connection, and
  * either streams, whose chunks overtake each other and the grants, or one-sided reads, as by RDMA.
- * Those go on when the owner's pin has expired or its process has died, and bring whatever lies there.
+ * Those go on when the owner's pin has expired or its process has died, and bring whatever lies
+ * there.
  */
 #pragma once
 

@@ -82,8 +82,8 @@ static void begin_chunk(struct stream_end *stream, struct fetching *fetching)
     check_error(fetching_begin_chunk(fetching, &frame, &stream->chunk, &error), &error);
     const struct fetch *fetch = stream->chunk.fetch;
     counts.chunks_before_grants += fetch->state == FETCH_ASKED;
-    counts.overtaken_chunks += stream->chunk.header.first_page + 1 < fetch->claimed_end_page &&
-                               stream->connection->chunk_pages == 1;
+    counts.overtaken_chunks +=
+        stream->chunk.header.first_page + stream->chunk.header.pages < fetch->claimed_end_page;
     counts.chunks_after_a_part += fetch->passed_on > 0;
     stream->has_chunk = true;
     stream->lands_ns = soon_unless_stalled();
@@ -183,7 +183,7 @@ static int connect_to_owner(struct route *route)
     *connection = (struct connection){route->turn.host,
                                       route->owner,
                                       route,
-                                      .chunk_pages = below(3) ? 1 + below(3) : 0,
+                                      .chunk_pages = below(3) ? 1 + below(6) : 0,
                                       .max_streams = 1 + below(SIM_STREAMS),
                                       .events = 1, /* the route's */
                                       .to_requester.reader = &route->turn,

@@ -1,7 +1,7 @@
 /*
  * A cluster in one thread. The store, the SSD rings, the copy planner, locating, fetching, serving
- * and the directory's catalog are the real ones. The clock, the disks, the copier, the network and the
- * engines are simulated, and a seed decides all that they do.
+ * and the directory's catalog are the real ones. The clock, the disks, the copier, the network and
+ * the engines are simulated, and a seed decides all that they do.
  */
 #pragma once
 

@@ -16,7 +16,7 @@ from harness.sidecar import eventually, run
 from kvring import Sources
 
 KEYS = chain("a", 12)
-ONE_CHUNK = {"blocks": 12, "piece": 64 << 10}
+MEDIUM = {"blocks": 12, "piece": 64 << 10}  # 64 pages a block
 LARGE = {"blocks": 12, "piece": 256 << 10}
 OFFERS, DRAIN, DRAIN_FEATURE = 32, 20, 2
 
@@ -80,11 +80,19 @@ def test_streams_open_as_they_are_needed(cluster, flags, streams, encryption):
 
 
 def test_what_has_arrived_by_the_deadline_is_a_hit(cluster, relay):
-    a = cluster.host_behind(relay, **ONE_CHUNK)
-    b = cluster.host("--peer-streams", 1, **ONE_CHUNK)
+    a = cluster.host_behind(relay, **MEDIUM)
+    b = cluster.host("--peer-streams", 1, **MEDIUM)
     a.save(KEYS), a.save(chain("first", 12))
     assert b.fetch(chain("first", 12)) == Sources(peer_ram=12)
-    relay.hold(frames.BYTES, after=5)
+    passed = []
+
+    def hold_after_five_blocks(frame):
+        if sum(passed) >= 5 * 64:
+            relay.gate.wait()
+        passed.append(len(frame) // frames.PAGE)
+        return frame
+
+    relay.edits[frames.CHUNK] = hold_after_five_blocks
     assert b.fetch(KEYS, timeout=2) == Sources(peer_ram=5)
     assert b.owner()["failures"] == 0
 
@@ -92,8 +100,8 @@ def test_what_has_arrived_by_the_deadline_is_a_hit(cluster, relay):
 @pytest.mark.parametrize("has_streams", [True, False])
 def test_a_peer_is_not_silent_while_its_bytes_flow(cluster, relay, has_streams):
     relay.allows_streams = has_streams
-    a = cluster.host_behind(relay, **ONE_CHUNK)
-    b = cluster.host("--peer-timeout", "1500ms", **ONE_CHUNK)
+    a = cluster.host_behind(relay, **MEDIUM)
+    b = cluster.host("--peer-timeout", "1500ms", "--peer-streams", 1, **MEDIUM)
     a.save(KEYS)
     relay.pause_per_page = 2 / 64
     assert b.fetch(KEYS[:1]) == Sources(peer_ram=1)

@@ -142,9 +142,9 @@ static bool has_room(const struct fetching *fetching)
 static void ask(struct fetching *fetching, struct fetch *fetch, struct moment moment)
 {
     const struct read_batch *batch = fetch->batch;
+    fetch->chunk_pages = protocol_chunk_pages(fetching->chunk_pages, batch->pages);
     if (fetching->chunk_pages &&
-        !(fetch->chunks =
-              calloc(batch->pages / fetching->chunk_pages + 1, sizeof *fetch->chunks))) {
+        !(fetch->chunks = calloc(batch->pages / fetch->chunk_pages + 1, sizeof *fetch->chunks))) {
         give_back(fetching, fetch);
         return;
     }
@@ -253,16 +253,18 @@ static struct fetch *find_ask(const struct fetching *fetching, uint64_t ask_numb
 
 uint32_t fetching_wanted_streams(const struct fetching *fetching)
 {
-    if (!fetching->chunk_pages)
-        return 0;
-    return (uint32_t)MIN(divide_up(fetching->asked_pages, fetching->chunk_pages), MAX_STREAMS);
+    uint64_t chunks = 0;
+    const struct fetch *fetch;
+    TAILQ_FOREACH (fetch, &fetching->asked, link)
+        chunks += fetch->chunks ? divide_up(fetch->batch->pages, fetch->chunk_pages) : 0;
+    return (uint32_t)MIN(chunks, MAX_STREAMS);
 }
 
 /* A block has arrived once it is granted, and it and all before it are whole. */
 static void follow_chunks(struct fetching *fetching, struct fetch *fetch, int64_t now_ns)
 {
-    for (uint16_t pages; fetch->arrived_pages % fetching->chunk_pages == 0 &&
-                         (pages = fetch->chunks[fetch->arrived_pages / fetching->chunk_pages]) &&
+    for (uint16_t pages; fetch->arrived_pages % fetch->chunk_pages == 0 &&
+                         (pages = fetch->chunks[fetch->arrived_pages / fetch->chunk_pages]) &&
                          pages != LANDING;)
         fetch->arrived_pages += pages;
     for (; fetch->arrived < fetch->granted; fetch->arrived++) {
@@ -287,13 +289,12 @@ int fetching_begin_chunk(struct fetching *fetching, struct frame *frame, struct 
         return FAIL(error, EPROTO, "it sent a chunk that answers nothing");
     const struct read_batch *batch = fetch->batch;
     uint64_t end_page = fetch->state == FETCH_GRANTED ? fetch->granted_pages : batch->pages;
-    if (header.first_page >= end_page || header.first_page % fetching->chunk_pages != 0 ||
-        header.pages == 0 ||
-        header.pages > MIN(end_page - header.first_page, fetching->chunk_pages))
+    if (header.first_page >= end_page || header.first_page % fetch->chunk_pages != 0 ||
+        header.pages == 0 || header.pages > MIN(end_page - header.first_page, fetch->chunk_pages))
         return FAIL(error, EPROTO,
                     "it sent a chunk of %" PRIu64 " pages from page %" PRIu64 " of %" PRIu64,
                     header.pages, header.first_page, end_page);
-    uint16_t *state = &fetch->chunks[header.first_page / fetching->chunk_pages];
+    uint16_t *state = &fetch->chunks[header.first_page / fetch->chunk_pages];
     if (*state)
         return FAIL(error, EPROTO, "it sent a chunk twice");
     *state = LANDING;
@@ -315,7 +316,7 @@ bool fetching_end_chunk(struct fetching *fetching, const struct chunk *chunk, bo
     }
     if (!has_arrived)
         return false;
-    fetch->chunks[chunk->header.first_page / fetching->chunk_pages] = (uint16_t)chunk->header.pages;
+    fetch->chunks[chunk->header.first_page / fetch->chunk_pages] = (uint16_t)chunk->header.pages;
     fetching_hear(fetching, now_ns);
     follow_chunks(fetching, fetch, now_ns);
     return !TAILQ_EMPTY(&fetching->waiting) && has_room(fetching);

@@ -28,7 +28,7 @@ struct fetch {
 
     /* With streams. */
     uint16_t *chunks; /* for each: 0, LANDING, or the pages that have arrived */
-    uint32_t landing;
+    uint32_t chunk_pages, landing;
     uint64_t granted_pages, arrived_pages, arrived_block_pages, claimed_end_page;
 };
 
@@ -44,7 +44,8 @@ struct fetching_config {
 
 struct fetching {
     struct fetching_config config;
-    /* From then on it has kept us waiting; 0 while it is down. Any thread may read it at any time. */
+    /* From then on it has kept us waiting; 0 while it is down. Any thread may read it at any time.
+     */
     _Atomic int64_t excluded_from_ns;
 
     struct wire *wire;    /* NULL while it is not connected */
@@ -77,7 +78,8 @@ void fetching_disconnect(struct fetching *fetching, int code, int64_t now_ns);
 /* Whether that error would make it count as down. */
 bool fetching_is_failure(const struct fetching *fetching, int code);
 
-/* Queues asks and releases. Call it after any other call but those of a chunk, and when it is due. */
+/* Queues asks and releases. Call it after any other call but those of a chunk, and when it is due.
+ */
 int fetching_advance(struct fetching *fetching, struct moment moment, struct error *error);
 int64_t fetching_due_ns(const struct fetching *fetching);
 

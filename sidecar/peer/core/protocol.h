@@ -45,7 +45,7 @@ enum peer_frame {
 /* These two are sent as they lie. */
 struct session {
     uint8_t token[TOKEN_BYTES];
-    uint32_t chunk_pages; /* of each chunk but an ask's last */
+    uint32_t chunk_pages; /* the most; see protocol_chunk_pages() */
     uint32_t max_streams;
 };
 
@@ -83,6 +83,17 @@ int protocol_read_grant(struct reader *body, uint32_t features, struct read_batc
 
 int protocol_read_session(struct frame *frame, struct session *session, struct error *error);
 int protocol_read_chunk(struct frame *frame, struct chunk_header *header, struct error *error);
+
+/*
+ * The size of an ask's chunks, but for the last. A slow peer is asked for little at a time, and
+ * that should still use several streams.
+ */
+static inline uint32_t protocol_chunk_pages(uint32_t most_pages, uint64_t asked_pages)
+{
+    if (asked_pages >= 4 * (uint64_t)most_pages)
+        return most_pages;
+    return MAX(most_pages / (asked_pages >= 2 * (uint64_t)most_pages ? 2 : 4), 1);
+}
 
 /* The time that a transfer may take, where a small one may take `timeout_ns`. */
 static inline int64_t protocol_allowance_ns(uint64_t timeout_ns, uint64_t pages)

@@ -168,9 +168,9 @@ static void deal(struct serving *serving, uint64_t chunks)
 
 int serving_advance(struct serving *serving, int64_t now_ns, struct error *error)
 {
-    uint32_t chunk_pages = serving->config.chunk_pages;
-    for (const struct served_read *served; chunk_pages && (served = grant(serving, now_ns));) {
-        uint64_t chunks = divide_up(served->granted_pages, chunk_pages);
+    bool has_streams = serving->config.chunk_pages > 0;
+    for (const struct served_read *served; has_streams && (served = grant(serving, now_ns));) {
+        uint64_t chunks = divide_up(served->granted_pages, served->chunk_pages);
         serving->waiting_chunks += chunks;
         deal(serving, chunks);
     }
@@ -231,7 +231,7 @@ bool serving_begin_chunk(struct serving *serving, uint32_t stream, struct chunk 
     struct served_read *served = TAILQ_FIRST(&serving->granted);
     while (served->next_page == served->granted_pages)
         served = TAILQ_NEXT(served, link);
-    *chunk = cut_chunk(served, serving->config.chunk_pages);
+    *chunk = cut_chunk(served, served->chunk_pages);
     return true;
 }
 
@@ -273,6 +273,8 @@ static int take_ask(struct serving *serving, struct reader *body, struct moment 
         return code;
     }
     served->serving = serving;
+    served->chunk_pages =
+        protocol_chunk_pages(serving->config.chunk_pages, served->read.batch.pages);
     served->store = serving->config.store;
     served->asked_ms = moment.date_ms;
     served->read.keeps_stamps = serving->config.wire->agreement.features & CLUSTER_STAMPS;

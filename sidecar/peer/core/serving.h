@@ -20,6 +20,7 @@ struct served_read {
     struct pin pin;
     int64_t asked_ms, expires_ns;
     uint64_t granted_pages, next_page;
+    uint32_t chunk_pages;
     uint32_t sending; /* chunks */
 };
 

@@ -13,7 +13,8 @@ static agreement_step begin_round;
 static void open_trials(struct agreement *agreement, struct trial trials[static MAX_PAIRS])
 {
     struct pairing pairings[MAX_PAIRS];
-    uint32_t count = choose_pairings(&agreement->past, &agreement->ours, &agreement->theirs, pairings);
+    uint32_t count =
+        choose_pairings(&agreement->past, &agreement->ours, &agreement->theirs, pairings);
     if (count == 0)
         agreement_note(agreement, "the two hosts' cards have no kind of address in common");
     for (uint32_t i = 0; i < count; i++) {

@@ -192,4 +192,5 @@ static void close_pairs(struct link *link)
     link->pairs = NULL;
 }
 
-const struct transport rdma_transport = {"rdma", begin_send, send_more, pull_more, advance, close_pairs};
+const struct transport rdma_transport = {"rdma",    begin_send, send_more,
+                                         pull_more, advance,    close_pairs};

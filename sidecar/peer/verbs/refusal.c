@@ -7,8 +7,7 @@
 
 #define REASON "--encryption required refuses RDMA, whose reads are not encrypted"
 
-int nics_open_without_rdma(struct nics **nics, const struct nic_config *config,
-                           struct error *error)
+int nics_open_without_rdma(struct nics **nics, const struct nic_config *config, struct error *error)
 {
     *nics = NULL;
     for (unsigned i = 0; i < config->names.count; i++) {
