@@ -66,7 +66,7 @@ int main(int argc, char **argv)
         {"peer-tiers", OPTION_TEXT, &chosen.peer_tiers, "TIERS", "all",
          "replay: passed to kvringd."},
         {"requests", OPTION_COUNT, &chosen.requests, "N", NULL,
-         "replay, cluster, owners: only the first so many. Default: all, and 600 for owners.", 1},
+         "replay, cluster, owners: only the first so many. Default: all, and 400 for owners.", 1},
         {"concurrency", OPTION_COUNT, &chosen.concurrency, "N", NULL,
          "replay, cluster, owners: requests under way at once. Default: 1, and 8 for owners.", 1, 256},
         {"recompute-time", OPTION_DURATION, &chosen.recompute_ns, "TIME", "0",

@@ -25,11 +25,12 @@
 #define REQUESTS_A_TURN 100
 
 /*
- * `owners` has large blocks and little memory. So it plays one conversation in three on a third of
- * the cluster's sizes, which keeps the hit ratios.
+ * `owners` has large blocks and little memory. So it plays one conversation in four on a quarter of
+ * the cluster's sizes, and cuts the few longest prompts.
  */
-#define OWNERS_THINNING 3
-#define OWNERS_REQUESTS 600
+#define OWNERS_THINNING 4
+#define OWNERS_LONGEST_BLOCKS 100
+#define OWNERS_REQUESTS 400
 #define OWNERS_CONCURRENCY 8
 #define OWNERS_BLOCK_BYTES (2 * MIB)
 
@@ -343,6 +344,7 @@ static void thin_out(struct trace *trace, uint32_t thinning, uint64_t most)
         struct trace_request request = trace->requests[i];
         if (mix64(request.id_count > 1 ? trace->ids[request.first_id + 1] : i) % thinning != 0)
             continue;
+        request.id_count = MIN(request.id_count, OWNERS_LONGEST_BLOCKS);
         trace->requests[kept++] = request;
         trace->longest = MAX(trace->longest, request.id_count);
     }
