@@ -6,7 +6,8 @@
 #pragma once
 
 #include "meta/erasures.h"
-#include "sidecar/peer/cluster.h"
+#include "sidecar/peer/directory_connection.h"
+#include "sidecar/peer/membership.h"
 
 /* By then every host that runs has found a directory that is back, and has begun to refill it. */
 #define SETTLE_NS (2 * SECOND)
@@ -23,7 +24,7 @@ struct follower_view {
 };
 
 struct follower {
-    struct cluster *cluster;
+    struct membership *membership;
     struct cluster_storage storage;
     pthread_t thread;
     bool running;
@@ -35,12 +36,12 @@ struct follower {
     void *listed;              /* likewise: a tree of the list's ids, with their positions */
 
     /* Its thread's own. */
-    struct directory *directory;
+    struct directory_connection connection;
     struct writer eras;        /* for each position of the list, a u32 era of ours that covers it */
     uint32_t sound_count;      /* the list's erasures before the first that we cannot read */
     uint32_t first_unsent;     /* of our own list: those before it are local or listed */
     uint32_t confirmed, tried; /* positions */
-    bool is_at_end, is_refilling;
+    bool has_checked_in, is_at_end, is_refilling;
     bool has_whole_list; /* which is applied once the eraser reaches `whole_era` */
     uint32_t whole_era;
     struct check_in check_in;
@@ -49,7 +50,7 @@ struct follower {
 
 /* ---- For the main thread ---- */
 
-void follower_init(struct follower *follower, struct cluster *cluster);
+void follower_init(struct follower *follower, struct membership *membership);
 
 /* Returns once this host may serve, or with -EINTR if a signal asks for a stop first. */
 int follower_start(struct follower *follower, struct error *error);
