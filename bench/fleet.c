@@ -31,6 +31,10 @@ static void start_host(struct fleet *fleet, uint32_t host, const struct bench_op
         for (size_t i = 0; i < COUNT_OF(more); i++)
             flags[count++] = more[i];
     }
+    if (options->concurrency > 1) { /* the players' buffers would be taken for engines' caches */
+        flags[count++] = "--log-level";
+        flags[count++] = "error";
+    }
     if (plan->writes_on_evict) {
         fleet->pool_folders[host] = scratch_create("/dev/shm");
         snprintf(pool_file, sizeof pool_file, "%s/pool", fleet->pool_folders[host].path);
