@@ -5,7 +5,6 @@
 #pragma once
 
 #include "sidecar/store/ops/search.h"
-#include "sidecar/store/reads/forecast.h"
 
 /* What a probe has given to each holder so far, where a fetch would have given it reads. */
 struct tally {

@@ -1,6 +1,5 @@
-#include "sidecar/store/reads/forecast.h"
-
 #include "base/clock.h"
+#include "sidecar/store/reads/reads.h"
 
 #define LONGEST_NS (1000 * MINUTE)
 

@@ -4,7 +4,14 @@
  */
 #pragma once
 
-#include "sidecar/store/reads/reads.h"
+#include "sidecar/store/reads/source.h"
+
+struct reads;
+
+enum read_priority {
+    READ_AWAITED, /* by a lookup or a peer */
+    READ_AHEAD,   /* a prefetch */
+};
 
 /* What somebody would read from one holder. */
 struct demand {

@@ -5,14 +5,9 @@
  */
 #pragma once
 
-#include "sidecar/store/reads/source.h"
+#include "sidecar/store/reads/forecast.h"
 
 #define PEER_LANE MAX_TENANTS
-
-enum read_priority {
-    READ_AWAITED, /* by a lookup or a peer */
-    READ_AHEAD,   /* a prefetch */
-};
 
 /* One operation's reads, in order. The owner zeroes it and fills in the first five. */
 struct read_stream {

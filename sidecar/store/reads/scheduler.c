@@ -2,7 +2,7 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
-#include "sidecar/store/reads/forecast.h"
+#include "sidecar/store/reads/reads.h"
 
 /*
  * A holder is given what it reads in two round trips and this long. That keeps it busy, and is all
