@@ -39,10 +39,6 @@ enum directory_frame {
     FRAME_CLAIM_EPOCH,
 };
 
-#ifndef CLUSTER_CLAIMS
-#define CLUSTER_CLAIMS CLUSTER_PIPELINING
-#endif
-
 #define LIST_IS_LOST 1U
 #define LIST_HAS_MORE 2U
 #define LIST_HOST_WAS_CAUGHT_UP 4U
