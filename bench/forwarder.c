@@ -45,6 +45,20 @@ static void pass_on(int from, int to)
     }
 }
 
+__attribute__((noreturn)) static void forward(int events_fd, const char *target)
+{
+    /* One event at a time, so that none is left over for a socket that has been closed. */
+    for (struct epoll_event event;;) {
+        if (epoll_wait(events_fd, &event, 1, -1) != 1)
+            continue;
+        uint32_t fd = (uint32_t)event.data.u64, partner = (uint32_t)(event.data.u64 >> 32);
+        if (partner == NO_PARTNER)
+            join(events_fd, (int)fd, target);
+        else
+            pass_on((int)fd, (int)partner);
+    }
+}
+
 pid_t forwarder_start(const char *target, struct address *addresses, uint32_t count)
 {
     struct rlimit files;
@@ -61,16 +75,8 @@ pid_t forwarder_start(const char *target, struct address *addresses, uint32_t co
         watch(events_fd, listeners[i], NO_PARTNER);
     }
     pid_t child = child_fork();
-    /* One event at a time, so that none is left over for a socket that has been closed. */
-    for (struct epoll_event event; child == 0;) {
-        if (epoll_wait(events_fd, &event, 1, -1) != 1)
-            continue;
-        uint32_t fd = (uint32_t)event.data.u64, partner = (uint32_t)(event.data.u64 >> 32);
-        if (partner == NO_PARTNER)
-            join(events_fd, (int)fd, target);
-        else
-            pass_on((int)fd, (int)partner);
-    }
+    if (child == 0)
+        forward(events_fd, target);
     for (uint32_t i = 0; i < count; i++)
         close(listeners[i]);
     free(listeners);
