@@ -162,27 +162,37 @@ static int receive(struct peer *peer, struct error *error)
     return MIN(ended, 0);
 }
 
-static int advance(struct peer *peer, struct error *error)
+static int take_stream_error(struct peer *peer, int otherwise, struct error *error)
 {
-    struct moment moment = moment_now();
     pthread_mutex_lock(&peer->lock);
     int code = peer->stream_code;
     if (code != 0)
         *error = peer->stream_error;
-    else if ((code = fetching_advance(&peer->fetching, moment, error)) == 0)
+    pthread_mutex_unlock(&peer->lock);
+    return code ? code : otherwise;
+}
+
+static int advance(struct peer *peer, struct error *error)
+{
+    struct moment moment = moment_now();
+    pthread_mutex_lock(&peer->lock);
+    int code = fetching_advance(&peer->fetching, moment, error);
+    if (code == 0)
         code = inbound_streams_open(peer, moment.now_ns, error);
     task_wake_at(&peer->task, fetching_due_ns(&peer->fetching));
     pthread_mutex_unlock(&peer->lock);
     return code;
 }
 
-/* Frames come before a stream's error, since an owner says there why it has closed them all. */
+/* An owner's reason for closing says more than a stream's error, and that more than no reason. */
 static int take_turn(struct peer *peer, struct error *error)
 {
     struct wire *wire = &peer->wire;
     int code = connect_if_wanted(peer, error);
     if (code == 0 && peer->stage == PEER_CONNECTED)
         code = receive(peer, error);
+    if (code == 0 || code == -ECONNRESET)
+        code = take_stream_error(peer, code, error);
     if (code != 0 || (code = advance(peer, error)) != 0 || peer->stage != PEER_CONNECTED)
         return code;
     wire_flush(wire, 0, error); /* a failure shows again when it receives */

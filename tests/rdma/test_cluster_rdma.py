@@ -30,11 +30,22 @@ def test_a_peers_ssd_is_read_by_rdma_until_its_ring_wraps(cluster):
     a.evict(), b.evict()
     assert b.fetch(KEYS) == Sources(peer_ssd=12)
     assert (b.owner()["transport"], b.owner()["moved_bytes"]) == ("rdma", 12 << 20)
+    assert (b.owner()["encryption"], b.owner()["streams"]) == ("none", 0)
+    assert "RDMA reads are not encrypted" in b.owner()["note"]
     b.evict()
     for number in range(2):
         a.save(chain(number, 12))
     assert b.fetch(KEYS) == Sources()
     assert (b.owner()["missing_blocks"], b.owner()["failures"]) == (0, 0)
+
+
+def test_a_host_that_requires_encryption_offers_no_card(cluster):
+    a = cluster.host("--nics", "auto", "--encryption", "required")
+    b = cluster.host(*card(1))
+    a.save(KEYS)
+    assert (b.fetch(KEYS), a["cluster"]["nics"]) == (Sources(peer_ram=12), [])
+    assert (b.owner()["transport"], b.owner()["encryption"]) == ("tcp", "secret")
+    assert "--encryption required refuses RDMA" in b.owner()["note"]
 
 
 def test_an_owner_killed_under_a_read_costs_only_that_hit(cluster, relay):
@@ -57,7 +68,7 @@ def test_an_owner_killed_under_a_read_costs_only_that_hit(cluster, relay):
 def test_a_read_of_pages_whose_pin_expired_and_that_were_reused_is_not_published(cluster, relay):
     a = cluster.host_behind(relay, *card(0), "--pin-timeout", "1s", **LARGE)
     b = cluster.host(*card(1), **LARGE)
-    a.save(KEYS[:4])
+    a.save(KEYS[:1])
     relay.hold(frames.PLACES)
     lookup = b.engine.cache.lookup(KEYS, timeout=60)
     eventually(lambda: relay.held and a["pins"] == 0)
