@@ -223,9 +223,13 @@ static int receive(struct route *route)
         struct pull *pull = NULL;
         struct error error;
         bool is_cut = frame.type == PACKET_CLOSED || strikes(2 * world.odds.lost_message);
+        bool has_lost_pin = frame.type == FRAME_CONFIRM && !packet->data[sizeof(struct pin)];
+        uint64_t moved_bytes = route->traffic.moved_bytes;
         if (!is_cut)
             check_error(fetching_take_frame(&route->fetching, &frame, world.now_ns, &pull, &error),
                         &error);
+        PROMISE(8, !has_lost_pin || route->traffic.moved_bytes == moved_bytes,
+                "blocks were taken though their owner's pin had expired");
         free(packet);
         if (is_cut)
             return -ECONNRESET;

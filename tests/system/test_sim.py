@@ -229,13 +229,12 @@ PLANTED = {
         "sidecar/peer/core/fetching.c",
         "held ? fetch->granted : 0",
         "fetch->granted",
-        "promise 1 .* wrong bytes",
+        "promise 8 .* pin had expired",
     ),
     "a pin that ends while its pages are sent": (
         "sidecar/peer/core/serving.c",
         "if (served->sending == 0)\n",
-        "if (served->sending) event_queue_post(serving->config.store_events, &served->event,"
-        "deliver_end); else",
+        "served->sending += 9;",
         "promise 3 .* lost its pin",
     ),
     "an answer for a requester that has gone": (
