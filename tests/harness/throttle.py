@@ -16,7 +16,7 @@ class Throttle(Relay):
         self.link = threading.Lock()
         super().__init__()
 
-    def forward(self, source, sink):
+    def forward(self, source, sink, *_):
         with contextlib.suppress(OSError):
             is_limited = source.getpeername()[1] == self.target
             while chunk := source.recv(CHUNK):

@@ -153,6 +153,18 @@ def test_hosts_with_ssd_owners_hit_as_an_endless_cache_does(folder):
     assert without["blocks_hit"] < with_ssd["blocks_hit"] == lru_hits(chats, 10**6)
 
 
+def test_the_modelled_engine_reads_from_ssd_owners_only_if_that_beats_computing(folder):
+    (folder / "trace").write_text("\n".join(as_lines(make_chats(600))))
+    flags = ("--trace", folder / "trace", "--ssd-dir", folder, "--block-size", "16KiB")
+    flags += ("--hosts", 2, "--blocks", 80, "--requests", 100, "--concurrency", 4)
+
+    def from_ssd_owners(time):
+        (report,) = bench("owners", *flags, "--recompute-time", time).values()
+        return report["with_ram_and_ssd_owners"]["blocks_hit_on_peer_ssd"]
+
+    assert from_ssd_owners("1us") == 0 < from_ssd_owners("10ms")
+
+
 def test_the_peer_and_directory_benchmarks_run(folder):
     peer = bench("peer", "--rounds", 1, "--blocks", 32, "--block-size", "64K", "--ssd-dir", folder)
     assert peer["peer_ram_to_socket_copy"] > 0

@@ -39,7 +39,16 @@ def traces(sidecar):
 
 def test_the_sidecar_has_every_feature(sidecar, engines):
     status = engines(sidecar).cache.status()
-    assert status.features == {"probe", "prefetch", "ram_only", "cancel", "retire", "erase", "hint"}
+    assert status.features == {
+        "probe",
+        "prefetch",
+        "ram_only",
+        "cancel",
+        "retire",
+        "erase",
+        "hint",
+        "subscribe",
+    }
 
 
 def test_without_a_sidecar_nothing_is_known_and_nothing_fails(folder):

@@ -370,7 +370,7 @@ START_TEST(a_lookup_does_not_wait_for_a_source_that_is_too_slow_and_yet_finds_it
 END_TEST
 
 /* 25 MiB a second, from the first lookup on. */
-START_TEST(a_slow_link_gives_most_of_what_it_could_send_in_the_time)
+START_TEST(a_slow_link_gives_most_of_what_it_could_send_in_time_and_is_foretold)
 {
     start();
     hold(FIRST, IN_RAM, 10 * MILLISECOND);
@@ -380,6 +380,7 @@ START_TEST(a_slow_link_gives_most_of_what_it_could_send_in_the_time)
         ck_assert_uint_ge(ended[0].count, 6);
         pass_time(SECOND);
     }
+    assert_near(probe(++last_chain, 100), SECOND, 20);
     stop();
 }
 END_TEST
@@ -412,6 +413,6 @@ void add_source_tests(TCase *tests)
         tests, a_probe_foretells_a_prefetch_from_several_peers_before_and_while_it_runs, 0, 4);
     tcase_add_test(tests,
                    a_lookup_does_not_wait_for_a_source_that_is_too_slow_and_yet_finds_it_recovered);
-    tcase_add_test(tests, a_slow_link_gives_most_of_what_it_could_send_in_the_time);
+    tcase_add_test(tests, a_slow_link_gives_most_of_what_it_could_send_in_time_and_is_foretold);
     tcase_add_test(tests, a_probe_forgets_a_slow_spell_though_nothing_is_read);
 }

@@ -8,6 +8,10 @@
 #define GUESSED_NS ((double)MILLISECOND)
 #define GUESSED_LATENCY_NS ((double)(200 * MICROSECOND))
 
+/* It would outweigh all that is remembered of a slow holder, so it counts half after this much. */
+#define TELLING_BYTES ((double)(256 * KIB))
+#define TELLING_NS ((double)(10 * MILLISECOND))
+
 /* The sums halve when they pass either, and after each idle half-life. */
 #define REMEMBERED_NS ((double)(250 * MILLISECOND))
 #define REMEMBERED_BYTES ((double)(64 * MIB))
@@ -50,7 +54,8 @@ void meter_note(struct meter *meter, int64_t now_ns, uint64_t bytes)
     double passed_ns = (double)MAX(now_ns - meter->noted_ns, 0);
     if (meter->is_doubted && bytes > 0)
         *meter = (struct meter){.starts = 1, .is_busy = true, .awaits_first = true};
-    if (meter->busy_ns > REMEMBERED_NS || meter->bytes > REMEMBERED_BYTES)
+    /* Not within a batch that arrives whole, since its first block has brought all of its time. */
+    if (passed_ns > 0 && (meter->busy_ns > REMEMBERED_NS || meter->bytes > REMEMBERED_BYTES))
         scale(meter, 0.5);
     /* It falls at once and rises slowly, since a first read may also be a large one. */
     if (meter->awaits_first && bytes > 0 && meter->latency_ns > 0 && passed_ns > meter->latency_ns)
@@ -84,6 +89,7 @@ struct read_speed meter_speed(const struct meter *meter, int64_t now_ns)
     double latency_ns = now.latency_ns > 0 ? now.latency_ns : GUESSED_LATENCY_NS;
     /* Small reads are nearly all latency, and say little of the rate. */
     double moving_ns = MAX(now.busy_ns - now.starts * latency_ns, now.busy_ns / 2);
-    return (struct read_speed){(int64_t)latency_ns,
-                               (now.bytes + GUESSED_BYTES) / (moving_ns + GUESSED_NS)};
+    double guess = 1 / (1 + now.bytes / TELLING_BYTES * now.busy_ns / TELLING_NS);
+    return (struct read_speed){(int64_t)latency_ns, (now.bytes + guess * GUESSED_BYTES) /
+                                                        (moving_ns + guess * GUESSED_NS)};
 }
