@@ -69,7 +69,8 @@ struct player {
     uint32_t *blocks;
 };
 
-/* A word of each piece. Filling them would take processors from the sidecars that are being timed. */
+/* A word of each piece. Filling them would take processors from the sidecars that are being timed.
+ */
 static void spoil(const struct engine *engine, uint32_t block)
 {
     for (uint32_t piece = 0; piece < engine->shape.piece_count; piece++)

@@ -9,7 +9,7 @@
 #include "base/util.h"
 
 #define RIVALS_PER_CHOICE 32 /* keeps the work for a key constant, however many hold it */
-#define OWNERS_PER_KEY 4 /* no spare owner is added for a key that has so many */
+#define OWNERS_PER_KEY 4     /* no spare owner is added for a key that has so many */
 #define NOBODY UINT32_MAX
 #define NO_PEER 0 /* in place of a tier: the requester's own key, or a gap */
 
@@ -276,7 +276,8 @@ static void add_choices(struct planner *planner)
     plan->choice_count = 0;
     for (uint32_t i = 0; i < runs; i++) {
         struct plan_choice choice = plan->choices[i];
-        struct plan_choice *last = plan->choice_count ? &plan->choices[plan->choice_count - 1] : NULL;
+        struct plan_choice *last =
+            plan->choice_count ? &plan->choices[plan->choice_count - 1] : NULL;
         find_named_owners(planner, &choice);
         if (last && last->in_ram == choice.in_ram && last->on_ssd == choice.on_ssd &&
             last->first + last->count == choice.first)

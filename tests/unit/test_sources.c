@@ -1,4 +1,5 @@
-/* The choice among a disk and three peers of given speeds, on a made-up clock. They move no bytes. */
+/* The choice among a disk and three peers of given speeds, on a made-up clock. They move no bytes.
+ */
 #include "tests/unit/test_sources.h"
 
 #include <stdlib.h>
@@ -199,7 +200,8 @@ static void stop(void)
 }
 
 #define assert_near(value, expected, percent)                                                      \
-    ck_assert_double_eq_tol((double)(value), (double)(expected), (double)(expected) * (percent) / 100)
+    ck_assert_double_eq_tol((double)(value), (double)(expected),                                   \
+                            (double)(expected) * (percent) / 100)
 
 START_TEST(peers_share_a_hit_by_their_rates)
 {

@@ -12,7 +12,8 @@
 #define CHANGE_NS (500 * MICROSECOND)
 #define CHANGE_DIVISOR 8
 
-/* A holder that was never measured may need a connection. Once it has its fill, it is left alone. */
+/* A holder that was never measured may need a connection. Once it has its fill, it is left alone.
+ */
 #define UNKNOWN_NS (2 * MILLISECOND)
 #define UNKNOWN_AND_FULL_NS (20 * MILLISECOND)
 
@@ -41,7 +42,8 @@ static void list_candidates(const struct search *search, uint32_t g, uint32_t at
         struct holder_sets sets = query_holders(query, g, at);
         for (uint32_t left = sets.in_ram | sets.on_ssd; left; left &= left - 1) {
             uint8_t number = (uint8_t)(__builtin_ctz(left) + 1);
-            if (number == query->groups[g].holders[at] && (query->source->is_remote || !has_named)) {
+            if (number == query->groups[g].holders[at] &&
+                (query->source->is_remote || !has_named)) {
                 candidates->named = candidates->count;
                 has_named = true;
             }

@@ -89,8 +89,8 @@ static void add_checkpoints(struct search *search, uint32_t in_ram, uint32_t tar
     }
     if (!window_pages || !step_pages)
         return;
-    bool hurries =
-        is_time_short(search, in_ram, target, (target - in_ram) / geometry->key_step * step_pages + window_pages);
+    bool hurries = is_time_short(
+        search, in_ram, target, (target - in_ram) / geometry->key_step * step_pages + window_pages);
     uint64_t min_gap =
         geometry->key_step *
         divide_up(window_pages * (hurries ? 1 : CHECKPOINT_COST_DIVISOR), step_pages);

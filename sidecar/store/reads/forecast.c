@@ -70,7 +70,8 @@ static uint64_t pages_ahead(const struct holder *holder, const struct demand *de
 {
     const struct turns *turns = &holder->turns[demand->priority];
     uint32_t streams = turns->waiting_streams - (demand->queued_pages && turns->waiting_streams);
-    uint64_t own = MAX(demand->pages[PATH_DIRECT] + demand->pages[PATH_BEHIND], holder->batch_pages);
+    uint64_t own =
+        MAX(demand->pages[PATH_DIRECT] + demand->pages[PATH_BEHIND], holder->batch_pages);
     uint64_t others = turns->waiting_pages - MIN(demand->queued_pages, turns->waiting_pages);
     return MIN(others, streams * own) +
            (demand->priority == READ_AHEAD ? holder->turns[READ_AWAITED].waiting_pages : 0);

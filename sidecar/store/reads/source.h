@@ -84,7 +84,8 @@ struct source_query {
     /* Holder number n is holders[n - 1]. They are kept each time that the query is put again. */
     struct holder *holders[MAX_QUERY_HOLDERS];
     uint32_t holder_count;
-    bool is_unanswered; /* the source could not find out, so it may have blocks that it did not name */
+    bool is_unanswered; /* the source could not find out, so it may have blocks that it did not name
+                         */
 
     /* The scheduler's own. */
     struct reads *reads;
