@@ -156,7 +156,7 @@ def test_hosts_with_ssd_owners_hit_as_an_endless_cache_does(folder):
 def test_the_modelled_engine_reads_from_ssd_owners_only_if_that_beats_computing(folder):
     (folder / "trace").write_text("\n".join(as_lines(make_chats(600))))
     flags = ("--trace", folder / "trace", "--ssd-dir", folder, "--block-size", "16KiB")
-    flags += ("--hosts", 2, "--blocks", 80, "--requests", 100, "--concurrency", 4)
+    flags += ("--hosts", 2, "--blocks", 40, "--requests", 100, "--concurrency", 4)
 
     def from_ssd_owners(time):
         (report,) = bench("owners", *flags, "--recompute-time", time).values()

@@ -17,6 +17,8 @@ LIBRARIES = [
     "-lurcu-memb",
     "-lurcu-common",
     "-ljansson",
+    "-lssl",
+    "-lcrypto",
 ]
 
 # The file, a line of it, what takes its place, and what the simulator must then say.
