@@ -261,7 +261,7 @@ ASAN_FLAGS := -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all
 TSAN_FLAGS := -O1 -g -fsanitize=thread -Wno-tsan
 THREADED_TESTS := $(patsubst %,tests/system/test_%.py,client failures disk_faults gpu gpu_methods \
 	gpu_staged cluster cluster_faults tenants monitoring pool_contents pool_damage ssd_changes \
-	erase cluster_erase drain sizing subscriptions encryption)
+	erase cluster_erase drain sizing subscriptions encryption directory_queries sources)
 test-sanitizers: ## the same suites under ASan with UBSan, and the threaded ones under TSan
 	@$(MAKE) test BUILD=build/asan CFLAGS='$(ASAN_FLAGS)' PYTEST_ENV='\
 		ASAN_OPTIONS=detect_leaks=0 LD_PRELOAD=$(shell $(CC) -print-file-name=libasan.so)'

@@ -149,7 +149,7 @@ exec 6> >(exec cat >&2); b=$!
 timeout -k 5 "${RXE_TIMEOUT:-300}" qemu-system-x86_64 -accel tcg,thread=single -cpu "${RXE_CPU:-max}" \
 	-smp "${RXE_CPUS:-2}" -m "${RXE_MEM:-2048}" -nodefaults -nic none -display none -no-reboot \
 	-kernel "$k/boot/vmlinuz-$ver" -initrd "$k/initrd" \
-	-append "console=ttyS0 loglevel=5 panic=-1 oops=panic mitigations=off cryptomgr.notests ${RXE_APPEND:-}" \
+	-append "console=ttyS0 loglevel=5 panic=-1 oops=panic mitigations=off cryptomgr.notests no_timer_check ${RXE_APPEND:-}" \
 	-serial "file:$log" -device virtio-serial-pci \
 	-chardev file,id=out,path=/dev/fd/5 -device virtserialport,chardev=out,name=out \
 	-chardev file,id=err,path=/dev/fd/6 -device virtserialport,chardev=err,name=err \
