@@ -5,9 +5,12 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/net/resolver.h"
+
 struct topology {
     pthread_mutex_t lock;
     struct known_nodes nodes;
+    _Atomic uint64_t name_moves; /* when they were learned */
     struct address master;
     _Atomic uint32_t first_seed, moves;
     atomic_bool has_warned;
@@ -35,14 +38,16 @@ static void copy(struct topology *topology, void *to, const void *from, size_t b
 
 void topology_set_nodes(struct topology *topology, const struct known_nodes *nodes)
 {
-    if (topology)
-        copy(topology, &topology->nodes, nodes, sizeof *nodes);
+    if (!topology)
+        return;
+    copy(topology, &topology->nodes, nodes, sizeof *nodes);
+    topology->name_moves = resolver_moves();
 }
 
 void topology_get_nodes(struct topology *topology, struct known_nodes *nodes)
 {
     nodes->count = 0;
-    if (topology)
+    if (topology && topology->name_moves == resolver_moves())
         copy(topology, nodes, &topology->nodes, sizeof *nodes);
 }
 

@@ -13,7 +13,8 @@ struct topology;
 struct topology *topology_create(void); /* NULL without memory */
 void topology_free(struct topology *topology);
 
-/* Some of a cluster's nodes, to turn to when no seed answers. */
+/* Some of a cluster's nodes, to turn to when no seed answers. A seed's name that moves voids them.
+ */
 struct known_nodes {
     struct address at[MAX_KNOWN_NODES];
     uint32_t count;

@@ -230,7 +230,13 @@ static bool ask_earlier_seeds(struct node *guide, const struct shards *shards,
     struct address ours = address_in_numbers(&shards->nodes[0]);
     bool all_answered = true;
     for (uint32_t i = 0; i < location->seed_count && !is_same(&location->seeds[i], master); i++) {
-        int role = ask_seed(guide, location, &location->seeds[i], deadline_ns);
+        int64_t until_ns = share_of(deadline_ns, MIN(location->seed_count - i - 1, MAX_SHARES));
+        int role = ask_seed(guide, location, &location->seeds[i], until_ns);
+        struct address its_master;
+        if (role == ROLE_REPLICA &&
+            role_ask_for_master(guide, &its_master, until_ns, &(struct error){0}) == 0 &&
+            !is_same(&its_master, master) && !is_same(&its_master, &ours))
+            continue; /* its master may be dead, and a new connection would go on too */
         if (role == ROLE_MASTER && strcmp(address_in_numbers(guide).text, ours.text) != 0) {
             *master = location->seeds[i];
             topology_note_move(location->topology);

@@ -209,28 +209,33 @@ static struct address name_of_host(const struct membership *membership,
 }
 
 /*
- * A host whose address another has must not confirm erasures in that one's name. Once it has the
- * address after all, the directory is told to forget the name that stood in.
+ * A host whose address another has must not confirm erasures in that one's name, not even after
+ * that one has stopped and left it the address. So it keeps the name that stands in until it ends,
+ * and a later start that has the address tells the directory to forget that name.
  */
 static int choose_name(struct follower *follower, struct error *error)
 {
     struct host_report *report = &follower->check_in.report;
     struct address address = membership_listed_address(follower->membership);
-    struct address name = name_of_host(follower->membership, &address);
-    if (follower->has_checked_in && !*report->address.text &&
-        strcmp(report->name.text, name.text) != 0) {
+    struct address stand_in = name_of_host(follower->membership, &(struct address){""});
+    follower->has_had_conflict |= membership_has_conflict(follower->membership);
+    struct address name =
+        follower->has_had_conflict ? stand_in : name_of_host(follower->membership, &address);
+    follower->has_retired_stand_in &= *address.text != '\0';
+    if (!follower->has_retired_stand_in && strcmp(name.text, stand_in.text) != 0) {
+        report->name = stand_in;
         report->flags |= HOST_IS_GONE;
         int code = directory_check_in(follower->connection.directory, &follower->check_in,
                                       &follower->news, call_deadline(follower), error);
         report->flags &= ~HOST_IS_GONE;
         if (code != 0)
             return code;
+        follower->has_retired_stand_in = true;
     }
     pthread_mutex_lock(&follower->lock);
     report->name = follower->view.name = name;
     report->address = follower->view.address = address;
     pthread_mutex_unlock(&follower->lock);
-    follower->has_checked_in = true;
     return 0;
 }
 

@@ -41,7 +41,8 @@ struct follower {
     uint32_t sound_count;      /* the list's erasures before the first that we cannot read */
     uint32_t first_unsent;     /* of our own list: those before it are local or listed */
     uint32_t confirmed, tried; /* positions */
-    bool has_checked_in, is_at_end, is_refilling;
+    bool has_had_conflict, has_retired_stand_in;
+    bool is_at_end, is_refilling;
     bool has_whole_list; /* which is applied once the eraser reaches `whole_era` */
     uint32_t whole_era;
     struct check_in check_in;

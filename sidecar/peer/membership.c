@@ -161,6 +161,14 @@ struct address membership_listed_address(struct membership *membership)
     return self;
 }
 
+bool membership_has_conflict(struct membership *membership)
+{
+    pthread_mutex_lock(&membership->lock);
+    bool has_conflict = *membership->conflict.text;
+    pthread_mutex_unlock(&membership->lock);
+    return has_conflict;
+}
+
 /* True if there was one before. */
 static bool replace_problem(struct membership *membership, struct error *kept,
                             const struct error *problem)

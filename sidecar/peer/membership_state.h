@@ -29,6 +29,7 @@ struct membership {
 
 /* Empty if this host does not listen, has yet to find its address, or another host has that. */
 struct address membership_listed_address(struct membership *membership);
+bool membership_has_conflict(struct membership *membership);
 
 /* Both log only changes. NULL means that all is well. */
 void membership_note_directory(struct membership *membership, const struct error *problem);

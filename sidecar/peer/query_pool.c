@@ -40,6 +40,7 @@ struct query_pool {
     on_answer *answer;
     int64_t timeout_ns;
     int64_t now_ns, wake_ns;
+    int64_t answered_ns;      /* of the last question */
     int64_t usual_ns;         /* what an answer takes */
     int64_t doubted_ns;       /* a connection that has been silent since before then is pinged */
     int64_t hopeful_until_ns; /* questions wait for a connection that opens; 0 before a failure */
@@ -215,6 +216,7 @@ static void take_answer(struct query_pool *pool, struct pool_member *member)
     member->first++;
     member->is_reserved &= --member->count > 0;
     if (flight.question) {
+        pool->answered_ns = pool->now_ns;
         flight.question->in_flight--;
         finish(pool, flight.question, &member->connection->plan);
     }
@@ -353,9 +355,12 @@ static bool place_all(struct query_pool *pool)
     for (question = TAILQ_FIRST(&pool->questions); question; question = next) {
         next = TAILQ_NEXT(question, link);
         bool is_waiting = question->in_flight == 0;
+        /* Its turn in a queue that moves is no slowness of the directory's. */
+        if (question->tries == 0)
+            question->expires_ns = MAX(question->expires_ns, pool->answered_ns + pool->timeout_ns);
         if (is_due(pool, question->expires_ns) ||
             (is_waiting &&
-             (question->tries == MAX_TRIES || pool->now_ns >= question->wanted_until_ns)))
+             (question->tries == MAX_TRIES || is_due(pool, question->wanted_until_ns))))
             finish(pool, question, NULL);
         else if (is_waiting)
             all_are_placed &= place(pool, question);

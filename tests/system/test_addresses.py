@@ -247,3 +247,15 @@ def test_kvring_meta_names_the_conflict_and_erasures_tell_the_two_apart(cluster)
     second.sidecar.ctl("erase", "tag", "t")
     told = run("ipcctl", "erase", "tag", "u", "--socket", first.sidecar.socket).stdout
     assert second.sidecar.socket in told
+
+
+def test_a_host_that_inherits_the_address_confirms_no_erasure_for_the_first(cluster):
+    first = cluster.host(ssd="3MiB", port=free_port())
+    address, second = first["cluster"]["address"], copy_of(cluster, first)
+    eventually(lambda: second["cluster"]["address_conflict"])
+    second.sidecar.ctl("erase", "tag", "t")
+    first.sidecar.stop()
+    second.await_directory()
+    told = run("ipcctl", "erase", "tag", "u", "--wait", "3s", "--socket", second.sidecar.socket)
+    assert told.returncode != 0
+    assert any(address in line and "down" in line for line in told.stdout.splitlines())

@@ -54,10 +54,10 @@ static void list_candidates(const struct search *search, uint32_t g, uint32_t at
     }
 }
 
-bool choice_exists(const struct search *search, uint32_t g, uint32_t at, bool is_remote)
+bool choice_has_remote(const struct search *search, uint32_t g, uint32_t at)
 {
     for (uint32_t i = 0; search->answered >> i; i++) {
-        if (!(search->answered >> i & 1) || search->queries[i]->source->is_remote != is_remote)
+        if (!(search->answered >> i & 1) || !search->queries[i]->source->is_remote)
             continue;
         struct holder_sets sets = query_holders(search->queries[i], g, at);
         if (sets.in_ram | sets.on_ssd)
@@ -162,13 +162,29 @@ struct choice choice_make(struct search *search, uint32_t g, uint32_t at, const 
     return candidates.all[best];
 }
 
-bool choice_is_too_slow(struct search *search, uint32_t g, uint32_t at, const struct choice *choice)
+static bool would_be_late(const struct search *search, uint32_t g, const struct choice *choice)
 {
     int64_t deadline_ns = search->request->deadline_ns;
-    if (!deadline_ns || deadline_ns == NEVER || !is_known(search, choice) ||
-        choice_expected_ns(search, choice, search_group(search, g)->pages, NULL) / SLOW_FACTOR <=
-            deadline_ns - search->store->now_ns)
+    return deadline_ns && deadline_ns != NEVER && is_known(search, choice) &&
+           choice_expected_ns(search, choice, search_group(search, g)->pages, NULL) / SLOW_FACTOR >
+               deadline_ns - search->store->now_ns;
+}
+
+bool choice_is_too_slow(struct search *search, uint32_t g, uint32_t at, const struct choice *choice)
+{
+    if (!would_be_late(search, g, choice))
         return false;
     trial_propose(search, g, at, choice);
     return true;
+}
+
+bool choice_has_timely_local(const struct search *search, uint32_t g, uint32_t at)
+{
+    struct candidates candidates;
+    list_candidates(search, g, at, &candidates);
+    for (const struct choice *it = candidates.all; it < candidates.all + candidates.count; it++) {
+        if (!it->query->source->is_remote && !would_be_late(search, g, it))
+            return true;
+    }
+    return false;
 }

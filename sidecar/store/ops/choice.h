@@ -29,8 +29,9 @@ int64_t choice_expected_ns(const struct search *search, const struct choice *cho
 bool choice_is_too_slow(struct search *search, uint32_t g, uint32_t at,
                         const struct choice *choice);
 
-/* Whether a remote source, or else a local one, has the block. */
-bool choice_exists(const struct search *search, uint32_t g, uint32_t at, bool is_remote);
+/* Whether a remote source has the block; and whether a local one has it, and is not too slow. */
+bool choice_has_remote(const struct search *search, uint32_t g, uint32_t at);
+bool choice_has_timely_local(const struct search *search, uint32_t g, uint32_t at);
 
 /* ---- takeover.c ---- */
 

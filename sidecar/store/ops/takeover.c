@@ -23,7 +23,7 @@ void takeover_abandon_remote(struct search *search, uint32_t g, uint32_t at)
 {
     const struct block *block = block_at(&search->store->blocks, entry_id(entry_at(search, g, at)));
     if (!block_is_being_read(block) || !(block->flags & BLOCK_FROM_PEER) ||
-        !choice_exists(search, g, at, true))
+        !choice_has_remote(search, g, at))
         return;
     let_go(search, g, at);
     for (uint32_t i = 0; search->answered >> i; i++) {
@@ -36,7 +36,7 @@ void takeover_by_local_sources(struct search *search, int *budget)
 {
     for (uint32_t g = 0; g < search->lease->group_count; g++) {
         for (uint32_t at = 0; at < search->lease->groups[g].end; at++, --*budget) {
-            if (entry_at(search, g, at) > COMING && choice_exists(search, g, at, false))
+            if (entry_at(search, g, at) > COMING && choice_has_timely_local(search, g, at))
                 takeover_abandon_remote(search, g, at);
         }
     }

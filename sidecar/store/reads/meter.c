@@ -68,6 +68,11 @@ void meter_note(struct meter *meter, int64_t now_ns, uint64_t bytes)
     meter->noted_ns = now_ns;
 }
 
+void meter_skip(struct meter *meter, int64_t now_ns)
+{
+    meter->noted_ns = now_ns;
+}
+
 void meter_doubt(struct meter *meter)
 {
     meter->is_doubted = true;

@@ -224,7 +224,11 @@ void source_deliver(struct read_batch *batch, uint32_t i, bool has_arrived)
     const struct batch_block *block = &batch->blocks[i];
     uint32_t id = batch->transfer.blocks[i].engine_block, pages = batch->shapes[block->group].pages;
     batch->transfer.blocks[i].engine_block = 0;
-    meter_note(&holder->meters[batch->path], reads->now_ns, has_arrived ? pages * PAGE_BYTES : 0);
+    if (block->lacking)
+        meter_skip(&holder->meters[batch->path], reads->now_ns);
+    else
+        meter_note(&holder->meters[batch->path], reads->now_ns,
+                   has_arrived ? pages * PAGE_BYTES : 0);
     if ((holder->sent_pages[batch->path] -= pages) == 0)
         meter_stop(&holder->meters[batch->path]);
     holder->pages_out -= pages;
