@@ -62,7 +62,7 @@ static void add_pages(const struct flow *flow, struct piece *piece)
         uint64_t bytes = MIN(room, extent->count * PAGE_BYTES - offset);
         if (bytes == 0)
             continue;
-        if (start != end)
+        if (!end || start != end)
             piece->parts[piece->count++] = (struct iovec){start, 0};
         piece->parts[piece->count - 1].iov_len += bytes;
         end = start + bytes;
@@ -78,9 +78,12 @@ static void add_checksum(struct flow *flow, struct piece *piece)
             (struct iovec){end - flow->checksum_left_bytes, flow->checksum_left_bytes};
 }
 
-static void hash_range(struct flow *flow, const struct iovec *part, size_t first, size_t end)
+/* Those bytes of the parts from number `i` on. */
+static void hash_range(struct flow *flow, const struct piece *piece, size_t i, size_t first,
+                       size_t end)
 {
-    for (size_t at = 0; at < end; at += part++->iov_len) {
+    for (size_t at = 0; i < piece->count && at < end; at += piece->parts[i++].iov_len) {
+        const struct iovec *part = &piece->parts[i];
         size_t from = MAX(first, at), to = MIN(end, at + part->iov_len);
         if (from < to)
             XXH3_64bits_update(&flow->hash, (char *)part->iov_base + (from - at), to - from);
@@ -111,10 +114,10 @@ int flow_send(struct flow *flow, struct wire *wire, struct error *error)
     if (flow->frame_left_bytes > 0)
         piece.parts[piece.count++] = (struct iovec){
             flow->frame + flow->frame_bytes - flow->frame_left_bytes, flow->frame_left_bytes};
-    const struct iovec *pages = piece.parts + piece.count;
+    size_t first_part = piece.count;
     add_pages(flow, &piece);
     if (flow->has_checksum) {
-        hash_range(flow, pages, flow->hashed_bytes, piece.page_bytes);
+        hash_range(flow, &piece, first_part, flow->hashed_bytes, piece.page_bytes);
         flow->hashed_bytes = piece.page_bytes;
         if (piece.page_bytes == flow->left_bytes)
             flow->checksum = XXH3_64bits_digest(&flow->hash);
@@ -141,7 +144,7 @@ int flow_receive(struct flow *flow, struct wire *wire, struct error *error)
         return got < 0 ? (int)got : -ETIMEDOUT;
     size_t of_pages = count_moved(flow, (size_t)got);
     if (flow->has_checksum)
-        hash_range(flow, piece.parts, 0, of_pages);
+        hash_range(flow, &piece, 0, 0, of_pages);
     if (!has_ended(flow))
         return -EAGAIN;
     if (flow->has_checksum && flow->checksum != XXH3_64bits_digest(&flow->hash))

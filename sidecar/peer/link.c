@@ -78,7 +78,9 @@ int link_resume(struct link *link, int64_t deadline_ns, struct error *error)
             (link->pull ? link->transport->pull_more : link->transport->send_more)(link, error);
         if (deadline_ns == 0 || (code != -EAGAIN && code != -ETIMEDOUT))
             return code;
-        struct pollfd watch = {link->wire->fd, link->pull ? wire_poll_events(link->wire) : POLLOUT};
+        struct pollfd watch = {link->wire->fd, POLLOUT};
+        if (link->pull)
+            watch.events = wire_poll_events(link->wire);
         if (code == -ETIMEDOUT && poll(&watch, 1, clock_poll_ms(deadline_ns)) == 0)
             return FAIL(error, ETIMEDOUT, "it did not answer in time");
     }
