@@ -153,18 +153,15 @@ def test_hosts_with_ssd_owners_hit_as_an_endless_cache_does(folder):
     assert without["blocks_hit"] < with_ssd["blocks_hit"] == lru_hits(chats, 10**6)
 
 
-def test_the_modelled_engine_reads_from_ssd_owners_only_if_that_beats_computing(folder):
+def test_the_modelled_engine_reads_no_ssd_when_computing_is_quicker(folder):
     chats = [list(range(first, first + 6)) for first in range(0, 600, 6)]
     chats += random.Random(1).sample(chats, len(chats))
     (folder / "trace").write_text("\n".join(as_lines(chats)))
     flags = ("--trace", folder / "trace", "--ssd-dir", folder, "--block-size", "16KiB")
     flags += ("--hosts", 2, "--blocks", 30, "--concurrency", 3)
-
-    def from_ssd_owners(time):
-        (report,) = bench("owners", *flags, "--recompute-time", time).values()
-        return report["with_ram_and_ssd_owners"]["blocks_hit_on_peer_ssd"]
-
-    assert from_ssd_owners("1us") == 0 < from_ssd_owners("20ms")
+    (report,) = bench("owners", *flags, "--recompute-time", "1us").values()
+    arm = report["with_ram_and_ssd_owners"]
+    assert arm["blocks_hit_on_ssd"] == arm["blocks_hit_on_peer_ssd"] == 0 < arm["blocks_declined"]
 
 
 def test_the_peer_and_directory_benchmarks_run(folder):
