@@ -3,7 +3,7 @@
 
 #include "sidecar/peer/parts.h"
 
-/* So that a step's "not yet" can be told from the worker's. */
+/* So that a step's "not yet" can be told from the thread's. */
 static int take_step(void *link, struct error *error)
 {
     int code = link_agree(link, error);

@@ -16,7 +16,8 @@ struct watch {
 };
 
 struct blocking_call {
-    uv_work_t work;
+    pthread_t thread;
+    struct event return_event;
     struct task *task;
     int (*function)(void *argument, struct error *error);
     void *argument;
@@ -235,20 +236,23 @@ void task_unwatch(struct task *task)
 
 /* ---- What may block ---- */
 
-static void make_call(uv_work_t *work)
+static void deliver_return(struct event *event)
 {
-    struct blocking_call *call = CONTAINER_OF(work, struct blocking_call, work);
-    call->code = call->function(call->argument, &call->error);
-}
-
-static void note_return(uv_work_t *work, int status)
-{
-    (void)status;
-    struct blocking_call *call = CONTAINER_OF(work, struct blocking_call, work);
+    struct blocking_call *call = CONTAINER_OF(event, struct blocking_call, return_event);
+    pthread_join(call->thread, NULL);
     call->has_returned = true;
-    wake_from_callback(call->task);
+    task_wake(call->task);
 }
 
+static void *make_call(void *argument)
+{
+    struct blocking_call *call = argument;
+    call->code = call->function(call->argument, &call->error);
+    event_queue_post(&call->task->loop->events, &call->return_event, deliver_return);
+    return NULL;
+}
+
+/* In a pool of threads, calls that are stuck on one peer would use up the time of all others. */
 int task_call_blocking(struct task *task, int (*function)(void *argument, struct error *error),
                        void *argument, struct error *error)
 {
@@ -263,8 +267,10 @@ int task_call_blocking(struct task *task, int (*function)(void *argument, struct
         return FAIL_MEMORY(error);
     *call = (struct blocking_call){.task = task, .function = function, .argument = argument};
     task_unwatch(task);
-    uv_queue_work(&task->loop->uv, &call->work, make_call, note_return);
-    return -EINPROGRESS;
+    int code = thread_start(&call->thread, "peer-call", make_call, call, error);
+    if (code != 0)
+        task_forget_call(task);
+    return code ? code : -EINPROGRESS;
 }
 
 void task_forget_call(struct task *task)

@@ -80,8 +80,8 @@ int task_watch(struct task *task, enum watch_slot slot, int fd, int events, stru
 void task_unwatch(struct task *task);
 
 /*
- * Has one of libuv's few worker threads call a function that may block, and gives -EINPROGRESS. The
- * task does not run meanwhile. Its next call of this gives the function's result.
+ * Calls a function that may block on a thread of its own, and gives -EINPROGRESS, or an error if
+ * none starts. The task does not run meanwhile. Its next call of this gives the function's result.
  */
 int task_call_blocking(struct task *task, int (*function)(void *argument, struct error *error),
                        void *argument, struct error *error);
