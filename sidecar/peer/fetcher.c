@@ -59,7 +59,7 @@ static int dial(struct peer *peer, struct error *error)
 
 static int agree(struct peer *peer, struct error *error)
 {
-    int code = agree_on_link(&peer->task, peer->cluster, peer->link, &peer->wire, error);
+    int code = agree_on_link(&peer->task, peer->link, &peer->wire, error);
     if (code == 0)
         peer->stage = PEER_AWAITING_SESSION;
     return code;
@@ -204,19 +204,17 @@ static int take_turn(struct peer *peer, struct error *error)
 /* ---- Closing ---- */
 
 /* The link first: only then is it certain that no read is still on its way into these pages. */
-static void hang_up(struct peer *peer, int code, const struct error *error)
+static bool finish_closing(struct peer *peer)
 {
-    dialling_end(&peer->dialling, &peer->task);
-    task_forget_call(&peer->task);
-    link_close(peer->link);
-    peer->link = NULL;
+    if (!close_link(&peer->task, &peer->link))
+        return false;
+    int code = peer->closing_code;
     peer->is_pulling = false;
-    peer->cluster->dialled_sockets -= peer->stage != PEER_CLOSED;
     peer->stage = PEER_CLOSED;
 
     pthread_mutex_lock(&peer->lock);
     inbound_streams_close(peer);
-    const char *problem = fetching_is_failure(&peer->fetching, code) ? error->text : NULL;
+    const char *problem = fetching_is_failure(&peer->fetching, code) ? peer->error.text : NULL;
     bool is_news = problem && peer->fetching.pause_ns == 0;
     pthread_mutex_unlock(&peer->lock);
     if (is_news)
@@ -227,11 +225,23 @@ static void hang_up(struct peer *peer, int code, const struct error *error)
     pthread_mutex_lock(&peer->lock);
     fetching_disconnect(&peer->fetching, code, clock_now_ns());
     pthread_mutex_unlock(&peer->lock);
+    return true;
+}
+
+/* False while the link is closing. */
+static bool hang_up(struct peer *peer, int code)
+{
+    dialling_end(&peer->dialling, &peer->task);
+    peer->cluster->dialled_sockets -= peer->stage != PEER_CLOSED;
+    peer->stage = PEER_CLOSING;
+    peer->closing_code = code;
+    return finish_closing(peer);
 }
 
 static void retire(struct peer *peer)
 {
-    hang_up(peer, 0, NULL);
+    if (!hang_up(peer, 0))
+        return;
     pthread_mutex_lock(&peer->lock);
     bool has_streams = peer->stream_tasks > 0;
     pthread_mutex_unlock(&peer->lock);
@@ -243,16 +253,15 @@ static void retire(struct peer *peer)
 void fetcher_run(struct task *task)
 {
     struct peer *peer = CONTAINER_OF(task, struct peer, task);
+    if (peer->stage == PEER_CLOSING && !finish_closing(peer))
+        return;
     int64_t forget_ns = peer->fetching.wanted_ns + FORGET_AFTER_NS; /* only this task sets it */
     if (peer->cluster->stopping || clock_now_ns() >= forget_ns) {
         retire(peer);
         return;
     }
     task_wake_at(task, forget_ns);
-    struct error error;
-    int code = take_turn(peer, &error);
-    if (code != 0) {
-        hang_up(peer, code, &error);
+    int code = take_turn(peer, &peer->error);
+    if (code != 0 && hang_up(peer, code))
         task_wake(task);
-    }
 }

@@ -121,6 +121,11 @@ void link_close(struct link *link)
     free(link);
 }
 
+bool link_may_block(const struct link *link)
+{
+    return link->transport == &rdma_transport && nics_count(link->nics) > 0;
+}
+
 bool link_is_rdma(const struct link *link)
 {
     return link->pair_count > 0;

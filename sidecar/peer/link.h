@@ -97,6 +97,9 @@ int link_fd(const struct link *link);
 /* Returns once no byte can land any more, so the pulls' pages may be reused. NULL is ignored. */
 void link_close(struct link *link);
 
+/* Whether link_agree() or link_close() may wait for a card. */
+bool link_may_block(const struct link *link);
+
 bool link_is_rdma(const struct link *link);
 const char *link_transport(const struct link *link); /* "rdma" or "tcp"; static text */
 const char *link_note(const struct link *link);      /* the cards in use, or why there are none */

@@ -25,7 +25,10 @@ struct peer {
         PEER_AGREEING,
         PEER_AWAITING_SESSION,
         PEER_CONNECTED,
+        PEER_CLOSING,
     } stage;
+    int closing_code;
+    struct error error; /* of that code */
     struct dialling dialling;
     int64_t session_due_ns;
     struct wire wire;

@@ -77,8 +77,11 @@ void contact_note_closed(struct cluster *cluster, struct contact *contact, const
 /* ---- agreeing.c ---- */
 
 /* As link_agree(), for a task, which runs again in time after -EINPROGRESS. */
-int agree_on_link(struct task *task, const struct cluster *cluster, struct link *link,
-                  const struct wire *wire, struct error *error);
+int agree_on_link(struct task *task, struct link *link, const struct wire *wire,
+                  struct error *error);
+
+/* As link_close(), and it sets NULL. After false the task next runs once the link is closed. */
+bool close_link(struct task *task, struct link **link);
 
 static inline bool uses_streams(const struct link *link, const struct wire *wire)
 {

@@ -54,8 +54,7 @@ static int begin_serving(struct requester *requester, struct error *error)
     int code = requester->link ? 0
                                : link_open(&requester->link, cluster->nics, wire, LISTENER,
                                            clock_now_ns() + LINK_SETUP_NS, error);
-    if (code != 0 ||
-        (code = agree_on_link(&requester->task, cluster, requester->link, wire, error)) != 0)
+    if (code != 0 || (code = agree_on_link(&requester->task, requester->link, wire, error)) != 0)
         return code;
     if (uses_streams(requester->link, wire))
         offer_streams(requester);
@@ -193,7 +192,6 @@ static void hang_up(struct requester *requester, int code, const struct error *e
         pthread_mutex_unlock(&cluster->lock);
     }
     task_unwatch(&requester->task);
-    link_close(requester->link);
     /* In the midst of pages, the reason would be taken for some of their bytes. */
     if (requester->is_sending)
         shutdown(requester->guest.wire.fd, SHUT_WR);
@@ -219,7 +217,9 @@ static void run(struct task *task)
         code = serve(requester, &error);
     if (code != 0 && code != -EINPROGRESS)
         hang_up(requester, code, &error);
-    if (requester->stage == REQUESTER_CLOSED && is_done(requester))
+    /* The link may outlast the pins: a read that it still serves can no longer be confirmed. */
+    if (requester->stage == REQUESTER_CLOSED && close_link(task, &requester->link) &&
+        is_done(requester))
         task_end(task);
 }
 
