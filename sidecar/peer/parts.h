@@ -54,6 +54,7 @@ struct cluster {
     pthread_cond_t owners_emptied;
     struct contact_list owners, requesters;
     uint32_t owner_count, requester_count;
+    uint32_t promised_streams; /* to the requesters, whether they have opened them or not */
 };
 
 static inline uint8_t cluster_peer_tiers(const struct cluster *cluster)

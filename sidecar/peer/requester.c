@@ -35,14 +35,18 @@ void requester_read_answered(struct cluster_hooks *hooks, struct remote_read *re
 
 /* ---- Beginning ---- */
 
-/* A host that is short of descriptors keeps the rest for other requesters. */
+/* Streams open later, so what was promised counts. The other half is for single streams. */
 static void offer_streams(struct requester *requester)
 {
-    const struct cluster *cluster = requester->guest.cluster;
+    struct cluster *cluster = requester->guest.cluster;
     struct session *session = &requester->session;
     randombytes_buf(session->token, sizeof session->token);
     session->chunk_pages = CHUNK_PAGES;
-    session->max_streams = cluster->server.count < cluster->max_sockets / 2 ? MAX_STREAMS : 1;
+    pthread_mutex_lock(&cluster->lock);
+    uint32_t sockets = cluster->requester_count + cluster->promised_streams;
+    session->max_streams = sockets < cluster->max_sockets / 2 ? MAX_STREAMS : 1;
+    cluster->promised_streams += session->max_streams;
+    pthread_mutex_unlock(&cluster->lock);
     write_bytes(wire_begin(&requester->guest.wire, FRAME_SESSION), session, sizeof *session);
     wire_end(&requester->guest.wire);
 }
@@ -185,12 +189,13 @@ static void stop_serving(struct requester *requester)
 static void hang_up(struct requester *requester, int code, const struct error *error)
 {
     struct cluster *cluster = requester->guest.cluster;
+    pthread_mutex_lock(&cluster->lock);
+    cluster->promised_streams -= requester->session.max_streams;
     if (requester->stage == REQUESTER_SERVED) {
-        pthread_mutex_lock(&cluster->lock);
         TAILQ_REMOVE(&cluster->requesters, &requester->contact, link);
         cluster->requester_count--;
-        pthread_mutex_unlock(&cluster->lock);
     }
+    pthread_mutex_unlock(&cluster->lock);
     task_unwatch(&requester->task);
     /* In the midst of pages, the reason would be taken for some of their bytes. */
     if (requester->is_sending)
