@@ -1,4 +1,5 @@
-/* Agreeing on a link from a task, and closing it. Only a host with cards has steps that may block. */
+/* Agreeing on a link from a task, and closing it. Only a host with cards has steps that may block.
+ */
 #include <errno.h>
 
 #include "sidecar/peer/parts.h"

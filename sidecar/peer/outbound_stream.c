@@ -63,7 +63,7 @@ static int send_piece(struct outbound_stream *stream, struct error *error)
     stream->has_chunk = code != 0;
     pthread_mutex_lock(&requester->lock);
     if (code == 0) {
-        serving_end_chunk(&requester->serving, &stream->chunk, true);
+        serving_end_chunk(&requester->serving, &stream->chunk, true, clock_now_ns());
     } else if (code == -ETIMEDOUT) {
         serving_note_full(&requester->serving, stream->number);
         outbound_streams_wake(requester);
@@ -102,7 +102,7 @@ static void close_stream(struct outbound_stream *stream, int code, const struct 
     struct requester *requester = stream->requester;
     pthread_mutex_lock(&requester->lock);
     if (stream->has_chunk)
-        serving_end_chunk(&requester->serving, &stream->chunk, false);
+        serving_end_chunk(&requester->serving, &stream->chunk, false, clock_now_ns());
     if (requester->stream_code == 0) {
         requester->stream_code = code;
         requester->stream_error = *error;

@@ -105,7 +105,7 @@ static int note_sending(struct requester *requester, int code)
     if (code == 0) {
         requester->is_sending = false;
         pthread_mutex_lock(&requester->lock);
-        serving_end_chunk(&requester->serving, &requester->chunk, true);
+        serving_end_chunk(&requester->serving, &requester->chunk, true, clock_now_ns());
         pthread_mutex_unlock(&requester->lock);
     }
     return code == -EAGAIN ? 0 : code;
@@ -177,7 +177,7 @@ static void stop_serving(struct requester *requester)
     pthread_mutex_lock(&requester->lock);
     serving_close(&requester->serving);
     if (requester->is_sending)
-        serving_end_chunk(&requester->serving, &requester->chunk, false);
+        serving_end_chunk(&requester->serving, &requester->chunk, false, clock_now_ns());
     for (uint32_t i = 0; i < MAX_STREAMS; i++) {
         if (requester->streams[i])
             task_wake(requester->streams[i]);

@@ -193,7 +193,7 @@ static int step_owner(enum step_kind kind, uint32_t stream, struct reader *input
                                     : serving_grant_next(&serving, run.moment.now_ns, chunk);
     } else if (kind == END_CHUNK && run.has_chunk[stream]) {
         check_chunk(chunk);
-        serving_end_chunk(&serving, chunk, true);
+        serving_end_chunk(&serving, chunk, true, run.moment.now_ns);
         run.has_chunk[stream] = false;
     }
     return code;
@@ -211,7 +211,7 @@ static void own(uint32_t chunk_pages, struct reader *input)
     serving_close(&serving);
     for (uint32_t i = 0; i < STREAMS; i++) {
         if (run.has_chunk[i])
-            serving_end_chunk(&serving, &run.chunks[i], false);
+            serving_end_chunk(&serving, &run.chunks[i], false, run.moment.now_ns);
     }
     run.moment.now_ns += MINUTE;
     run_store();

@@ -44,7 +44,7 @@ static void end_chunk(struct stream_end *stream, bool was_sent)
 {
     stream->has_chunk = false;
     chunk_hold_pages(stream->event.host, &stream->chunk, -1);
-    serving_end_chunk(&stream->connection->serving, &stream->chunk, was_sent);
+    serving_end_chunk(&stream->connection->serving, &stream->chunk, was_sent, world.now_ns);
 }
 
 static void close_stream(struct stream_end *stream)
@@ -123,7 +123,7 @@ static void grant_places(struct connection *connection)
         chunk_list_pages(&chunk, pages);
         write_bytes(wire_begin(&connection->owner_wire, PACKET_PLACES), pages, sizeof pages);
         wire_end(&connection->owner_wire);
-        serving_end_chunk(&connection->serving, &chunk, true);
+        serving_end_chunk(&connection->serving, &chunk, true, world.now_ns);
     }
 }
 

@@ -240,8 +240,18 @@ void serving_note_full(struct serving *serving, uint32_t stream)
     serving->shares[stream].is_full = true;
 }
 
+/* Chunks leave in order, so an ask's time counts from the end of the last one before it. */
+static void renew_later_pins(const struct serving *serving, struct served_read *served,
+                             int64_t now_ns)
+{
+    while ((served = TAILQ_NEXT(served, link)))
+        served->expires_ns = now_ns + protocol_allowance_ns(serving->config.pin_timeout_ns,
+                                                            served->read.batch.pages);
+}
+
 /* A stream has a copy of what it was given, so the pin has held for every byte that can arrive. */
-void serving_end_chunk(struct serving *serving, const struct chunk *chunk, bool was_sent)
+void serving_end_chunk(struct serving *serving, const struct chunk *chunk, bool was_sent,
+                       int64_t now_ns)
 {
     struct served_read *served = chunk->served;
     const struct read_batch *batch = &served->read.batch;
@@ -249,8 +259,10 @@ void serving_end_chunk(struct serving *serving, const struct chunk *chunk, bool 
         return;
     bool is_whole =
         serving->config.chunk_pages && was_sent && served->next_page == served->granted_pages;
-    if (is_whole)
+    if (is_whole) {
         traffic_count(serving->config.traffic, batch, 0, batch->delivered);
+        renew_later_pins(serving, served, now_ns);
+    }
     if (is_whole || serving->is_closed)
         end(serving, &serving->granted, served);
 }

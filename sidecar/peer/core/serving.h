@@ -81,7 +81,8 @@ bool serving_begin_chunk(struct serving *serving, uint32_t stream, struct chunk 
 void serving_note_full(struct serving *serving, uint32_t stream);
 
 /* Its pages will not be read again. Unless it was sent whole, serving_close() must follow. */
-void serving_end_chunk(struct serving *serving, const struct chunk *chunk, bool was_sent);
+void serving_end_chunk(struct serving *serving, const struct chunk *chunk, bool was_sent,
+                       int64_t now_ns);
 
 /* It may be freed once it is done: when all answers have come, and all chunks have ended. */
 void serving_close(struct serving *serving);
