@@ -90,6 +90,7 @@ static int begin_session(struct peer *peer, struct error *error)
     contact_note_connected(peer->cluster, &peer->contact, peer->link, &peer->wire);
     pthread_mutex_lock(&peer->lock);
     fetching_connect(&peer->fetching, &peer->wire, peer->session.chunk_pages);
+    fetching_note_connecting(&peer->fetching, clock_now_ns());
     peer->max_streams =
         (uint32_t)MIN(peer->session.max_streams, peer->cluster->config.peer_streams);
     bool is_news = peer->fetching.pause_ns == 0;

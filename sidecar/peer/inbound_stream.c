@@ -37,8 +37,9 @@ static int join(struct inbound_stream *stream, struct error *error)
     write_bytes(wire_begin(&stream->wire, FRAME_JOIN), stream->token, sizeof stream->token);
     wire_end(&stream->wire);
     stream->has_joined = true;
-    peer->contact.streams++;
     pthread_mutex_lock(&peer->lock);
+    if (peer->contact.streams++ == 0)
+        fetching_note_connecting(&peer->fetching, clock_now_ns());
     fetching_hear(&peer->fetching, clock_now_ns());
     pthread_mutex_unlock(&peer->lock);
     return 0;

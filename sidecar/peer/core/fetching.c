@@ -20,6 +20,7 @@ struct leading_part {
     struct event event;
     struct read_batch *batch;
     uint32_t first, end;
+    int64_t connecting_until_ns;
 };
 
 /* ---- On the store's thread ---- */
@@ -37,6 +38,7 @@ struct fetch *fetch_create(struct read_batch *batch)
 static void deliver_part(struct event *event)
 {
     struct leading_part *part = CONTAINER_OF(event, struct leading_part, event);
+    source_note_connecting(part->batch, part->connecting_until_ns);
     for (uint32_t i = part->first; i < part->end; i++)
         source_deliver(part->batch, i, true);
     free(part);
@@ -45,6 +47,7 @@ static void deliver_part(struct event *event)
 static void deliver_rest(struct event *event)
 {
     struct fetch *fetch = CONTAINER_OF(event, struct fetch, event);
+    source_note_connecting(fetch->batch, fetch->connecting_until_ns);
     for (uint32_t i = fetch->passed_on, count = fetch->batch->count; i < count; i++)
         source_deliver(fetch->batch, i, i < fetch->arrived);
     free(fetch->chunks);
@@ -69,6 +72,7 @@ static void update_exclusion(struct fetching *fetching)
 static void give_back(struct fetching *fetching, struct fetch *fetch)
 {
     traffic_count(fetching->config.traffic, fetch->batch, fetch->passed_on, fetch->arrived);
+    fetch->connecting_until_ns = fetching->connecting_until_ns;
     event_queue_post(fetching->config.store_events, &fetch->event, deliver_rest);
 }
 
@@ -95,8 +99,10 @@ static void pass_on(struct fetching *fetching, struct fetch *fetch)
     struct leading_part *part = malloc(sizeof *part);
     if (!part)
         return;
-    *part = (struct leading_part){
-        .batch = fetch->batch, .first = fetch->passed_on, .end = fetch->arrived};
+    *part = (struct leading_part){.batch = fetch->batch,
+                                  .first = fetch->passed_on,
+                                  .end = fetch->arrived,
+                                  .connecting_until_ns = fetching->connecting_until_ns};
     traffic_count(fetching->config.traffic, fetch->batch, part->first, part->end);
     fetch->passed_on = fetch->arrived;
     event_queue_post(fetching->config.store_events, &part->event, deliver_part);
@@ -168,6 +174,8 @@ static void ask_more(struct fetching *fetching, struct moment moment)
         if (!is_late && !fetching->is_down && !(fetching->wire && has_room(fetching)))
             continue;
         TAILQ_REMOVE(&fetching->waiting, fetch, link);
+        if (fetching->is_dialling && !fetching->is_down)
+            fetching_note_connecting(fetching, moment.now_ns);
         if (is_late)
             fetching->config.traffic->late_blocks += fetch->batch->count;
         if (is_late || fetching->is_down)
@@ -400,6 +408,11 @@ void fetching_connect(struct fetching *fetching, struct wire *wire, uint32_t chu
     fetching->chunk_pages = chunk_pages;
     fetching->is_dialling = fetching->is_down = false;
     update_exclusion(fetching);
+}
+
+void fetching_note_connecting(struct fetching *fetching, int64_t until_ns)
+{
+    fetching->connecting_until_ns = until_ns;
 }
 
 /* A peer that closes an idle connection has only stopped, and may be back when it is wanted. */

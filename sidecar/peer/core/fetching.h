@@ -25,6 +25,7 @@ struct fetch {
     struct moment asked;
     uint32_t granted, arrived, passed_on; /* leading blocks */
     struct pull pull;
+    int64_t connecting_until_ns;
 
     /* With streams. */
     uint16_t *chunks; /* for each: 0, LANDING, or the pages that have arrived */
@@ -54,7 +55,7 @@ struct fetching {
     struct fetch_list waiting, asked;
     uint32_t asked_count;
     uint64_t asked_pages, last_ask;
-    int64_t wanted_ns, heard_ns, passed_on_ns, retry_ns, pause_ns;
+    int64_t wanted_ns, heard_ns, passed_on_ns, retry_ns, pause_ns, connecting_until_ns;
 };
 
 void fetching_init(struct fetching *fetching, const struct fetching_config *config, int64_t now_ns);
@@ -68,6 +69,9 @@ void fetching_add(struct fetching *fetching, struct fetch *fetch, int64_t now_ns
 /* True once for each try, which ends with one of the next two calls. */
 bool fetching_should_dial(struct fetching *fetching, int64_t now_ns);
 void fetching_connect(struct fetching *fetching, struct wire *wire, uint32_t chunk_pages);
+
+/* No byte could have come before then, so the peer's speed is measured from then on. */
+void fetching_note_connecting(struct fetching *fetching, int64_t until_ns);
 
 /*
  * The link is closed, so that no pull is under way. Chunks may still be landing. `code` is the

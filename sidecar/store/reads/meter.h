@@ -27,7 +27,7 @@ void meter_stop(struct meter *meter);
 /* A read has ended; with 0 bytes if it failed. */
 void meter_note(struct meter *meter, int64_t now_ns, uint64_t bytes);
 
-/* The holder lacked a block, which says nothing of its speed. */
+/* The holder lacked a block, or was being connected to, which says nothing of its speed. */
 void meter_skip(struct meter *meter, int64_t now_ns);
 
 /* The holder may have changed: the next read that arrives replaces all that was measured. */

@@ -170,6 +170,14 @@ void source_located(struct source_query *query);
  */
 void source_deliver(struct read_batch *batch, uint32_t i, bool has_arrived);
 
+/* Before an answer: until then the source was connecting, which says nothing of its speed. */
+static inline void source_note_connecting(const struct read_batch *batch, int64_t until_ns)
+{
+    struct meter *meter = &batch->holder->meters[batch->path];
+    if (until_ns > meter->noted_ns)
+        meter_skip(meter, until_ns);
+}
+
 /* Answers all its blocks, of which the first `count` have arrived. */
 void source_deliver_leading(struct read_batch *batch, uint32_t count);
 
