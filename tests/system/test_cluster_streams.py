@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import socket
 import struct
 import time
 
@@ -48,11 +49,11 @@ def borrowers(host):
     return [peer for peer in host.sidecar.ask("peers") if peer["role"] == "borrower"]
 
 
-def record_ask(cluster, relay, owner):
+def record_ask(cluster, relay, owner, **shape):
     """The frame with which a real host asks for the first block."""
     asks = []
     relay.edits[frames.ASK] = lambda frame: asks.append(frame) or frame
-    assert cluster.host(port=None).fetch(KEYS[:1]) == Sources(peer_ram=1)
+    assert cluster.host(port=None, **shape).fetch(KEYS[:1]) == Sources(peer_ram=1)
     eventually(lambda: owner["pins"] == 0)
     return asks[0]
 
@@ -187,6 +188,57 @@ def test_blocks_that_a_requester_does_not_take_cost_it_its_session(cluster, rela
         control.send_bytes(ask)
         assert "--pin-timeout" in control.await_close()
     eventually(lambda: a["pins"] == a["loans"] == 0)
+
+
+def test_waiting_behind_earlier_blocks_does_not_use_up_a_pins_time(cluster, relay):
+    a = cluster.host_behind(relay, "--pin-timeout", "2s", "--pool-size", "256MiB", **LARGE)
+    a.save(KEYS)
+    ask = record_ask(cluster, relay, a, **LARGE)
+    control, token = open_session(a)
+    with control, join(a, token) as stream:
+        stream.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 128 << 10)
+        control.send_bytes(ask * 12)
+        for _ in range(12):
+            control.expect(frames.GRANT)
+        pages_left = 12 * 256
+        while pages_left:
+            pages = struct.unpack("<QQQ", stream.expect(frames.CHUNK))[2]
+            stream.receive_bytes(pages * frames.PAGE + 8)
+            pages_left -= pages
+            time.sleep(3 * pages / (12 * 256))
+        assert [peer["lost_pins"] for peer in borrowers(a)] == [0, 0]
+
+
+def test_streams_that_are_offered_count_before_they_open(cluster):
+    a = cluster.sidecar()
+    a.stop()
+    a.launcher = ["prlimit", "--nofile=500"]  # 200 for requesters, and half of that in plenty
+    a.start()
+
+    def offer(wires):
+        wire = wires.enter_context(dial(a))
+        wire.ask(OFFERS, struct.pack("<II", 1000, 0) + text("it has no card"))
+        return struct.unpack("<32sII", wire.expect(frames.SESSION))[2]
+
+    for _ in range(2):
+        with contextlib.ExitStack() as wires:
+            assert [offer(wires) for _ in range(20)] == [16] * 6 + [1] * 14
+        eventually(lambda: not a.ask("peers"))
+
+
+def test_a_slow_connect_is_not_taken_for_a_slow_peer(cluster, relay):
+    a, b = cluster.host_behind(relay), cluster.host()
+    a.save(KEYS)
+    relay.hold(frames.SESSION)
+    lookup = b.engine.cache.lookup(KEYS[:1], timeout=60)
+    eventually(lambda: relay.held)
+    time.sleep(2)
+    relay.release()
+    with lookup.wait() as hit:
+        assert hit.count == 1
+    estimate = b.engine.cache.probe(KEYS[:2], timeout=60).wait()
+    assert estimate.count == 2
+    assert 0 < estimate.seconds < 2
 
 
 def test_requesters_and_drains_get_no_threads_and_idle_ones_hold_up_nobody(cluster):
