@@ -47,7 +47,7 @@ PROGRAMS := $(addprefix $(BUILD)/bin/,kvringd kvring-meta ipcctl kvring-bench)
 LIBRARIES := $(addprefix $(BUILD)/lib/,libkvring.so libkvring.a pkgconfig/kvring.pc)
 PYTHON_PACKAGE := $(BUILD)/python/kvring/libkvring.so
 
-.PHONY: all built help clean demo demo-cluster demo-vllm test test-built test-rdma test-vllm \
+.PHONY: all built help clean demo demo-cluster demo-vllm test test-built test-long test-rdma test-vllm \
 	test-vllm-older bench bench-queue bench-serving bench-vllm test-gpu gpu-bundle test-sanitizers \
 	lint lint-installed format
 
@@ -189,7 +189,12 @@ test: $(VENV)/ready ## the Check and Python suites
 	@scripts/install-packages $(BUILD_PACKAGES) $(TEST_PACKAGES)
 	@$(MAKE) $(JOBS) test-built
 	$(WITH_BUILD) $(BUILD)/tests/unit
-	$(WITH_BUILD) $(PYTEST_ENV) $(VENV)/bin/python -m pytest -n $(TEST_JOBS) $(SYSTEM_TESTS)
+	$(WITH_BUILD) $(PYTEST_ENV) $(VENV)/bin/python -m pytest -n $(TEST_JOBS) -m 'not long' $(SYSTEM_TESTS)
+
+test-long: $(VENV)/ready ## the system tests that build, replay or kill for a long time
+	@scripts/install-packages $(BUILD_PACKAGES) $(TEST_PACKAGES)
+	@$(MAKE) $(JOBS) test-built
+	$(WITH_BUILD) $(PYTEST_ENV) $(VENV)/bin/python -m pytest -n $(TEST_JOBS) -m long $(SYSTEM_TESTS)
 
 test-rdma: $(VENV)/ready ## real libibverbs over Soft-RoCE, in an emulated guest
 	@scripts/install-packages $(BUILD_PACKAGES) $(TEST_PACKAGES) $(RDMA_PACKAGES)

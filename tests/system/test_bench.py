@@ -128,12 +128,14 @@ def test_an_absent_key_is_judged_by_the_worst_start(folder):
     assert not list(folder.iterdir())
 
 
+@pytest.mark.long
 def test_the_table_of_contention_has_a_row_for_each_measure(folder, monkeypatch):
     monkeypatch.setenv("PATH", f"{BUILD}/bin:{os.environ['PATH']}")
     rows = contention.latencies(1, *TINY, "--ssd-dir", folder).splitlines()[2:]
     assert [row.count("µs") for row in rows] == [2] * 7
 
 
+@pytest.mark.long
 def test_a_ring_large_enough_for_a_trace_hits_as_an_endless_cache_does(folder):
     chats = make_chats(300)
     (folder / "trace").write_text("\n".join(as_lines(chats)))
@@ -143,6 +145,7 @@ def test_a_ring_large_enough_for_a_trace_hits_as_an_endless_cache_does(folder):
     assert report["blocks_hit_on_ssd"] == report["blocks_hit"] - lru_hits(chats, 50)
 
 
+@pytest.mark.long
 def test_hosts_with_ssd_owners_hit_as_an_endless_cache_does(folder):
     chats = make_chats(250)
     (folder / "trace").write_text("\n".join(as_lines(chats)))
@@ -180,6 +183,7 @@ def test_the_benchmark_of_many_peers_keeps_them_all_connected():
 @pytest.mark.parametrize(
     ("policy", "writes"), [("lru", "at-once"), ("reuse", "at-once"), ("lru", "on-evict")]
 )
+@pytest.mark.long
 def test_sizing_agrees_with_a_real_sidecar_and_draws_a_plot(folder, sidecars, policy, writes):
     (folder / "trace").write_text("\n".join(as_lines(make_chats(600))))
     common = ("--trace", folder / "trace", "--block-size", "16KiB", "--eviction", policy)
@@ -212,6 +216,7 @@ def test_bad_sizing_options_are_named(folder, flags, message):
     assert message in run("kvring-bench", "size", "--trace", folder / "trace", *flags).stderr
 
 
+@pytest.mark.long
 def test_the_comparison_checks_bytes_and_keeps_the_row_of_a_store_that_fails(monkeypatch):
     monkeypatch.setenv("PATH", f"{BUILD}/bin:{os.environ['PATH']}")
     stores = {

@@ -8,7 +8,7 @@ import pytest
 import kvring
 from harness import release
 from harness.certificates import Authority, Issued, openssl
-from harness.cluster import PATIENT, PIECE, SECRET, Cluster, Host
+from harness.cluster import PATIENT, PIECE, SECRET, Cluster, Host, free_port
 from harness.engine import chain
 from harness.meta import Meta
 from harness.sidecar import eventually, run
@@ -44,6 +44,11 @@ def cluster_with(folder, mounts, sidecars, engines):
     return make
 
 
+def host_behind(cluster, tap):
+    tap.target = free_port()
+    return cluster.host("--advertise", tap.address, port=tap.target)
+
+
 def without_secret(cluster, *flags):
     flags += ("--meta", cluster.directory.url, "--listen", "127.0.0.1:0")
     return cluster.sidecars(*flags, env=PATIENT)
@@ -67,7 +72,7 @@ def assert_both_fetch(a, b, encryption):
 
 @pytest.mark.parametrize("flags", [(), OFF])
 def test_a_secret_is_all_that_it_takes_to_hide_the_keys(cluster, tap, flags):
-    a, b = cluster.host_behind(tap), cluster.host(*flags)
+    a, b = host_behind(cluster, tap), cluster.host(*flags)
     a.save(KEYS)
     assert b.fetch(KEYS) == Sources(peer_ram=12)
     assert tap.shows(kvring.block_id(KEYS[3])) == bool(flags)
@@ -78,7 +83,7 @@ def test_a_secret_is_all_that_it_takes_to_hide_the_keys(cluster, tap, flags):
 
 
 def test_whoever_takes_tls_out_of_both_hellos_only_ends_the_connection(cluster, tap):
-    a, b = cluster.host_behind(tap), cluster.host()
+    a, b = host_behind(cluster, tap), cluster.host()
     tap.masks = {(way, FEATURES_AT): 8 for way in (TOWARDS, BACK)}
     a.save(KEYS)
     assert b.fetch(KEYS) == Sources()
@@ -87,7 +92,7 @@ def test_whoever_takes_tls_out_of_both_hellos_only_ends_the_connection(cluster, 
 
 
 def test_a_bit_that_is_changed_on_the_way_is_a_miss(cluster, tap):
-    a, b = cluster.host_behind(tap), cluster.host()
+    a, b = host_behind(cluster, tap), cluster.host()
     tap.masks = {(BACK, 10_000): 1}
     a.save(KEYS)
     assert b.fetch(KEYS).peer_ram < len(KEYS)

@@ -12,6 +12,7 @@ from report import eviction, traces, workloads
 
 
 @pytest.mark.parametrize("name", workloads.WORKLOADS)
+@pytest.mark.long
 def test_it_is_never_half_a_point_under_lru(folder, monkeypatch, name):
     monkeypatch.setenv("PATH", f"{BUILD}/bin:{os.environ['PATH']}")
     gains = eviction.gains(workloads.write(name, folder / "trace", seed=2), workloads.POOL_BLOCKS)

@@ -47,6 +47,7 @@ def test_the_c_example_builds_by_pkg_config_and_runs(folder, sidecar, static):
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.long
 def test_pip_installs_a_working_package_into_a_fresh_venv(folder, sidecar):
     shutil.copytree(ROOT, folder / "source", ignore=shutil.ignore_patterns("build", ".*"))
     env = {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}
@@ -63,6 +64,7 @@ def test_pip_installs_a_working_package_into_a_fresh_venv(folder, sidecar):
         assert hits in output(*chat, cwd=folder, env=env | {"KVRING_SOCKET": sidecar.socket})
 
 
+@pytest.mark.long
 def test_a_build_without_cuda_says_so_and_serves_gpu_memory_staged(folder, sidecars, engines):
     env = {name: value for name, value in os.environ.items() if not name.startswith("MAKE")}
     built = output(

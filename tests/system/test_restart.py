@@ -67,7 +67,9 @@ class Load(threading.Thread):
 
 
 @pytest.mark.timeout(280)
-@pytest.mark.parametrize(("kills", "pool"), [(200, "512MiB"), (50, "1MiB")])
+@pytest.mark.parametrize(
+    ("kills", "pool"), [pytest.param(200, "512MiB", marks=pytest.mark.long), (50, "1MiB")]
+)
 def test_kills_at_random_moments_lose_no_published_block(
     sidecars, engines, folder, shm, kills, pool
 ):

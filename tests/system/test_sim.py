@@ -271,6 +271,7 @@ def test_a_seed_gives_the_same_run_again():
 
 @pytest.mark.skipif(not IS_PLAIN, reason="only for the plain build")
 @pytest.mark.parametrize("fault", PLANTED)
+@pytest.mark.long
 def test_a_planted_fault_is_caught_and_its_seed_replays_it(folder, fault):
     path, line, replacement, verdict = PLANTED[fault]
     source = (ROOT / path).read_text()

@@ -201,6 +201,7 @@ def write_chats(path: Path, count: int) -> Path:
 
 
 @pytest.mark.usefixtures("with_lru")
+@pytest.mark.long
 def test_the_report_finds_the_estimate_near_replays_with_an_ssd_too(
     folder: Path, monkeypatch: pytest.MonkeyPatch
 ) -> None:

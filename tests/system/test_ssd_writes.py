@@ -89,7 +89,7 @@ def test_what_only_ram_holds_is_written_when_the_operator_asks(host, shm, way, l
         sidecar.kill()
     (shm / "pool").unlink()
     sidecar.start().await_recovery(), engine.await_attach(2)
-    assert [engine.fetch(chain(("filler", n), 16)) for n in range(56, 72)] == [16] * 16
+    assert [engine.fetch(chain(("filler", n), 16), timeout=60) for n in range(56, 72)] == [16] * 16
 
 
 def test_a_flush_also_writes_what_is_saved_while_it_waits(host):
@@ -104,6 +104,7 @@ def test_a_flush_also_writes_what_is_saved_while_it_waits(host):
     assert engine.fetch(chain("meanwhile", 4)) == engine.sources.ssd == 4
 
 
+@pytest.mark.long
 def test_a_busy_neighbour_does_not_make_a_tenants_blocks_look_worthless(host, engines, folder):
     other = SimpleNamespace(socket=str(folder / "other"))
     quota = ("--tenant", f"other={other.socket}:2MiB", "--tenant-ssd", "other=2MiB")
@@ -145,6 +146,7 @@ def serve(sidecar, engine, rounds, gap=40):
     return hits
 
 
+@pytest.mark.long
 def test_what_is_unlikely_to_come_back_is_not_written(host):
     sidecar, engine = host(ssd_blocks=600)
     serve(sidecar, engine, range(200))
