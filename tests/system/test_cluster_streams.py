@@ -191,21 +191,21 @@ def test_blocks_that_a_requester_does_not_take_cost_it_its_session(cluster, rela
 
 
 def test_waiting_behind_earlier_blocks_does_not_use_up_a_pins_time(cluster, relay):
-    a = cluster.host_behind(relay, "--pin-timeout", "2s", "--pool-size", "256MiB", **LARGE)
+    a = cluster.host_behind(relay, "--pin-timeout", "2s", "--pool-size", "512MiB", **LARGE)
     a.save(KEYS)
     ask = record_ask(cluster, relay, a, **LARGE)
     control, token = open_session(a)
     with control, join(a, token) as stream:
         stream.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 128 << 10)
-        control.send_bytes(ask * 12)
-        for _ in range(12):
+        control.send_bytes(ask * 24)
+        for _ in range(24):
             control.expect(frames.GRANT)
-        pages_left = 12 * 256
+        pages_left = 24 * 256
         while pages_left:
             pages = struct.unpack("<QQQ", stream.expect(frames.CHUNK))[2]
             stream.receive_bytes(pages * frames.PAGE + 8)
             pages_left -= pages
-            time.sleep(3 * pages / (12 * 256))
+            time.sleep(4 * pages / (24 * 256))
         assert [peer["lost_pins"] for peer in borrowers(a)] == [0, 0]
 
 
