@@ -14,8 +14,9 @@ static int take_step(void *link, struct error *error)
 int agree_on_link(struct task *task, struct link *link, const struct wire *wire,
                   struct error *error)
 {
-    int code = link_may_block(link) ? task_call_blocking(task, take_step, link, error)
-                                    : take_step(link, error);
+    /* The step whose result waits may have turned the link into one by TCP. */
+    int code = task->call || link_may_block(link) ? task_call_blocking(task, take_step, link, error)
+                                                  : take_step(link, error);
     if (code <= 0)
         return code;
     task_wake_at(task, link_due_ns(link));
