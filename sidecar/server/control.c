@@ -243,10 +243,13 @@ static int64_t tick(struct control *control)
 
 static void wait_for_work(struct control *control, int64_t now_ns, int64_t wake_ns)
 {
-    if (poll_until(control, MIN(now_ns + control->poll_window.poll_ns, wake_ns)))
+    /* Polling between the events of a peer's read takes a core from the threads that move it. */
+    bool polls = !TAILQ_EMPTY(&control->polled) || !store_has_remote_reads(control->store);
+    if (polls && poll_until(control, MIN(now_ns + control->poll_window.poll_ns, wake_ns)))
         return;
     sleep_until(control, wake_ns);
-    poll_window_learn(&control->poll_window, control->now_ns - now_ns);
+    if (polls)
+        poll_window_learn(&control->poll_window, control->now_ns - now_ns);
     tick(control);
 }
 

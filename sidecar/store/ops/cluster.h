@@ -47,3 +47,6 @@ void store_hint_reclaimable(struct store *store, const struct block_name *name);
 
 /* Reports a step's worth of the blocks of every tier as changed. True until all have been. */
 bool store_announce(struct store *store, bool from_start);
+
+/* Whether a peer is reading from this host. */
+bool store_has_remote_reads(const struct store *store);

@@ -18,6 +18,11 @@ uint64_t store_remote_buffer_bytes(const struct store *store)
                MAX_BUFFER_BYTES);
 }
 
+bool store_has_remote_reads(const struct store *store)
+{
+    return store->stats.loans > 0;
+}
+
 /* ---- Finding ---- */
 
 /* This host need have no engine of that namespace. If it has one, its own word on sizes counts. */
