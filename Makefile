@@ -196,11 +196,15 @@ test-long: $(VENV)/ready ## the system tests that build, replay or kill for a lo
 	@$(MAKE) $(JOBS) test-built
 	$(WITH_BUILD) $(PYTEST_ENV) $(VENV)/bin/python -m pytest -n $(TEST_JOBS) -m long $(SYSTEM_TESTS)
 
+# Soft-RoCE now and then panics the guest's kernel. Only that is tried again, never a failed test.
 test-rdma: $(VENV)/ready ## real libibverbs over Soft-RoCE, in an emulated guest
 	@scripts/install-packages $(BUILD_PACKAGES) $(TEST_PACKAGES) $(RDMA_PACKAGES)
 	@$(MAKE) $(JOBS) test-built
-	RXE_TIMEOUT=900 tests/rdma/rxe-guest.sh env $(WITH_BUILD) \
-		tests/rdma/run env $(PYTEST_ENV) $(VENV)/bin/python
+	for try in 1 2 3; do \
+		RXE_TIMEOUT=900 tests/rdma/rxe-guest.sh env $(WITH_BUILD) \
+			tests/rdma/run env $(PYTEST_ENV) $(VENV)/bin/python; \
+		status=$$?; [ $$status = 123 ] || break; \
+	done; exit $$status
 
 test-vllm: $(VLLM_VENV)/ready ## the connector with real vLLM on the CPU
 	@$(MAKE) all

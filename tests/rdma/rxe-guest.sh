@@ -163,4 +163,5 @@ wait $a $b || :
 [ ! -s "$job/rc" ] || exit "$(<"$job/rc")"
 tail -n 40 "$log" >&2 || :
 case $q in 124 | 137) echo "rxe-guest: timed out" >&2; exit 124 ;; esac
+if grep -q 'Kernel panic' "$log"; then echo "rxe-guest: the guest's kernel panicked" >&2; exit 123; fi
 die "the guest ended without a status (qemu: $q)"
