@@ -14,6 +14,7 @@
     (10 * MILLISECOND) /* nothing wakes this thread, so a change costs no system call              \
                         */
 #define DISK_NS (100 * MICROSECOND)
+#define SNAPSHOT_PAUSE_NS (300 * MICROSECOND)
 #define MAX_WANTED 2048U
 #define NICENESS 5
 
@@ -115,6 +116,18 @@ static int await_request(struct subscription *subscription, uint32_t *wanted, st
     return 0;
 }
 
+/*
+ * A snapshot at full speed keeps this thread and the control thread running, and where cores are
+ * few a client then waits for a whole time slice. So it pauses after each batch.
+ */
+static enum feed_state advance_gently(struct subscription *subscription, uint32_t wanted)
+{
+    enum feed_state state = feed_advance(subscription->feed, &subscription->events, wanted);
+    if (state == FEED_BUSY && feed_is_listing(subscription->feed))
+        clock_sleep(SNAPSHOT_PAUSE_NS);
+    return state;
+}
+
 /* Returns once there are some: as many as are wanted, or all that can be had without waiting. */
 static int gather(struct subscription *subscription, uint32_t wanted, struct error *error)
 {
@@ -123,7 +136,7 @@ static int gather(struct subscription *subscription, uint32_t wanted, struct err
     for (int64_t disk_ns = DISK_NS; code == 0;) {
         if (events->bytes == 0)
             subscription->gathered_era = store_swept_era(subscription->admin->store);
-        enum feed_state state = feed_advance(subscription->feed, &subscription->events, wanted);
+        enum feed_state state = advance_gently(subscription, wanted);
         if (state == FEED_FAILED)
             return FAIL(error, ENOMEM, "there is no memory for this subscription");
         if (events->bytes > 0 &&

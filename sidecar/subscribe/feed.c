@@ -77,6 +77,11 @@ void feed_close(struct feed *feed)
 /* ---- Resets ---- */
 
 /* A backlog that has outgrown the view is mostly of blocks that have gone again. */
+bool feed_is_listing(const struct feed *feed)
+{
+    return feed->is_listing;
+}
+
 void feed_note_loss(struct feed *feed)
 {
     feed->has_lost_events = true;
@@ -218,6 +223,7 @@ static enum feed_state advance(struct feed *feed, uint32_t wanted)
     }
     enum feed_state state = plan_advance(feed);
     advance_snapshot(feed);
+    feed->is_listing = !feed->is_synced && !has_marks;
     bool has_work = has_marks || feed->phase != SNAPSHOT_LISTED || !feed->is_synced ||
                     ref_queue_count(&feed->backlog) > 0;
     return state == FEED_IDLE && has_work ? FEED_BUSY : state;
@@ -227,6 +233,7 @@ enum feed_state feed_advance(struct feed *feed, struct writer *events, uint32_t 
 {
     feed->events = events;
     feed->event_count = 0;
+    feed->is_listing = false;
     enum feed_state state = advance(feed, wanted);
     return feed->has_failed || events->failed ? FEED_FAILED : state;
 }

@@ -41,7 +41,7 @@ struct feed {
     LIST_ENTRY(feed) link;
     struct watcher watcher;
     struct marks ssd_marks; /* written under the lock of all feeds */
-    bool has_begun, has_failed, has_lost_events;
+    bool has_begun, has_failed, has_lost_events, is_listing;
 
     struct ref_table view;    /* what the reader has been told */
     struct ref_table pending; /* what it may yet have to be told */

@@ -58,6 +58,9 @@ enum feed_state {
 /* Does a little work, which may append events. The changes that it takes end at about `wanted`. */
 enum feed_state feed_advance(struct feed *feed, struct writer *events, uint32_t wanted);
 
+/* Whether its last advance had time to spare for a snapshot that has yet to end. */
+bool feed_is_listing(const struct feed *feed);
+
 /* The reader will not get some events that were made, so it needs a reset. */
 void feed_note_loss(struct feed *feed);
 

@@ -1,7 +1,7 @@
 #!/bin/bash
 # rxe-guest.sh CMD [ARG...]
 # Runs a host command in a software-emulated guest that has Soft-RoCE; returns its exit status.
-# 124: timed out. 125: the guest failed (set-up, panic). stdout and stderr stay separate; stdin is /dev/null.
+# 123: its kernel panicked. 124: timed out. 125: its set-up failed. stdout and stderr stay separate; stdin is /dev/null.
 # The guest sees the host's root READ-ONLY, same cwd. It has no NIC. Writable: $TMPDIR (=/run/tmp), /run,
 # /dev/shm, /tmp (an overlay that ends with the guest), and RXE_RW.
 # Devices: rxe0 = 192.0.2.1, rxe1 = 192.0.2.2 (a veth pair; RoCEv2 IPv4 GID index 1).
