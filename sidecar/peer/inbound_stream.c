@@ -123,6 +123,10 @@ static void report_failure(struct inbound_stream *stream, int code, const struct
 static void close_stream(struct inbound_stream *stream, int code, const struct error *error)
 {
     struct peer *peer = stream->peer;
+    /* TLS alerts the owner at once, so the peer's task may see only that the owner hung up. */
+    if (code == -EPROTO && stream->wire.tls)
+        log_write(LOG_WARNING, peer->contact.address.text, "a stream from %s broke: %s",
+                  peer->contact.address.text, error->text);
     peer->contact.streams -= stream->has_joined;
     peer->cluster->dialled_sockets--;
     pthread_mutex_lock(&peer->lock);

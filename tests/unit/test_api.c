@@ -190,7 +190,8 @@ START_TEST(a_subscription_begins_with_a_reset_and_ends_with_its_client)
 {
     kvr_subscription *stopped, *left;
     struct kvr_event event;
-    struct kvr_attach_options scheduler = {.size = sizeof scheduler, .socket = options.socket, .instance = "engine"};
+    struct kvr_attach_options scheduler = {
+        .size = sizeof scheduler, .socket = options.socket, .instance = "engine"};
     ck_assert_int_eq(kvr_attach(&scheduler, &client), 0);
     ck_assert_int_eq(kvr_subscribe(client, 2, &left), -EINVAL);
     ck_assert_contains(kvr_last_error(), "flag 0x2 is unknown");
