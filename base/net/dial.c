@@ -189,7 +189,7 @@ int address_connect(const char *text, int64_t deadline_ns, struct error *error)
 {
     struct dial *dial;
     int fd = dial_begin(&dial, text, error);
-    if (fd < 0)
+    if (fd != 0)
         return fd;
     dial->stagger_ns = MIN(STAGGER_NS, (deadline_ns - clock_now_ns()) / 2);
     while ((fd = dial_advance(dial, error)) == -EINPROGRESS && clock_now_ns() < deadline_ns)

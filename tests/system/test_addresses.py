@@ -97,7 +97,8 @@ def test_a_family_that_is_silent_costs_no_deadline(cluster, names):
 def test_addresses_with_a_zone(cluster):
     """In a network namespace, since only a link-local address has a zone."""
     need_ipv6()
-    script = 'ip link set lo up && ip address add fe80::1/64 dev lo nodad && exec "$@"'
+    set_up = "unset LD_PRELOAD; ip link set lo up && ip address add fe80::1/64 dev lo nodad"
+    script = f'({set_up}) && exec "$@"'
     meta = Meta(cluster.folder / "zoned", secret=cluster.directory.secret)
     meta.launcher, meta.address = [*UNSHARE, "--net", "sh", "-c", script, "sh"], "[fe80::1%lo]:0"
     need_namespace(meta.launcher)

@@ -146,11 +146,12 @@ def test_a_password_that_leaves_loopback_in_the_clear_is_warned_of(
     folder, sidecars, host, warnings
 ):
     """The server and the sidecar have a network of their own, with nothing else in it."""
-    set_up = "ip link set lo up && ip address add 192.0.2.9/32 dev lo"
+    set_up = "(unset LD_PRELOAD; ip link set lo up && ip address add 192.0.2.9/32 dev lo)"
     alone = ["unshare", "--map-root-user", "--net", "sh", "-c"]
     if not shutil.which(PROGRAM) or subprocess.run([*alone, set_up], check=False).returncode != 0:
         pytest.skip(f"needs {PROGRAM}, and a network namespace")
-    serve = f"setpriv --pdeathsig KILL {PROGRAM} --dir {folder} --save '' --requirepass hunter2"
+    serve = f"LD_PRELOAD= setpriv --pdeathsig KILL {PROGRAM}"
+    serve += f" --dir {folder} --save '' --requirepass hunter2"
     launcher = [*alone, f'{set_up}; {serve} >/dev/null & exec "$@"', "sh"]
     sidecar = sidecars("--meta", f"redis://:hunter2@{host}", launcher=launcher)
     eventually(lambda: sidecar["cluster"]["asks_directory"])

@@ -342,7 +342,8 @@ START_TEST(a_probe_foretells_a_prefetch_from_several_peers_before_and_while_it_r
     pass_time(before_ns * 3 / 4);
     int64_t meanwhile_ns = probe(last_chain, 400), rest_ns = finish(1);
     ck_assert_uint_eq(ended[1].count, 400);
-    assert_near(before_ns, before_ns * 3 / 4 + rest_ns, 20);
+    int64_t took_ns = before_ns * 3 / 4 + rest_ns;
+    assert_near(before_ns, took_ns, 20);
     assert_near(meanwhile_ns, rest_ns, 25);
     stop();
 }
