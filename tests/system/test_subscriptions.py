@@ -72,12 +72,14 @@ def test_a_read_that_begins_within_a_prompt_keeps_its_parent(sidecars, engines, 
     assert view.tiers["ram"][0, kvring.block_id(KEYS[5])].parent == kvring.block_id(KEYS[4])
 
 
-def test_a_later_save_names_a_parent_that_was_not_known(sidecar, engines):
+def test_a_block_outlasts_a_kill_after_a_later_save_has_named_its_parent(sidecars, engines, shm):
+    sidecar = sidecars("--pool-file", shm / "pool")
     engine = engines(sidecar)
     engine.save(KEYS[5:])
     engine.save(KEYS)
-    view = View(engine.cache).reach(ram=KEYS)
-    assert view.tiers["ram"][0, kvring.block_id(KEYS[5])].parent == kvring.block_id(KEYS[4])
+    sidecar.restart()
+    engine.await_attach(2)
+    assert engine.fetch(KEYS, timeout=60) == len(KEYS)
 
 
 def test_a_slow_reader_syncs_while_both_tiers_are_written_over(sidecars, engines, ssd):

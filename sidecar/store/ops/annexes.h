@@ -10,7 +10,7 @@ void block_give_annex(struct store *store, uint32_t id, struct annex annex);
 uint32_t block_read_annex(struct store *store, uint32_t id,
                           unsigned char data[static MAX_ANNEX_BYTES]);
 
-/* For a block that is filling. */
+/* Only before the block is published, since its seal and its checksum cover this. */
 static inline void block_set_parent_key(struct store *store, uint32_t id, struct key parent)
 {
     table_extra(&store->blocks.table, id)->parent = parent;

@@ -180,6 +180,10 @@ static uint32_t reserve_new(struct store *store, struct request *request, uint32
         return 0;
     }
     block_zero_padding(store, id);
+    uint32_t first_key = request->state.save->groups[g].first_key;
+    if (first_key > 0 || request->parent)
+        block_set_parent_key(store, id,
+                             first_key ? request->keys[first_key - 1] : *request->parent);
     *block_stamp(store, id) = request->state.save->stamp;
     block_note_stamp(store, space, id);
     policy_admit(store->policy, request->state.save->cursor.turn, id);
@@ -276,10 +280,6 @@ static enum room reserve_block(struct store *store, struct request *request, uin
     if (!geometry->window)
         chain_append(store, &save->chain, saved.id);
     policy_touch(store->policy, &save->cursor, saved.id);
-    if ((saved.first_key > 0 || request->parent) && key_is_none(block_parent_key(store, saved.id)))
-        block_set_parent_key(store, saved.id,
-                             saved.first_key ? request->keys[saved.first_key - 1]
-                                             : *request->parent);
     if (request->save.annex_ends && goes_no_later(block_stamp(store, saved.id), &save->stamp)) {
         struct annex annex = annex_of(request, key);
         block_give_annex(store, saved.id, annex);
