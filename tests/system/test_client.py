@@ -312,7 +312,7 @@ def test_a_million_token_prompt_with_128_layers_fits_one_request(sidecars):
     kv = np.frombuffer(kvring.alloc(128 * count * 4), np.uint32).reshape(128, count, 1)
     kv[:] = saved = np.arange(kv.size, dtype=np.uint32).reshape(kv.shape)
     keys = [number.to_bytes(64, "little") for number in range(count)]
-    with kvring.attach(list(kv), socket=sidecar.socket) as cache:
+    with kvring.attach(list(kv), socket=sidecar.socket, timeout=60) as cache:
         assert cache.save(keys, range(count)).wait() == count
         with cache.lookup(keys, timeout=30).wait() as hit:
             cache.load(hit, range(count)[::-1]).wait()

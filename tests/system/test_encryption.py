@@ -132,10 +132,10 @@ def test_certificates_need_no_secret_and_admit_nobody_without_one(cluster_with, 
     a, b = (join(cluster, without_secret(cluster, *authority.issue().flags())) for _ in "ab")
     assert_both_fetch(a, b, "certificates")
 
-    await_log(without_secret(cluster), "encryption is required here, and it has no --tls-cert")
     forged = Authority(folder / "other").issue()._replace(ca=authority.path)
     await_log(without_secret(cluster, *forged.flags()), "unknown ca")
     await_log(cluster.directory, "its certificate is refused")
+    await_log(without_secret(cluster), "encryption is required here, and it has no --tls-cert")
 
 
 def test_a_name_keeps_out_the_other_certificates_of_the_authority(cluster_with, authority):
