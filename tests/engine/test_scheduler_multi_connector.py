@@ -92,7 +92,8 @@ def test_hits_bytes_times_and_failures_reach_the_log_and_prometheus_by_tier(
     here, there = cluster.host(ssd="3MiB"), cluster.host()
     transfer = inside_multi([child(here.sidecar, ALWAYS_LOAD)]) if multi else {}
     rig = rigs(here.sidecar, transfer=transfer, settings=ALWAYS_LOAD)
-    rig.ask(TEXT[: 2 * BLOCK + 1])
+    local = prompt("only on the SSD", len(TEXT))  # with one holder each, no speed decides the tier
+    rig.ask(local[: 2 * BLOCK + 1])
     here.evict()
     rigs(there.sidecar, transfer={"kv_role": "kv_producer"}).ask(TEXT)
     there.sidecar.ask("flush")
@@ -100,7 +101,7 @@ def test_hits_bytes_times_and_failures_reach_the_log_and_prometheus_by_tier(
     here.evict()
     there.evict()
     copies.hold("load")
-    rig.add(TEXT)
+    rig.add(local)
     rig.run(lambda: copies.waiting["load"])
     copies.fail("load")
     rig.run()
