@@ -9,10 +9,12 @@ from test_scheduler_models import MODELS
 from vllm.config import KVEventsConfig
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 
+import kvring
 from harness.kv_events import Index, prefixes_of
 from harness.sidecar import eventually
 from harness.vllm_rig import BLOCK, prompt
 from kvring.connector.descriptions import Passage
+from kvring.connector.router_view import RouterView
 
 TEXT, OTHER = prompt("a", 5 * BLOCK + 9), prompt("b", 3 * BLOCK + 9)
 OF_TEXT, OF_OTHER = prefixes_of(TEXT, BLOCK), prefixes_of(OTHER, BLOCK)
@@ -244,3 +246,13 @@ def test_an_engine_that_should_not_announce_leaves_vllms_publisher_alone(sidecar
     rig = start(sidecar, **options)
     assert "publish" not in vars(rig.scheduler.kv_event_publisher)
     assert "publish" in vars(start(sidecar).scheduler.kv_event_publisher)
+
+
+def test_a_block_that_is_saved_again_is_told_even_if_its_eviction_is_heard_late():
+    view, name = RouterView(0), bytes(range(16))
+    (description,) = Passage([b"h" * 32], None, Passage.pack([1, 2]), None, []).descriptions()
+    view.describe(name, description)
+    for kind in ("stored", "removed", "stored"):
+        view.apply([kvring.BlockEvent(kind, tier="ram", group=0, id=name)])
+        changes = view.take_changes(8)
+        assert changes.stored if kind == "stored" else changes.removed

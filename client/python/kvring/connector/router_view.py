@@ -94,7 +94,10 @@ class RouterView:
         self._descriptions[name] = description
         if name in self._records:
             self._due.append(name)
-            return
+        else:
+            self._await(name)
+
+    def _await(self, name: bytes) -> None:
         self._awaited.append(name)
         if (
             len(self._awaited) > _MAX_AWAITED
@@ -200,8 +203,11 @@ class RouterView:
         if block.held or (name in self._descriptions and not is_final):
             self._put(name, block)
             return
-        for table in (self._records, self._descriptions, self._from_annexes):
+        for table in (self._records, self._from_annexes):
             table.pop(name, None)
+        # The engine's sighting of its next save may have come before this event.
+        if name in self._descriptions:
+            self._await(name)
         if siblings := self._children.get(block.parent):
             siblings.pop(name, None)
             if not siblings:
