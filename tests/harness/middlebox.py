@@ -5,6 +5,8 @@ import socket
 import threading
 import time
 
+from harness.proxy import Proxy
+
 
 class Flow:
     def __init__(self):
@@ -12,7 +14,7 @@ class Flow:
         self.is_forgotten = False
 
 
-class Middlebox:
+class Middlebox(Proxy):
     """A forgotten connection stays open at both ends, and whatever is sent on it is lost."""
 
     def __init__(self, target, host="127.0.0.1", port=0):
@@ -27,11 +29,6 @@ class Middlebox:
         self.gate = threading.Event()
         self.flows, self.sockets, self.threads = [], [self.listener], []
         self.start(self.accept)
-
-    def start(self, work, *arguments):
-        thread = threading.Thread(target=work, args=arguments, daemon=True)
-        thread.start()
-        self.threads.append(thread)
 
     def forget_all(self):
         for flow in self.flows:
@@ -69,14 +66,3 @@ class Middlebox:
                     sink.sendall(data)
             if self.passes(flow):
                 sink.shutdown(socket.SHUT_RDWR)
-
-    def close(self):
-        """ThreadSanitizer ends the process if a socket is closed while a thread uses it."""
-        self.release()
-        for thread in self.threads:  # the first is the one that adds the others
-            for end in self.sockets:
-                with contextlib.suppress(OSError):
-                    end.shutdown(socket.SHUT_RDWR)
-            thread.join(10)
-        for end in self.sockets:
-            end.close()

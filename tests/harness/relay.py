@@ -7,6 +7,7 @@ import threading
 import time
 
 from harness import raw_wire
+from harness.proxy import Proxy
 
 HELLO, ASK, GRANT, RELEASE, CONFIRM = 2, 16, 17, 18, 19
 LIST, FINISH = 21, 23  # of a drain
@@ -21,7 +22,7 @@ def hide_streams(hello):
     return hello[:at] + bytes([hello[at] & ~STREAMS_FEATURE]) + hello[at + 1 :]
 
 
-class Relay:
+class Relay(Proxy):
     def __init__(self):
         self.listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self.listener.getsockname()[1]}"
@@ -36,11 +37,6 @@ class Relay:
         self.held = 0
         self.threads = []
         self.start(self.accept)
-
-    def start(self, work, *arguments):
-        thread = threading.Thread(target=work, args=arguments, daemon=True)
-        thread.start()
-        self.threads.append(thread)
 
     def patch(self, kind, offset, value):
         """Overwrites part of the body of every such frame."""
@@ -107,14 +103,3 @@ class Relay:
                 self.send(sink, self.edits.get(kind, bytes)(frame))
         with contextlib.suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)
-
-    def close(self):
-        """ThreadSanitizer ends the process if a socket is closed while a thread uses it."""
-        self.release()
-        for thread in self.threads:  # the first is the one that adds the others
-            for end in self.sockets:
-                with contextlib.suppress(OSError):
-                    end.shutdown(socket.SHUT_RDWR)
-            thread.join(10)
-        for end in self.sockets:
-            end.close()
