@@ -26,7 +26,6 @@ _WORTH_WAITING_SECONDS = 0.5
 @dataclass
 class _Held:
     tracked: Tracked
-    keys: tuple[int, int]  # the first, and the end
     blocks: list[Any]
     workers_left: int
     since: float
@@ -100,7 +99,7 @@ class Saver:
             retention=tracked.retention,
             passage=self._routing.saving(tracked, first, end),
         )
-        self._held[command.number] = _Held(tracked, (first, end), held, self._workers, clock.now())
+        self._held[command.number] = _Held(tracked, held, self._workers, clock.now())
         tracked.saves_in_flight += 1
         self._commands.append(command)
 
@@ -115,9 +114,7 @@ class Saver:
     def receive(self, ended: Counter[int]) -> None:
         for number, workers in ended.items():
             self._held[number].workers_left -= workers
-            if (held := self._held[number]).workers_left == 0:
-                # Again, since an eviction before the save makes the announcer forget a block.
-                self._routing.saw(held.tracked, *held.keys)
+            if self._held[number].workers_left == 0:
                 self._end(number)
 
     def _end(self, number: int) -> None:
