@@ -4,6 +4,7 @@
  */
 #include "sidecar/store/ops/search.h"
 #include "tests/sim/ops.h"
+#include "tests/sim/tasks.h"
 
 #define PEERS TENANTS /* they take turns as one more tenant */
 #define LARGEST_BLOCK_PAGES 3
@@ -18,7 +19,7 @@ static uint32_t tenant_of(const struct op *op)
     return op ? models[op->asked.model].tenant : PEERS;
 }
 
-/* NULL if it is for a peer. */
+/* NULL if it is for a peer, or for a drain. */
 static struct op *sender_of(const struct host *host, const struct read_batch *batch)
 {
     struct op *op;
@@ -31,7 +32,7 @@ static struct op *sender_of(const struct host *host, const struct read_batch *ba
 
 static uint32_t queue_length(const struct host *host, const struct op *waiter)
 {
-    uint32_t length = 0;
+    uint32_t length = waiter->asked.kind == PREFETCH && task_is_running(host, TASK_TAKEOVER);
     const struct op *op;
     TAILQ_FOREACH (op, &host->ops, link)
         length += search_of(op) && search_of(op)->stream.waits_at == waiter->wait.holder &&
@@ -65,7 +66,8 @@ void batches_note_waits(struct host *host)
 static void check_whom_it_passes(struct host *host, const struct read_batch *batch,
                                  const struct op *sender)
 {
-    enum op_kind kind = sender ? sender->asked.kind : LOOKUP;
+    bool is_for_drain = !sender && batch->holder->source->is_remote;
+    enum op_kind kind = sender ? sender->asked.kind : is_for_drain ? PREFETCH : LOOKUP;
     struct op *op;
     batches_note_waits(host);
     TAILQ_FOREACH (op, &host->ops, link) {
@@ -73,7 +75,7 @@ static void check_whom_it_passes(struct host *host, const struct read_batch *bat
             continue;
         FAIRNESS(kind == LOOKUP || op->asked.kind == PREFETCH, "a prefetch passed a lookup");
         counts.passed_prefetches += op->asked.kind != kind;
-        if (op->asked.kind != kind)
+        if (op->asked.kind != kind || is_for_drain)
             continue;
         bool is_same_tenant = tenant_of(op) == tenant_of(sender);
         FAIRNESS(++op->wait.batches[tenant_of(sender)] <= op->wait.place,
@@ -121,7 +123,7 @@ static void check_saves_keep_their_part(const struct search *search, const struc
 void batches_check(struct host *host, const struct read_batch *batch)
 {
     struct op *sender = sender_of(host, batch);
-    PROMISE(6, batch->holder->pages_out < world.page_count / 4 + LARGEST_BLOCK_PAGES,
+    PROMISE(6, batch->holder->pages_out < host->page_count / 4 + LARGEST_BLOCK_PAGES,
             "one holder has more than a quarter of the pool in flight");
     check_whom_it_passes(host, batch, sender);
     if (!sender)

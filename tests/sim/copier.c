@@ -2,13 +2,15 @@
 #include <stdlib.h>
 
 #include "sidecar/copy/plan.h"
-#include "tests/sim/sim.h"
+#include "tests/sim/ops.h"
+#include "tests/sim/origins.h"
+
+#define MAX_ENGINE_BYTES (512 * KIB)
 
 struct copy {
     struct sim_event event;
-    const struct sim_event *then;
-    const struct model *model;
-    uint32_t shard, next_block;
+    struct op *op;
+    uint32_t next_block;
     bool is_load;
     struct request *request;
     struct region region;
@@ -53,24 +55,36 @@ static void move_pieces(void *context, const struct piece *pieces, uint32_t coun
     }
 }
 
+static void check_loaded(const struct op *load, const void *bytes, const struct segment_name *name)
+{
+    PROMISE(1, segment_is_sound(bytes, name, segment_save(bytes)), "a load gave wrong bytes");
+    RULE("erasure", !segment_is_erased(bytes, load->event.host, &load->erased),
+         "a load gave a block that had been erased");
+    RULE("expiry", !segment_had_expired(bytes, load->asked.looked_up_ns),
+         "a lookup gave a block that had expired");
+    counts.loads_after_an_erasure +=
+        load->erased.last[load->asked.model][chain_class(load->asked.chain)].era > 0;
+}
+
 /* The engine computes a block before its save, wipes it before its load, and checks it after. */
 static void visit_block(const struct copy *copy, bool has_moved)
 {
+    const struct op *op = copy->op;
     const struct transfer_block *block = &copy->request->transfer.blocks[copy->next_block];
     const struct group_spec *group = &copy->layout.spec->groups[block->group];
-    struct key key = copy->request->keys[(block->engine_block + 1) * group->span - 1];
-    for (uint32_t i = 0; i < group->run_count; i++) {
-        const struct run_spec *run = &group->runs[i];
-        uint64_t *words = (uint64_t *)(copy->region.address + run->offset +
-                                       block->engine_block * (uint64_t)run->block_stride);
-        uint64_t first = first_word(copy->model, block->group, key, copy->shard, i);
+    struct segment_name name = {&models[op->asked.model], block->group,
+                                op->keys[(block->engine_block + 1) * group->span - 1],
+                                op->asked.shard};
+    for (; name.segment < group->run_count; name.segment++) {
+        const struct run_spec *run = &group->runs[name.segment];
+        void *bytes = (void *)(copy->region.address + run->offset +
+                               block->engine_block * (uint64_t)run->block_stride);
         if (has_moved)
-            PROMISE(1, words_count_from((char *)words, run->length, first),
-                    "a load gave wrong bytes");
+            check_loaded(op, bytes, &name);
         else if (copy->is_load)
-            memset(words, 0, run->length);
-        for (uint64_t at = 0, end = copy->is_load ? 0 : run->length / sizeof *words; at < end; at++)
-            words[at] = first + at;
+            memset(bytes, 0, run->length);
+        else
+            segment_fill(bytes, &name, op->save_number);
     }
 }
 
@@ -81,9 +95,8 @@ static void finish(struct copy *copy, enum outcome outcome)
             "a copy moved other bytes than were planned");
     copy->request->outcome = outcome;
     promises_hold_pages(copy->event.host, transfer->extents, transfer->extent_count, -1);
-    event_schedule(copy->then, soon());
+    event_schedule(&copy->op->event, soon());
     event_remove(&copy->event);
-    free((void *)copy->region.address);
     free(copy);
 }
 
@@ -108,23 +121,26 @@ static void copy_block(struct sim_event *event)
         event_schedule(event, soon_unless_stalled());
 }
 
-void copier_submit(struct host *host, const struct model *model, uint32_t shard,
-                   struct request *request, bool is_load, const struct sim_event *then)
+void copier_submit(struct op *op)
 {
-    struct engine_memory memory = model_memory(model, shard);
+    /* All copies share it, since a block is in it for only one event. */
+    static uint64_t engine_words[MAX_ENGINE_BYTES / sizeof(uint64_t)];
+    struct host *host = op->event.host;
+    struct request *request = &op->request;
+    struct engine_memory memory = model_memory(&models[op->asked.model], op->asked.shard);
+    if (memory.bytes > sizeof engine_words)
+        abort();
     struct copy *copy = must_calloc(sizeof *copy);
     struct error error;
     *copy = (struct copy){
-        .then = then,
-        .model = model,
-        .shard = shard,
-        .is_load = is_load,
+        .op = op,
+        .is_load = op->asked.kind == LOAD,
         .request = request,
-        .region = {(uint64_t)malloc(memory.bytes), memory.bytes},
+        .region = {(uint64_t)engine_words, memory.bytes},
         .layout = {memory.spec, &copy->region, attach_layer_count(memory.spec)},
     };
     int code = copy_plan_make(&copy->plan, &copy->layout, &request->transfer,
-                              world.page_count * PAGE_BYTES, &error);
+                              host->page_count * PAGE_BYTES, &error);
     PROMISE(2, code == 0, "the store's own transfer was refused: %s", error.text);
     promises_hold_pages(host, request->transfer.extents, request->transfer.extent_count, 1);
     event_add(&copy->event, (struct sim_event){copy_block, host, true}, soon_unless_stalled());

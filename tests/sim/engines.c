@@ -81,8 +81,12 @@ static void save(struct host *host, const struct question *prompt, uint32_t firs
 static void follow_lookup(struct host *host, const struct op *lookup)
 {
     uint32_t hit = lookup->request.count;
-    struct question next = {LOAD, lookup->asked.model, lookup->asked.chain, .end = hit,
-                            .lease = lookup->request.lease};
+    struct question next = {LOAD,
+                            lookup->asked.model,
+                            lookup->asked.chain,
+                            .end = hit,
+                            .lease = lookup->request.lease,
+                            .looked_up_ns = lookup->began_ns};
     for (; hit > 0 && next.shard < models[next.model].shard_count; next.shard++) {
         if (below(8))
             ask(host, next);

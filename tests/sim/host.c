@@ -6,20 +6,12 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "sidecar/store/ops/stale.h"
-#include "tests/sim/sim.h"
+#include "sidecar/store/ops/state.h"
+#include "tests/sim/tasks.h"
 
 #define FAULT_INTERVAL_NS (20 * MILLISECOND)
-#define IMAGE_BYTES (sizeof(struct table_image) + WATCHED_SLOTS * sizeof(union slot))
 
 struct host hosts[HOSTS];
-static struct tenant_config tenants[TENANTS] = {{"default"}, {"limited"}, {"other"}};
-
-static bool always_backed(void *context, uint64_t offset, uint64_t bytes)
-{
-    (void)context, (void)offset, (void)bytes;
-    return true;
-}
 
 int64_t host_date_ms(const struct host *host)
 {
@@ -43,6 +35,7 @@ void host_wake_threads(struct host *host)
         if (!event_queue_is_empty(&disk->ring->events))
             event_hasten(&disk->turn, soon());
     }
+    tasks_wake(host);
 }
 
 static void take_control_turn(struct sim_event *event)
@@ -50,60 +43,46 @@ static void take_control_turn(struct sim_event *event)
     event_queue_deliver(&event->host->events);
 }
 
-static void boot(struct host *host)
+void host_boot(struct host *host, uint32_t page_count)
 {
-    tenants[1].quota_pages = world.quota_pages;
-    uint32_t common_pages = world.page_count - world.quota_pages;
-    for (uint32_t i = 0; i < TENANTS; i++)
-        tenants[i].keep_pages =
-            tenants[i].quota_pages ? world.quota_pages / 2 : common_pages / 2 / TENANTS;
-    uint64_t published = promises_count_published(host);
+    struct survivors survivors = pool_count_survivors(host);
+    if (page_count < host->page_count)
+        survivors.least = 0;
+    if (page_count != host->page_count)
+        pool_change_size(host, page_count, strikes(4));
+    struct store_config config = pool_config(host);
     network_start(host);
     publisher_start(host);
-    disks_open(host, tenants, COUNT_OF(tenants));
-    host->store = host->ssd.store = store_open(&(struct store_config){
-        .tenants = tenants,
-        .tenant_count = COUNT_OF(tenants),
-        .table = {host->image, always_backed},
-        .page_count = world.page_count,
-        .pages = host->pool,
-        .zone_count = 1,
-        .eviction = world.eviction,
-        .writes = world.writes,
-        .lease_timeout_ns = TIMEOUT_NS,
-        .shard_timeout_ns = TIMEOUT_NS,
-        .seed = below(UINT32_MAX),
-        .date_ms = host_date_ms(host),
-        .erasures = &host->erasures,
-        .sources = {world.ring_count ? &host->ssd.source : NULL, &host->cluster},
-        .tier = world.ring_count ? &host->ssd.tier : NULL,
-        .cluster = &host->hooks,
-    });
-    if (!host->store)
+    disks_open(host);
+    config.sources[0] = world.ring_count ? &host->ssd.source : NULL;
+    config.sources[1] = &host->cluster;
+    config.tier = world.ring_count ? &host->ssd.tier : NULL;
+    config.cluster = &host->hooks;
+    config.worker = &host->worker;
+    if (!(host->store = host->ssd.store = store_open(&config)))
         abort();
-    /* The kill may have come before an erasure's blocks had left the table. */
-    uint64_t restored = store_stats(host->store).blocks;
+    struct store_stats stats = store_stats(host->store);
     PROMISE(10,
-            host->erasures.count > host->era_at_boot ? restored <= published
-                                                     : restored == published,
+            survivors.least <= stats.blocks && stats.blocks <= survivors.most &&
+                !stats.damaged_blocks && !stats.damaged_annexes,
             "a restart misread the pool's table");
-    host->era_at_boot = host->erasures.count;
     host->last_lease = host->changes_seen = 0;
-    memset(host->verified, 0, sizeof host->verified);
+    promises_forget(host);
     event_add(&host->control, (struct sim_event){take_control_turn, host}, soon());
     event_add(&host->user, (struct sim_event){engines_act, host}, soon());
     engines_attach(host);
     subscriber_start(host);
+    eraser_resume(host);
 }
 
 static void wind_down(struct host *host)
 {
-    host->is_dying = true;
+    host->is_dying = host->ssd.is_stopping = true;
     host->store->blocks.bytes = NULL; /* it writes no annex either */
     subscriber_stop(host);
     network_stop(host);
     for (struct disk *disk = host->disks; disk < host->disks + world.ring_count; disk++)
-        disk->ring->stopping = true;
+        disk->ring->stopping = disk->ring->refuses_transfers = true;
     for (uint32_t round = 0, quiet = 0; quiet < 3; round++) {
         PROMISE(6, round < 10000, "work goes on waiting when everything around it has failed");
         for (struct disk *disk = host->disks; disk < host->disks + world.ring_count; disk++)
@@ -116,24 +95,33 @@ static void wind_down(struct host *host)
     store_forget_tier(host->store);
     engines_detach(host);
     host_tick(host);
+    while (events_rush(host)) /* the page worker's last job */
+        continue;
     promises_check_exit(host);
 }
 
-static void kill_process(struct host *host)
+static void count_work(const struct host *host)
 {
-    static char table[IMAGE_BYTES];
-    static struct block_extra extras[WATCHED_SLOTS];
-    struct block_extra *live_extras = host->store->blocks.table.extras;
-    size_t extra_bytes = MIN(host->image->slots_made, WATCHED_SLOTS) * sizeof *extras;
-    memcpy(table, host->image, IMAGE_BYTES);
-    memcpy(extras, live_extras, extra_bytes);
-    wind_down(host);
     struct store_stats stats = store_stats(host->store);
     counts.evictions += stats.evicted_blocks;
     counts.late_lookups += stats.late_lookups;
     counts.expired_leases += stats.expired_leases;
     counts.cut_keeps += stats.cut_keeps;
     counts.expired_keeps += stats.expired_keeps;
+    counts.outlived_blocks += stats.outlived_blocks;
+    counts.verified_blocks += stats.verified_blocks;
+    counts.damaged_blocks += stats.damaged_blocks;
+    counts.damaged_annexes += stats.damaged_annexes;
+    counts.skipped_writes += stats.ssd_skipped_writes;
+    counts.limited_writes += stats.ssd_limited_writes;
+    PROMISE(1, !stats.damaged_blocks || world.odds.rot, "a sound block failed its checksum");
+}
+
+void host_kill(struct host *host)
+{
+    count_work(host);
+    pool_set_table_aside(host);
+    wind_down(host);
     store_destroy(host->store);
     disks_close(host);
     publisher_stop(host);
@@ -141,74 +129,73 @@ static void kill_process(struct host *host)
     event_remove(&host->user);
     host->store = NULL;
     host->is_dying = false;
-    memcpy(host->image, table, IMAGE_BYTES);
-    memcpy(live_extras, extras, extra_bytes);
+    pool_put_table_back(host);
+}
+
+void host_lose_power(struct host *host)
+{
+    pool_wipe(host);
+    disks_lose_power(host);
+    counts.power_cuts++;
 }
 
 static void crash(struct host *host)
 {
-    kill_process(host);
-    bool is_power_cut = below(4) == 0;
-    if (is_power_cut) {
-        memset(host->image, 0, IMAGE_BYTES);
-        memset(host->pool, 0, world.page_count * PAGE_BYTES);
-        disks_lose_power(host);
-    }
-    ++*(is_power_cut ? &counts.power_cuts : &counts.kills);
+    host_kill(host);
+    counts.kills++;
+    if (below(4) == 0)
+        host_lose_power(host);
+    for (uint32_t times = world.has_pool_file && world.odds.rot ? below(4) : 0; times > 0; times--)
+        pool_damage(host);
+    if (world.resizes && below(4) == 0)
+        disks_plan(host, below(4) == 0);
 }
 
-/* As the eraser does. The log has it at once, and each ring in its own time. */
-static void erase(struct host *host)
+static void start_some_drain(struct host *host)
 {
-    struct erasure erasure = {.made_ms = host_date_ms(host), .kind = ERASE_NAMESPACE};
-    memcpy(erasure.id, &host->erasures.count, sizeof host->erasures.count);
-    if (below(4) == 0) {
-        erasure.kind = ERASE_TENANT;
-        memcpy(erasure.tenant, tenants[below(TENANTS)].name, sizeof erasure.tenant);
-    } else {
-        erasure.namespace_id = models[below(MODELS)].id;
-    }
-    store_set_date(host->store, host_date_ms(host));
-    store_erase(host->store, &erasure);
-    host->ssd.erase_target.hide(&host->ssd.erase_target, &erasure);
-    if (!erasure_list_add(&host->erasures, &erasure))
-        abort();
-    counts.drops++;
+    struct host *receiver = &hosts[below(world.host_count)];
+    drain_start(host, receiver == host ? NULL : receiver,
+                below(2) ? UINT64_MAX : below(POOL_PAGES));
 }
 
 static void inject_fault(struct sim_event *event)
 {
     struct host *host = event->host;
+    if (world.is_calm && host->store && host->owes_resize && !task_is_running(host, TASK_UPKEEP))
+        host_kill(host); /* a resize that broke off goes on only at the next start */
     if (!host->store) {
-        boot(host);
+        bool resizes = world.has_pool_file && world.resizes && strikes(2);
+        host_boot(host, resizes ? choose_page_count() : host->page_count);
     } else if (strikes(4 * world.odds.crash)) {
         crash(host);
-    } else if (host->erasures.count < MAX_ERASURES && strikes(4 * world.odds.drop)) {
-        erase(host);
+    } else if (strikes(4 * world.odds.drop)) {
+        eraser_erase(host);
+    } else if (strikes(8 * world.odds.drain)) {
+        start_some_drain(host);
     }
-    if (!world.is_calm)
+    if (host->store && (world.is_calm || below(4) == 0))
+        eraser_hear(host);
+    if (!world.is_calm || host->owes_resize)
         event_schedule(event, world.now_ns + below(2 * FAULT_INTERVAL_NS));
 }
 
 void host_begin(struct host *host)
 {
     *host = (struct host){
-        .pool = must_calloc(world.page_count * PAGE_BYTES),
-        .image = must_calloc(table_bytes(world.page_count)),
+        .tenants = {{"default"}, {"limited", .ttl_ms = world.tenant_ttl_ms}, {"other"}},
         .feeds.lock = PTHREAD_MUTEX_INITIALIZER,
     };
     snprintf(host->address.text, sizeof host->address.text, "host-%td:1", host - hosts);
     TAILQ_INIT(&host->ops);
+    pool_make(host);
     disks_make(host);
     event_add(&host->faults, (struct sim_event){inject_fault, host}, soon());
 }
 
 void host_end(struct host *host)
 {
-    kill_process(host);
+    host_kill(host);
     event_remove(&host->faults);
     disks_free(host);
     erasure_list_free(&host->erasures);
-    free(host->pool);
-    free(host->image);
 }

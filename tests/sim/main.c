@@ -1,8 +1,19 @@
 #include <inttypes.h>
+#include <signal.h>
 #include <stdio.h>
+#include <unistd.h>
 
 #include "base/options.h"
 #include "tests/sim/sim.h"
+
+#define LEAST_EVENTS_A_SECOND 100
+
+/* NOLINTBEGIN(bugprone-signal-handler,cert-sig30-c): the process ends here anyway */
+static void report_signal(int number)
+{
+    rule_broken("progress", number == SIGALRM ? "an event never ends" : "the process crashed");
+}
+/* NOLINTEND(bugprone-signal-handler,cert-sig30-c) */
 
 int main(int argc, char **argv)
 {
@@ -17,8 +28,14 @@ int main(int argc, char **argv)
     };
     options_parse(&(struct program){"sim", "[OPTION]...\nSimulates a failing cluster.", options},
                   argc, argv);
+    signal(SIGALRM, report_signal);
+    signal(SIGABRT, report_signal);
+#ifndef __SANITIZE_ADDRESS__ /* which says more */
+    signal(SIGSEGV, report_signal);
+#endif
     generations_register_thread();
     for (uint64_t seed = first_seed; seed < first_seed + seed_count; seed++) {
+        alarm((unsigned)MIN(60 + event_limit / LEAST_EVENTS_A_SECOND, INT_MAX));
         world_run(seed, event_limit);
         events += world.events;
         digest = mix64(digest ^ world.digest);

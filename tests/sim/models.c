@@ -2,7 +2,7 @@
 #include "tests/sim/sim.h"
 
 #define MAX_SEGMENTS 3
-#define SHARED_KEYS 2 /* the chains of random prompts begin in one of four ways */
+#define SHARED_KEYS 2 /* by the chains of a class */
 
 struct model models[MODELS] = {
     [MODEL_PLAIN] = {"plain", 0, 1, 1, {{1, 0, 2, 2048}}},
@@ -44,24 +44,8 @@ uint32_t model_hit_pages(const struct model *model, uint32_t keys)
 struct key chain_key(uint32_t chain, uint32_t at)
 {
     uint64_t number =
-        (at < SHARED_KEYS && chain < CHAINS ? chain % 4 : chain) * CHAIN_KEYS + at + 1;
+        (at < SHARED_KEYS && chain < CHAINS ? chain % CLASSES : chain) * CHAIN_KEYS + at + 1;
     return (struct key){mix64(number), number};
-}
-
-uint64_t first_word(const struct model *model, uint32_t group, struct key key, uint32_t shard,
-                    uint32_t segment)
-{
-    return key.high << 48 | (uint64_t)(model - models) << 40 | (uint64_t)group << 32 | shard << 24 |
-           segment << 16;
-}
-
-bool words_count_from(const char *bytes, uint64_t size, uint64_t first)
-{
-    const uint64_t *words = (const uint64_t *)bytes;
-    uint64_t differences = 0;
-    for (uint64_t i = 0; i < size / sizeof *words; i++)
-        differences |= words[i] ^ (first + i);
-    return differences == 0;
 }
 
 /* A segment of all blocks, then the next. The second shard leaves gaps between its blocks. */

@@ -3,6 +3,9 @@
 
 #include <stdlib.h>
 
+#include "sidecar/store/ops/checks.h"
+#include "tests/sim/origins.h"
+
 static void advance(struct sim_event *event);
 
 static void name_blocks(struct op *op)
@@ -28,6 +31,13 @@ static void add_annexes(struct op *op)
         op->annex_ends[i] = end += annex_of_key(op->keys[i], op->annexes + end);
 }
 
+static struct save_terms terms_of(const struct host *host, uint32_t chain)
+{
+    const char *tag = class_tag(chain_class(chain));
+    return (struct save_terms){tag, tag ? (uint32_t)strlen(tag) : 0,
+                               class_ttl_ms(chain_class(chain)), true, host->erasures.count};
+}
+
 struct op *op_begin(struct host *host, struct question asked)
 {
     struct op *op = must_calloc(sizeof *op);
@@ -44,6 +54,7 @@ struct op *op_begin(struct host *host, struct question asked)
         .key_count = asked.end - asked.first,
         .lease = asked.lease,
         .deadline_ns = asked.has_deadline ? asked.deadline_ns : NEVER,
+        .save = terms_of(host, asked.chain),
         .hint = asked.hint,
         .is_ram_only = asked.is_ram_only,
     };
@@ -53,6 +64,15 @@ struct op *op_begin(struct host *host, struct question asked)
     TAILQ_INSERT_TAIL(&host->ops, op, link);
     event_add(&op->event, (struct sim_event){advance, host, true}, soon_unless_stalled());
     return op;
+}
+
+static void note_beginning(const struct host *host, struct op *op)
+{
+    op->began_ns = world.now_ns;
+    if (op->asked.kind == SAVE)
+        op->save_number = origins_add(host, op->request.save.era);
+    if (op->asked.kind == LOAD)
+        op->erased = host->erased;
 }
 
 static enum step step_store(struct host *host, struct op *op)
@@ -71,7 +91,9 @@ static enum step step_store(struct host *host, struct op *op)
 static void start_waiting(struct op *op)
 {
     const struct request *request = &op->request;
-    PROMISE(6, world.now_ns < request->wake_ns && request->wake_ns <= request->deadline_ns,
+    PROMISE(6,
+            world.now_ns < request->wake_ns &&
+                request->wake_ns <= check_deadline(request->deadline_ns, op->began_ns),
             "an operation waits past its deadline");
     PROMISE(6, !op_searches(op) || !request->is_cancelled, "a cancelled search waits");
     counts.waiting_saves += op->asked.kind == SAVE;
@@ -109,6 +131,8 @@ static void advance(struct sim_event *event)
     request->is_cancelled = op->asked.is_cancelled && world.now_ns >= op->asked.cancel_ns;
     if (host->is_dying)
         request->deadline_ns = MIN(request->deadline_ns, 1); /* long past */
+    if (op->steps == 0)
+        note_beginning(host, op);
     enum step step = step_store(host, op);
     op->steps++;
     if (step == STEP_AGAIN)
@@ -116,8 +140,7 @@ static void advance(struct sim_event *event)
     else if (step == STEP_WAIT)
         start_waiting(op);
     else if (step == STEP_COPY)
-        copier_submit(host, &models[op->asked.model], op->asked.shard, request,
-                      op->asked.kind == LOAD, event);
+        copier_submit(op);
     else
         end(host, op);
 }

@@ -19,6 +19,7 @@ struct question {
     enum op_kind kind;
     uint32_t model, chain, first, end, shard;
     uint64_t lease;
+    int64_t looked_up_ns;   /* of a load: when its lookup began */
     struct hint_terms hint; /* a prefetch with these is a hint */
     bool names_parent, is_ram_only;
     bool has_deadline, is_cancelled; /* if so, then at these times */
@@ -43,7 +44,12 @@ struct op {
     bool is_waiting;
     uint32_t steps, batches;
     int64_t first_batch_ns;
-    uint32_t ram_hit; /* at its first step */
+    /* As of its first step. */
+    int64_t began_ns;
+    uint32_t ram_hit;     /* search */
+    uint32_t save_number; /* save */
+    struct erased erased; /* load */
+
     struct queue_wait wait;
     struct key parent, keys[CHAIN_KEYS];
     uint32_t blocks[GROUPS * CHAIN_KEYS];
@@ -61,6 +67,11 @@ static inline bool op_searches(const struct op *op)
 
 /* It is freed when it has ended. */
 struct op *op_begin(struct host *host, struct question asked);
+
+/* ---- copier.c ---- */
+
+/* Moves the request's transfer some time later, sets its outcome, and has the op step again. */
+void copier_submit(struct op *op);
 
 /* ---- searches.c ---- */
 

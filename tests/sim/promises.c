@@ -9,7 +9,22 @@
 
 #include "base/log.h"
 #include "sidecar/store/ops/keep.h"
-#include "tests/sim/sim.h"
+#include "sidecar/store/ops/stale.h"
+#include "tests/sim/origins.h"
+
+/* What a host's table adds up to. Most events leave the table as it is, and so keep this too. */
+static struct census {
+    uint64_t owned, pinned; /* a bit for each page */
+    uint64_t pins, published, kept_blocks, kept_pages[TENANTS];
+    uint32_t share_pages[1 + TENANTS], share_pinned_pages[1 + TENANTS];
+    uint64_t reading_pages, dropped_pages; /* the latter are in flight, or have been answered */
+} censuses[HOSTS];
+
+static struct table_seen {
+    uint32_t slot_count;
+    union slot slots[WATCHED_SLOTS];
+    uint64_t verified[WATCHED_SLOTS];
+} tables_seen[HOSTS];
 
 uint64_t logged_errors;
 
@@ -52,7 +67,7 @@ void promises_hold_pages(struct host *host, const struct extent *extents, uint32
 {
     for (uint32_t i = 0; i < count; i++) {
         for (uint32_t page = extents[i].page; page < extents[i].page + extents[i].count; page++) {
-            PROMISE(2, page < world.page_count, "page %u is outside the pool", page);
+            PROMISE(2, page < host->page_count, "page %u is outside the pool", page);
             host->movers[page] = (uint16_t)(host->movers[page] + step);
             host->moving_pages &= ~(UINT64_C(1) << page);
             host->moving_pages |= (uint64_t)(host->movers[page] > 0) << page;
@@ -71,14 +86,16 @@ static void verify_block(const struct host *host, const struct table *table, uin
     const struct model *model = models;
     while (!namespace_id_equal(&model->id, &host->image->namespaces[block->kind >> GROUP_BITS].id))
         PROMISE(1, ++model < models + MODELS, "a block is of no known namespace");
-    uint32_t g = block->kind % MAX_GROUPS;
-    uint64_t at = 0, size = model->groups[g].segment_bytes;
-    for (uint32_t shard = 0; shard < model->shard_count; shard++) {
+    struct segment_name name = {model, block_group(block), block->key};
+    const struct model_group *group = &model->groups[name.group];
+    for (uint64_t at = 0; name.shard < model->shard_count; name.shard++) {
         at = round_up(at, CACHE_LINE_BYTES);
-        for (uint32_t i = 0; i < model->groups[g].segments; i++, at += size)
-            PROMISE(1,
-                    words_count_from(bytes + at, size, first_word(model, g, block->key, shard, i)),
+        uint32_t save = segment_save(bytes + at);
+        for (name.segment = 0; name.segment < group->segments; name.segment++) {
+            PROMISE(1, segment_is_sound(bytes + at, &name, save),
                     "a block was published with wrong bytes");
+            at += group->segment_bytes;
+        }
     }
 }
 
@@ -87,22 +104,15 @@ static uint64_t pages_of(const struct table *table, uint32_t id)
     uint64_t pages = 0;
     struct extent_walk walk = table_walk(table, id);
     for (const struct extent *extent; (extent = table_walk_next(&walk));)
-        pages |= UINT64_MAX >> (64 - extent->count) << extent->page;
+        pages |= extent_pages(*extent);
     return pages;
 }
 
-static bool is_pinned(const struct block *block)
-{
-    return block->pins || block_state(block) == BLOCK_BUFFER;
-}
+/* ---- The census ---- */
 
-/* Of the block or the buffer in a slot. NULL if it holds neither. */
-static const struct share *share_of(const struct host *host, uint32_t id)
+static const struct share *share_of(const struct blocks *blocks, uint32_t id)
 {
-    const struct blocks *blocks = &host->store->blocks;
     const struct block *block = block_at(blocks, id);
-    if (block_state(block) == BLOCK_FREE || block_state(block) == BLOCK_EXTENTS)
-        return NULL;
     if (block_state(block) == BLOCK_ANNEX) {
         SAFETY(annex_slot(blocks, block->parent) == id, "an annex has outlived its block");
         block = block_at(blocks, block->parent);
@@ -111,109 +121,152 @@ static const struct share *share_of(const struct host *host, uint32_t id)
                                               : space_of(blocks, block)->share;
 }
 
-/* The reads' budget is worked out from these counts. */
-static void check_shares(const struct host *host)
+static void count_read(struct census *census, const struct blocks *blocks,
+                       const struct block *block, uint32_t pages)
+{
+    enum block_state state = block_state(block);
+    if (block_is_being_read(block) || (state == BLOCK_BUFFER && block->buffer == BUFFER_READING))
+        census->reading_pages += pages;
+    else if (state == BLOCK_DROPPED && block->flags & BLOCK_FROM_SOURCE)
+        census->dropped_pages += pages;
+    if (!block_is_being_read(block))
+        return;
+    const struct block *rival =
+        block_at(blocks, index_find(&blocks->index, block->kind, block->key));
+    counts.shared_reads += block->pins > 2;
+    counts.saves_beside_reads += block_state(rival) == BLOCK_FILLING && !block_is_being_read(rival);
+}
+
+static void count_slot(struct census *census, const struct store *store, uint32_t id)
+{
+    const struct blocks *blocks = &store->blocks;
+    const struct block *block = block_at(blocks, id);
+    uint64_t page_set = pages_of(&blocks->table, id);
+    uint32_t pages = block_pages(blocks, id), share = share_of(blocks, id)->number;
+    PROMISE(3, !(census->owned & page_set), "a page belongs to two blocks");
+    census->owned |= page_set;
+    census->share_pages[share] += pages;
+    census->published += block_is_published(block);
+    if (!block->pins && block_state(block) != BLOCK_BUFFER)
+        return;
+    census->pinned |= page_set;
+    census->share_pinned_pages[share] += pages;
+    census->pins += block->pins;
+    count_read(census, blocks, block, pages);
+    if (!block_is_kept(store, id))
+        return;
+    SAFETY(block_is_published(block), "a keep holds a block that has gone");
+    census->kept_blocks++;
+    census->kept_pages[space_of(blocks, block)->tenant - blocks->tenants] += pages;
+}
+
+static void take_census(const struct host *host)
+{
+    const struct table *table = &host->store->blocks.table;
+    struct table_seen *seen = &tables_seen[host - hosts];
+    struct census census = {0};
+    seen->slot_count = host->image->slots_made;
+    memcpy(seen->slots, table->slots, seen->slot_count * sizeof *seen->slots);
+    for (uint32_t id = 1; id < seen->slot_count; id++) {
+        const struct block *block = table_block(table, id);
+        bool can_hit = block_is_published(block) && !block_is_unverified(block) &&
+                       table_extra(table, id)->stamp.expires_ms != ERASED_MS;
+        uint64_t name = can_hit ? block->key.low ^ block->kind : 0;
+        if (name && name != seen->verified[id])
+            verify_block(host, table, id);
+        seen->verified[id] = name;
+        if (block_state(block) != BLOCK_FREE && block_state(block) != BLOCK_EXTENTS)
+            count_slot(&census, host->store, id);
+    }
+    censuses[host - hosts] = census;
+}
+
+void promises_forget(const struct host *host)
+{
+    struct table_seen *seen = &tables_seen[host - hosts];
+    seen->slot_count = 0;
+    memset(seen->verified, 0, sizeof seen->verified);
+}
+
+static bool table_has_changed(const struct host *host)
+{
+    const struct table_seen *seen = &tables_seen[host - hosts];
+    return seen->slot_count != host->image->slots_made ||
+           memcmp((const char *)seen->slots, (const char *)host->image->slots,
+                  seen->slot_count * sizeof *seen->slots) != 0;
+}
+
+/* ---- The store's counts against the census ---- */
+
+static bool keeps_add_up(const struct store *store, const struct census *census)
+{
+    for (uint32_t i = 0; i < TENANTS; i++) {
+        if (census->kept_pages[i] != keeps_tenant_pages(store, i))
+            return false;
+    }
+    return census->kept_blocks == store->stats.kept_blocks;
+}
+
+/* The reads' budget is worked out from these counts. One share pays for the worker's pages. */
+static void check_shares(const struct host *host, const struct census *census)
 {
     const struct blocks *blocks = &host->store->blocks;
-    uint32_t pages[1 + TENANTS] = {0}, pinned[1 + TENANTS] = {0};
-    for (uint32_t id = 1; id < blocks_slot_count(blocks); id++) {
-        const struct share *share = share_of(host, id);
-        if (share)
-            pages[share->number] += block_pages(blocks, id);
-        if (share && is_pinned(block_at(blocks, id)))
-            pinned[share->number] += block_pages(blocks, id);
-    }
+    uint32_t lent = host->lent_pages ? (uint32_t)__builtin_popcountll(host->lent_pages) : 0;
     for (uint32_t i = 0; i < blocks->share_count; i++) {
         const struct share *share = &blocks->shares[i];
-        SAFETY(share->pages == pages[i] && pages[i] <= share->page_limit,
+        uint32_t own = share->pages == census->share_pages[i] ? 0 : lent;
+        SAFETY(share->pages == census->share_pages[i] + own && share->pages <= share->page_limit,
                "a share's count of pages is off, or is beyond its limit");
-        SAFETY(share->pinned_pages == pinned[i], "a share's count of pinned pages is off");
+        SAFETY(share->pinned_pages == census->share_pinned_pages[i] + own,
+               "a share's count of pinned pages is off");
+        lent -= own;
     }
-}
-
-static void check_keeps(const struct host *host)
-{
-    const struct blocks *blocks = &host->store->blocks;
-    uint64_t pages[TENANTS] = {0};
-    for (uint32_t id = 1; id < blocks_slot_count(blocks); id++) {
-        const struct block *block = block_at(blocks, id);
-        if (!block_is_kept(host->store, id))
-            continue;
-        SAFETY(block_is_published(block) && block->pins, "a keep holds a block that has gone");
-        pages[space_of(blocks, block)->tenant - blocks->tenants] += block_pages(blocks, id);
-    }
-    for (uint32_t i = 0; i < TENANTS; i++) {
-        SAFETY(pages[i] == keeps_tenant_pages(host->store, i), "a count of kept pages is off");
-        FAIRNESS(pages[i] <= host->store->config.tenants[i].keep_pages,
+    for (uint32_t i = 0; i < TENANTS; i++)
+        FAIRNESS(census->kept_pages[i] <= host->tenants[i].keep_pages,
                  "a tenant keeps more than its budget");
-    }
 }
 
-/* A dropped block that is pinned may be in flight, or may have been answered. */
-static void check_reads_in_flight(const struct host *host)
+static void check_reads_in_flight(const struct host *host, const struct census *census)
 {
-    const struct blocks *blocks = &host->store->blocks;
-    uint64_t counted = 0, least = 0, dropped = 0;
+    const uint64_t *pending = host->store->reads.pending_blocks;
+    uint64_t counted = 0;
     for (uint32_t i = 0; i < world.ring_count; i++)
         counted += host->ssd.holders[i].pages_out;
     for (uint32_t i = 0; i < HOSTS; i++)
         counted += host->peers[i].pages_out;
-    for (uint32_t id = 1; id < blocks_slot_count(blocks); id++) {
-        const struct block *block = block_at(blocks, id);
-        enum block_state state = block_state(block);
-        if (block_is_being_read(block) ||
-            (state == BLOCK_BUFFER && block->buffer == BUFFER_READING))
-            least += block_pages(blocks, id);
-        else if (state == BLOCK_DROPPED && block->flags & BLOCK_FROM_SOURCE)
-            dropped += block_pages(blocks, id);
-        if (!block_is_being_read(block))
-            continue;
-        uint32_t indexed = index_find(&blocks->index, block->kind, block->key);
-        const struct block *rival = block_at(blocks, indexed);
-        counts.shared_reads += block->pins > 2;
-        counts.saves_beside_reads +=
-            block_state(rival) == BLOCK_FILLING && !block_is_being_read(rival);
-    }
-    SAFETY(least <= counted && counted <= least + dropped,
+    PROMISE(4, MAX(pending[false], pending[true]) <= host->image->slots_made,
+            "a count of reads is off, so one ended twice or not at all");
+    SAFETY(census->reading_pages <= counted &&
+               counted <= census->reading_pages + census->dropped_pages,
            "the holders' count of pages in flight is off");
 }
 
 void promises_check_step(struct host *host)
 {
-    const struct table table = {.slots = host->image->slots};
-    uint64_t owned = 0, pinned = 0, pins = 0, published = 0;
-    uint32_t slot_count = host->image->slots_made;
-    PROMISE(6, slot_count <= WATCHED_SLOTS, "the table grows without bound");
-    for (uint32_t id = 1; id < slot_count; id++) {
-        const struct block *block = table_block(&table, id);
-        enum block_state state = block_state(block);
-        uint64_t name = state == BLOCK_PUBLISHED ? block->key.low ^ block->kind : 0;
-        if (name && name != host->verified[id])
-            verify_block(host, &table, id);
-        host->verified[id] = name;
-        if (state == BLOCK_FREE || state == BLOCK_EXTENTS)
-            continue;
-        uint64_t pages = pages_of(&table, id);
-        PROMISE(3, !(owned & pages), "a page belongs to two blocks");
-        owned |= pages;
-        pinned |= is_pinned(block) ? pages : 0;
-        pins += block->pins - block_is_kept(host->store, id);
-        published += state == BLOCK_PUBLISHED;
+    const struct blocks *blocks = &host->store->blocks;
+    const struct census *census = &censuses[host - hosts];
+    PROMISE(6, host->image->slots_made <= WATCHED_SLOTS, "the table grows without bound");
+    if (table_has_changed(host) || !keeps_add_up(host->store, census)) {
+        take_census(host);
+        SAFETY(keeps_add_up(host->store, census), "a count of kept pages is off");
     }
-    struct store_stats stats = store_stats(host->store);
-    PROMISE(3, !(host->moving_pages & ~pinned), "a page lost its pin while bytes still move");
-    PROMISE(5, pins == stats.pins, "the blocks have %" PRIu64 " pins and their owners %" PRIu64,
-            pins, stats.pins);
-    PROMISE(5, (uint64_t)__builtin_popcountll(owned) * PAGE_BYTES == stats.used_bytes,
+    PROMISE(3, !(host->moving_pages & ~census->pinned),
+            "a page lost its pin while bytes still move");
+    PROMISE(3, !(host->lent_pages & census->owned), "a block's page is being zeroed");
+    PROMISE(5, census->pins == blocks->pins,
+            "the blocks have %" PRIu64 " pins and their owners %" PRIu64, census->pins,
+            blocks->pins);
+    PROMISE(5,
+            (uint32_t)__builtin_popcountll(census->owned | host->lent_pages) ==
+                host->page_count - pages_free(blocks->pages),
             "a page is neither free nor a block's");
-    PROMISE(4,
-            published == stats.blocks &&
-                MAX(stats.ssd_pending_reads, stats.peer_pending_blocks) <= slot_count,
-            "a count is off, so something ended twice or not at all");
-    check_shares(host);
-    check_keeps(host);
-    check_reads_in_flight(host);
+    PROMISE(4, census->published == blocks->published,
+            "the count of blocks is off, so something ended twice or not at all");
+    check_shares(host, census);
+    check_reads_in_flight(host, census);
 }
+
+/* ---- At rest ---- */
 
 static void check_nothing_is_held(const struct host *host)
 {
@@ -241,6 +294,7 @@ void promises_check_rest(struct host *host)
     check_nothing_is_held(host);
     struct store_stats stats = store_stats(host->store);
     PROMISE(6, !stats.incomplete_blocks && !stats.ssd_pending_writes, "a block waits for ever");
+    PROMISE(6, !stats.unverified_blocks && !stats.pending_checksums, "a block is never hashed");
     PROMISE(5, !stats.keeps && !stats.kept_blocks, "a keep has outlived its time");
     for (uint32_t i = 0; i < world.ring_count; i++)
         PROMISE(9, host->disks[i].ring->health == HEALTH_UP, "a ring stays down on a sound disk");
@@ -248,19 +302,11 @@ void promises_check_rest(struct host *host)
         for (uint32_t g = 0; g < model->group_count; g++)
             check_directory(host, model, g);
     }
-    memset(host->verified, 0, sizeof host->verified);
+    promises_forget(host);
     promises_check_step(host);
 }
 
 void promises_check_exit(const struct host *host)
 {
     check_nothing_is_held(host);
-}
-
-uint64_t promises_count_published(const struct host *host)
-{
-    uint64_t count = 0;
-    for (uint32_t id = 1; id < host->image->slots_made; id++)
-        count += block_state(&host->image->slots[id].block) == BLOCK_PUBLISHED;
-    return count;
 }

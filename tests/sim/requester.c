@@ -292,7 +292,8 @@ static bool is_reachable(struct source *source)
 static void forget(struct source *source, const struct source_query *query)
 {
     (void)source;
-    PROMISE(3, !query->is_pending, "a query was freed while in use");
+    bool is_of_a_drain = !query->keys; /* which ends with that mark */
+    PROMISE(3, !query->is_pending || is_of_a_drain, "a query was freed while in use");
 }
 
 bool network_excludes(const struct host *host, const struct host *owner)

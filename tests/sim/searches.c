@@ -101,7 +101,7 @@ static void check_lookup(struct host *host, const struct op *op)
     counts.ram_only_lookups += request->is_ram_only && request->found > request->count;
     counts.hits_beyond_the_pool +=
         request->count > 0 &&
-        model_hit_pages(&models[op->asked.model], request->found) > world.page_count;
+        model_hit_pages(&models[op->asked.model], request->found) > host->page_count;
 }
 
 static void check_answer(struct host *host, const struct op *op)
@@ -130,6 +130,7 @@ enum step search_step(struct host *host, struct op *op, int budget)
     if (op->steps == 0)
         op->ram_hit = search_expected_hit(host, &op->asked, IN_RAM);
     bool is_immediate = op->steps == 0 && budget == WHOLE_BUDGET &&
+                        !blocks_unverified(&host->store->blocks) &&
                         (op->ram_hit == request->key_count || request->is_ram_only);
     note(&before, host, op);
     enum step step =

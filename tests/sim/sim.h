@@ -20,6 +20,7 @@
 #define GROUPS 2
 #define CHAINS 16
 #define CHAIN_KEYS 32
+#define CLASSES 4 /* of chains: they share their first keys, their tag and their time to live */
 #define TIMEOUT_NS (300 * MILLISECOND) /* of leases, shards and remote reads */
 #define LONGEST_STALL_NS (3 * SECOND)
 
@@ -42,12 +43,14 @@ struct world {
     bool is_verbose;
     /* One chance in so many, or 0 for never. Each seed has its own. */
     struct {
-        uint32_t stall, disk_error, rot, copy_error, lost_message, crash, drop;
+        uint32_t stall, disk_error, rot, copy_error, lost_message, crash, drop, drain;
     } odds;
     uint32_t read_latency_ns; /* of disks and peers. A long one makes searches queue. */
-    uint32_t host_count, ring_count, page_count, quota_pages, eviction;
+    uint32_t host_count, ring_count, eviction;
     struct write_config writes;
-    bool has_annexes;
+    bool has_quota, has_annexes, has_pool_file, has_tags, resizes;
+    int64_t save_ttl_ms, tenant_ttl_ms; /* 0 for none. The tenant is that of MODEL_LARGE. */
+    uint32_t spread_erasures;
 };
 
 // clang-format off
@@ -64,7 +67,12 @@ struct world {
     X(expired_keeps) X(keep_trials) X(stored_events) X(removed_events) X(resets) \
     X(annexes_from_ram) X(annexes_from_ssd) X(parents_from_ssd) X(one_sided_reads) \
     X(chunks_before_grants) X(overtaken_chunks) X(chunks_after_a_part) X(abandoned_chunks) \
-    X(silent_peers) X(excluded_owners)
+    X(silent_peers) X(excluded_owners) X(erased_tags) X(remote_erasures) X(pool_overwrites) \
+    X(ring_overwrites) X(loads_after_an_erasure) X(outlived_blocks) X(verified_blocks) \
+    X(awaited_checks) X(damaged_blocks) X(damaged_annexes) X(skipped_writes) X(limited_writes) \
+    X(grown_pools) X(shrunk_pools) X(ring_resizes) X(broken_resizes) X(moved_records) \
+    X(shed_records) X(records_in_an_ssd_share) X(blocks_drained_to_ssd) \
+    X(blocks_drained_to_peers) X(drain_trials) X(handover_trials) X(resize_trials)
 // clang-format on
 
 struct counts {
@@ -116,6 +124,16 @@ static inline int64_t after_read_latency(void)
     return soon_unless_stalled() + world.read_latency_ns;
 }
 
+static inline uint32_t choose_page_count(void)
+{
+    return 24 + below(POOL_PAGES - 24 + 1);
+}
+
+static inline uint64_t extent_pages(struct extent extent)
+{
+    return UINT64_MAX >> (64 - extent.count) << extent.page;
+}
+
 void *must_calloc(size_t bytes);
 
 /* ---- host.c: a sidecar's process, and what outlives it ---- */
@@ -129,7 +147,8 @@ struct disk {
     struct sim_event turn;
     char *bytes, *synced;           /* `synced` has the old contents of the unsynced pages */
     bool *unsynced, *being_written; /* for each page */
-    uint64_t seed;
+    uint64_t seed, length;
+    uint32_t extent_count;    /* as the flags ask */
     bool is_new, is_pristine; /* pristine: no record on it can be damaged */
     uint64_t discarded;       /* as of the last retirement */
 };
@@ -142,18 +161,39 @@ enum model_number {
     MODELS,
 };
 
+/* For each model and class, the last erasure that ended its blocks at one host. */
+struct erased {
+    struct last_erasure {
+        int64_t applied_ns;
+        uint32_t era;
+    } last[MODELS][CLASSES];
+};
+
+enum task_kind {
+    TASK_ERASER,
+    TASK_UPKEEP,
+    TASK_DRAIN,
+    TASK_TAKEOVER,
+    TASK_KINDS,
+};
+
 struct host {
     struct address address;
-    char *pool;
+    struct tenant_config tenants[TENANTS];
+    char *pool, *learnt;
+    uint32_t page_count;
     struct table_image *image;
     struct disk disks[RINGS];
+    bool has_ssd_share, owes_resize; /* the share is the second ring, and the second tenant's */
+    struct erasure_list erasures;    /* as its log has them */
+    struct erased erased;
+    uint32_t confirmed_era, overwriting_era, heard_erasures, overwrites;
 
     struct store *store; /* NULL while the process is dead */
     bool is_dying;
     struct event_queue events;
     struct ssd ssd;
-    struct erasure_list erasures; /* as its log has them */
-    uint32_t era_at_boot;
+    struct page_worker worker;
     struct source cluster;
     struct cluster_hooks hooks;
     struct known_owners owners;
@@ -169,15 +209,17 @@ struct host {
     struct feeds feeds;
     struct subscriber *subscriber;
 
-    uint16_t movers[POOL_PAGES]; /* copies, I/Os and transfers that may touch each page */
-    uint64_t moving_pages;
-    uint64_t verified[WATCHED_SLOTS];
+    uint16_t movers[POOL_PAGES];       /* copies, I/Os and transfers that may touch each page */
+    uint64_t moving_pages, lent_pages; /* the latter to the worker, for zeroing */
 };
 
 extern struct host hosts[HOSTS];
 
 void host_begin(struct host *host);
 void host_end(struct host *host);
+void host_kill(struct host *host);
+void host_lose_power(struct host *host);
+void host_boot(struct host *host, uint32_t page_count);
 
 /* The hosts' clocks are hours apart. */
 int64_t host_date_ms(const struct host *host);
@@ -186,7 +228,40 @@ int64_t host_date_ms(const struct host *host);
 void host_tick(struct host *host);
 void host_wake_threads(struct host *host);
 
-/* ---- models.c; engines.c and ops.c: what users do; copier.c: moving their bytes ---- */
+/* ---- pool.c ---- */
+
+void pool_make(struct host *host);
+
+/* With no source, tier, cluster or worker. */
+struct store_config pool_config(struct host *host);
+void pool_set_table_aside(const struct host *host);
+void pool_put_table_back(struct host *host);
+
+/* The rest are for while the process is dead. */
+void pool_wipe(struct host *host);
+void pool_damage(struct host *host);
+
+/* A kill before the switch leaves the old size. */
+void pool_change_size(struct host *host, uint32_t page_count, bool is_killed);
+
+struct survivors {
+    uint64_t least, most;
+};
+
+/* How many blocks a start at the same size must find, and may find. */
+struct survivors pool_count_survivors(const struct host *host);
+
+/* ---- eraser.c ---- */
+
+void eraser_erase(struct host *host);
+
+/* Applies the cluster's erasures that it has not heard of. */
+void eraser_hear(struct host *host);
+
+/* Goes on with those that are not confirmed. */
+void eraser_resume(struct host *host);
+
+/* ---- models.c; engines.c and ops.c: what users do ---- */
 
 struct model {
     const char *name;
@@ -207,11 +282,6 @@ uint32_t model_hit_pages(const struct model *model, uint32_t keys);
 
 struct key chain_key(uint32_t chain, uint32_t at);
 
-/* Word `i` of a segment is this plus `i`. */
-uint64_t first_word(const struct model *model, uint32_t group, struct key key, uint32_t shard,
-                    uint32_t segment);
-bool words_count_from(const char *bytes, uint64_t size, uint64_t first);
-
 /* A worker's memory, for one request. */
 struct engine_memory {
     struct attach_spec *spec;
@@ -227,14 +297,13 @@ void engines_detach(struct host *host);
 void engines_act(struct sim_event *user);
 void ops_wake_waiting(struct host *host);
 
-/* Moves a request's transfer some time later, sets its outcome, and schedules `then`. */
-void copier_submit(struct host *host, const struct model *model, uint32_t shard,
-                   struct request *request, bool is_load, const struct sim_event *then);
-
 /* ---- disk.c ---- */
 
 void disks_make(struct host *host);
-void disks_open(struct host *host, const struct tenant_config *tenants, uint32_t tenant_count);
+
+/* Chooses other sizes for the next start. */
+void disks_plan(struct host *host, bool changes_shares);
+void disks_open(struct host *host);
 void disks_close(struct host *host);
 void disks_lose_power(struct host *host);
 void disks_free(struct host *host);
@@ -296,10 +365,11 @@ __attribute__((noreturn, format(printf, 2, 3))) void rule_broken(const char *rul
 /* From now until the same call with -1, these pages may be read or written. */
 void promises_hold_pages(struct host *host, const struct extent *extents, uint32_t count, int step);
 
+/* The next step looks at the whole table and every byte again. */
+void promises_forget(const struct host *host);
 void promises_check_step(struct host *host);
 void promises_check_rest(struct host *host);
 void promises_check_exit(const struct host *host);
-uint64_t promises_count_published(const struct host *host);
 
 /* How many errors the real parts have logged. */
 extern uint64_t logged_errors;

@@ -5,6 +5,7 @@
  */
 #include "sidecar/store/ops/keep.h"
 #include "tests/sim/ops.h"
+#include "tests/sim/tasks.h"
 
 #define CHUNK_KEYS 2
 #define SETTLE_NS (30 * MILLISECOND) /* enough for the writes, and for the directory to hear */
@@ -14,6 +15,13 @@ static uint32_t last_chain;
 static uint32_t share_pages(const struct host *host, uint32_t m)
 {
     return (uint32_t)(store_view_tenant(host->store, models[m].tenant).room_bytes / PAGE_BYTES);
+}
+
+/* One of the first so many, whose blocks do not expire during a trial. */
+static uint32_t choose_model(uint32_t count)
+{
+    uint32_t m = below(count);
+    return m == MODEL_LARGE && world.tenant_ttl_ms ? MODEL_PLAIN : m;
 }
 
 static struct question new_prompt(uint32_t m, uint32_t keys)
@@ -57,8 +65,12 @@ static void write_out(struct host *host)
     settle();
 }
 
+/* A save of one shard alone holds its pages until it expires. */
 static void empty_ram(struct host *host)
 {
+    for (int64_t until_ns = world.now_ns + 2 * TIMEOUT_NS;
+         store_stats(host->store).incomplete_blocks && world_step(until_ns);)
+        continue;
     while (store_evict_some(host->store, &(uint64_t){0}))
         continue;
     PROGRESS(store_stats(host->store).used_bytes == 0, "an idle block cannot be evicted");
@@ -69,6 +81,7 @@ static void load_and_release(struct host *host, struct question prompt, const st
 {
     prompt.end = hit->count;
     prompt.lease = hit->lease;
+    prompt.looked_up_ns = world.now_ns;
     for (prompt.shard = 0; hit->count && prompt.shard < models[prompt.model].shard_count;
          prompt.shard++)
         PROGRESS(run(host, LOAD, prompt).count == hit->count, "a hit cannot be loaded");
@@ -77,7 +90,7 @@ static void load_and_release(struct host *host, struct question prompt, const st
 }
 
 /* A chunk at a time and without parents, so that it need not fit the pool. */
-static void save_prompt(struct host *host, struct question prompt)
+static void save_prompt(struct host *host, struct question prompt, bool flushes)
 {
     struct question chunk = prompt;
     for (chunk.first = 0; chunk.first < prompt.end; chunk.first = chunk.end) {
@@ -85,7 +98,7 @@ static void save_prompt(struct host *host, struct question prompt)
         for (chunk.shard = 0; chunk.shard < models[prompt.model].shard_count; chunk.shard++)
             begin(host, SAVE, chunk, NULL);
         await(host);
-        if (world.ring_count)
+        if (flushes)
             write_out(host);
     }
 }
@@ -93,7 +106,7 @@ static void save_prompt(struct host *host, struct question prompt)
 /* For where there is room for it, or an SSD. */
 static void store_prompt(struct host *host, struct question prompt)
 {
-    save_prompt(host, prompt);
+    save_prompt(host, prompt, world.ring_count);
     PROGRESS(search_expected_hit(host, &prompt, world.ring_count ? ON_SSD : IN_RAM) == prompt.end,
              "a save was not kept, though nothing fails");
 }
@@ -139,7 +152,8 @@ static void save_meanwhile(struct host *host, struct question prompt)
 
 static void try_a_prefix_that_fits(struct host *host, struct host *owner)
 {
-    uint32_t m = below(MODELS), step = model_key_step(&models[m]), most = keys_that_fit(host, m);
+    uint32_t m = choose_model(MODELS), step = model_key_step(&models[m]),
+             most = keys_that_fit(host, m);
     if (most == 0)
         return;
     struct question prompt = new_prompt(m, below(2) ? most : step * (1 + below(most / step)));
@@ -164,7 +178,7 @@ static void try_a_prefix_that_fits(struct host *host, struct host *owner)
 static void try_a_large_read(struct host *host)
 {
     enum op_kind kind = PREFETCH + below(2);
-    uint32_t m = kind == PREFETCH ? MODEL_PLAIN : below(MODEL_SMALL);
+    uint32_t m = kind == PREFETCH ? MODEL_PLAIN : choose_model(MODEL_SMALL);
     uint32_t pages = share_pages(host, MODEL_SMALL);
     struct question large = new_prompt(m, CHAIN_KEYS);
     struct question small = new_prompt(MODEL_SMALL, pages / (kind == PREFETCH ? 4 : 10));
@@ -211,7 +225,8 @@ static void try_retiring(struct host *host)
 /* The saves that follow need more room than the share has left. */
 static void try_keeping(struct host *host)
 {
-    uint32_t m = below(MODELS), keys = keys_that_fit(host, m), step = model_key_step(&models[m]);
+    uint32_t m = choose_model(MODELS), keys = keys_that_fit(host, m),
+             step = model_key_step(&models[m]);
     if (keys == 0)
         return;
     struct question prompt = new_prompt(m, keys);
@@ -224,10 +239,97 @@ static void try_keeping(struct host *host)
     PROGRESS(prompt.end == keys || model_hit_pages(&models[m], prompt.end + step) > budget_pages,
              "a keep was cut short of its budget");
     for (uint32_t i = 0; i < 3; i++)
-        save_prompt(host, new_prompt(m, step * MAX(keys / step / 2, 1)));
+        save_prompt(host, new_prompt(m, step * MAX(keys / step / 2, 1)), world.ring_count);
     PROGRESS(search_expected_hit(host, &prompt, IN_RAM) == prompt.end, "a kept block was evicted");
     empty_ram(host);
     counts.keep_trials += prompt.end > 0;
+}
+
+/* ---- The second day ---- */
+
+static bool is_busy(const struct host *host)
+{
+    bool any = false;
+    for (enum task_kind kind = 0; kind < TASK_KINDS; kind++)
+        any |= task_is_running(host, kind);
+    for (uint32_t i = 0; i < world.ring_count; i++)
+        any |= !host->disks[i].ring->is_recovered;
+    return any;
+}
+
+static void await_tasks(const struct host *host)
+{
+    for (int64_t until_ns = world.now_ns + MINUTE; is_busy(host);)
+        PROGRESS(world_step(until_ns), "a task does not end, though nothing fails");
+}
+
+/* A prompt that fits, and is all that the pool holds. Its `end` may be 0. */
+static struct question fill_pool(struct host *host, uint32_t most_keys, bool flushes)
+{
+    uint32_t m = choose_model(MODELS), keys = MIN(keys_that_fit(host, m), most_keys);
+    struct question prompt = new_prompt(m, keys - keys % model_key_step(&models[m]));
+    empty_ram(host);
+    settle();
+    save_prompt(host, prompt, flushes);
+    return prompt;
+}
+
+/* The lookup asks for no more than the pool now has room for. */
+static void check_it_is_held(struct host *host, struct question prompt, const char *after)
+{
+    await_tasks(host);
+    PROGRESS(search_expected_hit(host, &prompt, ANY_TIER) == prompt.end, "a block was lost in %s",
+             after);
+    prompt.end = MIN(prompt.end, keys_that_fit(host, prompt.model));
+    struct request hit = run(host, LOOKUP, prompt);
+    PROGRESS(hit.count == prompt.end, "a block that is held does not hit after %s", after);
+    load_and_release(host, prompt, &hit);
+}
+
+static void try_a_drain(struct host *host)
+{
+    struct question prompt = fill_pool(host, CHAIN_KEYS, false);
+    drain_start(host, NULL, UINT64_MAX);
+    await_tasks(host);
+    host_kill(host);
+    host_lose_power(host);
+    host_boot(host, host->page_count);
+    check_it_is_held(host, prompt, "a drain and a power cut");
+    counts.drain_trials += prompt.end > 0;
+}
+
+static void try_a_handover(struct host *host, struct host *receiver)
+{
+    uint32_t most_keys = CHAIN_KEYS;
+    for (uint32_t m = 0; m < MODELS; m++)
+        most_keys = MIN(most_keys, MAX(keys_that_fit(receiver, m), 1));
+    struct question prompt = fill_pool(host, most_keys, false);
+    empty_ram(receiver);
+    drain_start(host, receiver, model_pages(&models[prompt.model], prompt.end));
+    await_tasks(host);
+    check_it_is_held(receiver, prompt, "a drain to a peer");
+    counts.handover_trials += prompt.end > 0;
+}
+
+/* A smaller SSD keeps the newest blocks, and one that has not shrunk keeps all. */
+static void try_resizing(struct host *host)
+{
+    struct question prompt = fill_pool(host, CHAIN_KEYS, world.ring_count);
+    uint32_t page_count = world.has_pool_file ? choose_page_count() : host->page_count;
+    uint64_t shed = counts.shed_records;
+    struct disk before[RINGS];
+    memcpy(before, host->disks, sizeof before);
+    host_kill(host);
+    disks_plan(host, false);
+    if (world.ring_count && below(2))
+        pool_wipe(host);
+    host_boot(host, world.ring_count ? page_count : MAX(page_count, host->page_count));
+    check_it_is_held(host, prompt, "a resize");
+    bool has_shrunk = false;
+    for (uint32_t i = 0; i < world.ring_count; i++)
+        has_shrunk |= host->disks[i].extent_count < before[i].extent_count;
+    PROGRESS(has_shrunk || counts.shed_records == shed, "an SSD that grew has lost blocks");
+    counts.resize_trials += prompt.end > 0;
 }
 
 void trials_run(void)
@@ -248,4 +350,10 @@ void trials_run(void)
     settle();
     if (world.ring_count || owner != host)
         try_a_prefix_that_fits(host, owner);
+    if (owner != host && below(2))
+        try_a_handover(owner, host);
+    if (world.ring_count && below(2))
+        try_a_drain(host);
+    if (world.resizes)
+        try_resizing(host);
 }

@@ -1,6 +1,6 @@
 #include <stdlib.h>
 
-#include "tests/sim/sim.h"
+#include "tests/sim/origins.h"
 
 #define MAX_EVENTS 8192
 #define CALM_NS (20 * SECOND) /* longer than any chain of stalls, timeouts and retries */
@@ -103,15 +103,20 @@ static void choose_setting(void)
     world.odds.lost_message = choose_odds(16);
     world.odds.crash = choose_odds(2);
     world.odds.drop = choose_odds(2);
+    world.odds.drain = choose_odds(1);
     world.read_latency_ns = below(2) ? below(4 * MILLISECOND) : 0;
     world.host_count = 1 + below(HOSTS);
     world.ring_count = below(4) ? 1 + below(RINGS) : 0;
-    world.page_count = 24 + below(POOL_PAGES - 24 + 1);
-    world.quota_pages = below(2) * world.page_count / 3;
+    world.has_quota = below(2);
     world.eviction = below(2) ? EVICTION_reuse : EVICTION_lru;
     world.writes =
-        (struct write_config){below(4) ? WRITE_AT_ONCE : WRITE_ON_EVICT, below(8) ? 0 : 64 * MIB};
+        (struct write_config){below(2) ? WRITE_AT_ONCE : WRITE_ON_EVICT, below(8) ? 0 : 64 * MIB};
     world.has_annexes = below(4) == 0;
+    world.has_pool_file = below(2);
+    world.has_tags = below(2);
+    world.resizes = below(2);
+    world.save_ttl_ms = below(3) ? 0 : 2000 >> below(8);
+    world.tenant_ttl_ms = below(6) ? 0 : 2000 >> below(6);
 }
 
 static void come_to_rest(void)
@@ -132,6 +137,7 @@ void world_run(uint64_t seed, uint64_t event_limit)
     world = (struct world){seed, event_limit, mix64(seed), .now_ns = SECOND,
                            .is_verbose = world.is_verbose};
     choose_setting();
+    origins_clear();
     directory_begin();
     for (uint32_t i = 0; i < world.host_count; i++)
         host_begin(&hosts[i]);
