@@ -65,11 +65,17 @@ static void write_out(struct host *host)
     settle();
 }
 
-/* A save of one shard alone holds its pages until it expires. */
+static bool is_in_use(const struct host *host)
+{
+    struct store_stats stats = store_stats(host->store);
+    return stats.incomplete_blocks || stats.loans || stats.ssd_pending_writes;
+}
+
+/* A peer that has its blocks has yet to say so, and a save of one shard alone has to expire. */
 static void empty_ram(struct host *host)
 {
     for (int64_t until_ns = world.now_ns + 2 * TIMEOUT_NS;
-         store_stats(host->store).incomplete_blocks && world_step(until_ns);)
+         is_in_use(host) && world_step(until_ns);)
         continue;
     while (store_evict_some(host->store, &(uint64_t){0}))
         continue;
@@ -152,8 +158,8 @@ static void save_meanwhile(struct host *host, struct question prompt)
 
 static void try_a_prefix_that_fits(struct host *host, struct host *owner)
 {
-    uint32_t m = choose_model(MODELS), step = model_key_step(&models[m]),
-             most = keys_that_fit(host, m);
+    uint32_t m = choose_model(MODELS), step = model_key_step(&models[m]);
+    uint32_t most = MIN(keys_that_fit(host, m), keys_that_fit(owner, m));
     if (most == 0)
         return;
     struct question prompt = new_prompt(m, below(2) ? most : step * (1 + below(most / step)));
@@ -263,11 +269,11 @@ static void await_tasks(const struct host *host)
         PROGRESS(world_step(until_ns), "a task does not end, though nothing fails");
 }
 
-/* A prompt that fits, and is all that the pool holds. Its `end` may be 0. */
-static struct question fill_pool(struct host *host, uint32_t most_keys, bool flushes)
+/* A prompt that fits both hosts, and is all that the first one's pool holds. It may be empty. */
+static struct question fill_pool(struct host *host, const struct host *other, bool flushes)
 {
-    uint32_t m = choose_model(MODELS), keys = MIN(keys_that_fit(host, m), most_keys);
-    struct question prompt = new_prompt(m, keys - keys % model_key_step(&models[m]));
+    uint32_t m = choose_model(MODELS);
+    struct question prompt = new_prompt(m, MIN(keys_that_fit(host, m), keys_that_fit(other, m)));
     empty_ram(host);
     settle();
     save_prompt(host, prompt, flushes);
@@ -288,7 +294,7 @@ static void check_it_is_held(struct host *host, struct question prompt, const ch
 
 static void try_a_drain(struct host *host)
 {
-    struct question prompt = fill_pool(host, CHAIN_KEYS, false);
+    struct question prompt = fill_pool(host, host, false);
     drain_start(host, NULL, UINT64_MAX);
     await_tasks(host);
     host_kill(host);
@@ -300,10 +306,7 @@ static void try_a_drain(struct host *host)
 
 static void try_a_handover(struct host *host, struct host *receiver)
 {
-    uint32_t most_keys = CHAIN_KEYS;
-    for (uint32_t m = 0; m < MODELS; m++)
-        most_keys = MIN(most_keys, MAX(keys_that_fit(receiver, m), 1));
-    struct question prompt = fill_pool(host, most_keys, false);
+    struct question prompt = fill_pool(host, receiver, false);
     empty_ram(receiver);
     drain_start(host, receiver, model_pages(&models[prompt.model], prompt.end));
     await_tasks(host);
@@ -314,7 +317,7 @@ static void try_a_handover(struct host *host, struct host *receiver)
 /* A smaller SSD keeps the newest blocks, and one that has not shrunk keeps all. */
 static void try_resizing(struct host *host)
 {
-    struct question prompt = fill_pool(host, CHAIN_KEYS, world.ring_count);
+    struct question prompt = fill_pool(host, host, world.ring_count);
     uint32_t page_count = world.has_pool_file ? choose_page_count() : host->page_count;
     uint64_t shed = counts.shed_records;
     struct disk before[RINGS];
