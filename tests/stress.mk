@@ -12,10 +12,12 @@ $(BUILD)/tests/sim: $(call objects,tests/sim/*.c) $(BUILD)/tests/libservers.a $(
 test-built: $(BUILD)/tests/sim
 
 SEED ?= 1000
-sim: ## a hundred million simulated events, from SEED on
+SEEDS ?= 2000
+SIM_JOBS ?= $(shell nproc)
+sim: ## SEEDS times 50,000 simulated events, from SEED on, on all cores
 	@scripts/install-packages $(BUILD_PACKAGES)
 	@$(MAKE) $(JOBS) $(BUILD)/tests/sim
-	$(BUILD)/tests/sim --seed $(SEED) --seeds 2000 --events 50000
+	@tests/sim/run $(BUILD)/tests/sim $(SEED) $(SEEDS) $(SIM_JOBS)
 
 FUZZERS := $(filter-out fuzz,$(basename $(notdir $(wildcard tests/fuzz/*.c))))
 FUZZ_SECONDS ?= 600
@@ -36,13 +38,12 @@ fuzz: ## each of FUZZERS for FUZZ_SECONDS, after the inputs that once failed
 	@$(MAKE) $(JOBS) fuzz-built BUILD=build/fuzz CC=clang CFLAGS='$(FUZZ_FLAGS)'
 	@printf '%s\n' $(FUZZERS) | xargs -P $(or $(FUZZ_JOBS),$(shell nproc)) -n 1 tests/fuzz/run build/fuzz $(FUZZ_SECONDS)
 
-SOAK_MINUTES ?= 30
-soak: $(VENV)/ready ## three sidecars and 16 clients under kills, freezes and disk faults
+KILLS ?= 1000
+soak: $(VENV)/ready ## a cluster with a 0.1 host under KILLS kills, resizes, erasures and drains
 	@scripts/install-packages fuse3
 	@$(MAKE) all
-	$(WITH_BUILD) SOAK_MINUTES=$(SOAK_MINUTES) $(VENV)/bin/python -m pytest -s tests/soak/test_soak.py
+	$(WITH_BUILD) KILLS=$(KILLS) SEED=$(SEED) $(VENV)/bin/python -m pytest -s -rs tests/soak/test_soak.py
 
-KILLS ?= 1000
 kills: $(VENV)/ready ## kill a sidecar at random points of migrating, resizing and erasing
 	@$(MAKE) all
 	$(WITH_BUILD) KILLS=$(KILLS) SEED=$(SEED) $(VENV)/bin/python -m pytest -s tests/soak/test_kills.py

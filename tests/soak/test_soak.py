@@ -1,50 +1,61 @@
-"""Three sidecars, a directory and 16 clients, under kills, freezes and a failing disk.
+"""`make soak`: three sidecars, one of release 0.1, a directory and 16 clients, under faults.
 
 Growth can show only in a process that lives on. So the first sidecar and four clients are never
-killed, and the other servers only in the first half of the time. A sidecar needs a few minutes
-to touch all of its fixed queues, so a much shorter run takes that for growth.
+killed, and the directory only during the first half of the kills.
 """
 
 import contextlib
-import errno
 import os
-import random
 import re
 import sys
 import time
-from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import pytest
-from client import COUNTS
+from client import BOARD, COUNTS, HOSTS, OLD_HOST
+from faults import HANG_SECONDS, SPARED_CLIENTS, Faults
 
+from harness import release
 from harness.cluster import free_port
 from harness.process import ServerProcess
-from harness.sidecar import ROOT
+from harness.sidecar import BUILD, ROOT
 
-SECONDS = 60 * float(os.environ.get("SOAK_MINUTES", "30"))
-CLIENTS, SPARED_CLIENTS = 16, 4
-HANG_SECONDS = 60
+CLIENTS = 16
+OLD_LIBRARY_CLIENTS = (9, 15)  # on a new host, and on the old one
 SLACK_KIB, SLACK_FDS = 2048, 4
+SETTLING_SECONDS = 150  # in which a sidecar touches all of its fixed queues
+OUTCOMES = (
+    *("overwrites", "pool resizes", "SSD resizes", "blocks upgraded"),
+    *("blocks drained to ssd", "blocks drained to peers"),
+    *("blocks fetched from 0.1", "blocks fetched by 0.1", "blocks loaded by a 0.1 library"),
+)
 
 
 class Client(ServerProcess):
     def __init__(self, folder, socket, number):
         super().__init__(folder)
-        self.arguments = [socket, number, folder / "counts"]
+        self.arguments = [socket, number, folder / "counts", folder.parent / "board"]
         self.counts = np.memmap(folder / "counts", np.int64, "w+", shape=len(COUNTS))
+        self.build = release.built() if number in OLD_LIBRARY_CLIENTS else BUILD
         self.progress = (0, time.monotonic())
 
+    def __getitem__(self, name):
+        return int(self.counts[COUNTS.index(name)])
+
     def start(self):
-        path = f"{os.environ['PYTHONPATH']}:{ROOT / 'tests'}"
+        self.requests_at_start = self["requests"]
+        path = f"{self.build / 'python'}:{ROOT / 'tests'}"
         command = [sys.executable, Path(__file__).with_name("client.py"), *self.arguments]
         self.spawn(command, os.environ | {"PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"})
         return self
 
+    def has_worked(self):
+        return self["requests"] > self.requests_at_start
+
     def assert_progress(self):
-        if self.counts[0] > self.progress[0]:
-            self.progress = (int(self.counts[0]), time.monotonic())
+        if self["requests"] > self.progress[0]:
+            self.progress = (self["requests"], time.monotonic())
         assert time.monotonic() - self.progress[1] < HANG_SECONDS, f"{self.folder} hangs"
 
 
@@ -54,84 +65,85 @@ def footprint(server):
     return private_kib, len(os.listdir(proc / "fd"))
 
 
-@contextlib.contextmanager
-def dead(server):
-    server.kill()
-    yield
-    server.start()
-
-
-@contextlib.contextmanager
-def failing(disk, generator):
-    kind = generator.choice(["read", "write"])
-    if generator.random() < 0.3:
-        disk.hold(kind, count=4)
-    else:
-        error = generator.choice([errno.EIO, errno.ENOSPC, 0])
-        disk.fail(kind, generator.choice([1, 7]), error)
-    yield
-    disk.fail(kind, 0)
-    disk.release(generator.choice([0, errno.EIO]))
-
-
 @pytest.fixture
 def hosts(cluster, sidecars, disk, shm, folder):
-    def start(number, ssd):
+    def start(number):
         return sidecars(
             *("--pool-size", "16MiB", "--pool-file", shm / str(number), "--nics", "none"),
-            *("--ssd-dir", ssd, "--ssd-size", "32MiB", "--ssd-timeout", "2s"),
+            *("--ssd-dir", folder / f"ssd{number}" if number else disk.path),
+            *("--ssd-size", "32MiB", "--ssd-timeout", "2s"),
             *("--meta", cluster.directory.url, "--secret-file", cluster.secret_file),
             *("--listen", f"127.0.0.1:{free_port()}"),
+            env={"KVRING_ERASURE_WAIT": "10m"},  # after which it would serve erased blocks
+            build=release.built() if number == OLD_HOST else BUILD,
         )
 
-    return [start(*host) for host in enumerate([disk.path, folder / "ssd1", folder / "ssd2"])]
+    return [start(number) for number in range(HOSTS)]
 
 
 @pytest.fixture
-def clients(hosts, folder):
+def board(folder):
+    return np.memmap(folder / "board", np.int64, "w+", shape=len(BOARD))
+
+
+@pytest.fixture
+def clients(hosts, board, folder):
     with contextlib.ExitStack() as stack:
-        made = [Client(folder / f"client{n}", hosts[n % 3].socket, n) for n in range(CLIENTS)]
+        made = [Client(folder / f"client{n}", hosts[n % HOSTS].socket, n) for n in range(CLIENTS)]
         for client in made:
             stack.callback(client.start().kill)
         yield made
 
 
-@pytest.mark.timeout(SECONDS + 300)
-def test_no_wrong_byte_no_hang_and_no_growth(hosts, clients, cluster, disk):
-    generator, struck = random.Random(1), Counter()
-    servers = [*hosts, cluster.directory]
-    faults = {
-        "sidecars killed": lambda: dead(generator.choice(hosts[1:])),
-        "directories killed": lambda: dead(cluster.directory),
-        "clients killed": lambda: dead(generator.choice(clients[SPARED_CLIENTS:])),
-        "sidecars frozen": lambda: generator.choice(hosts).frozen(),
-        "directories frozen": cluster.directory.frozen,
-        "clients frozen": lambda: generator.choice(clients).frozen(),
-        "disk faults": lambda: failing(disk, generator),
-    }
-    watched = {server: [] for server in [*servers, *clients[:SPARED_CLIENTS]]}
-    began = time.monotonic()
-    while (part := (time.monotonic() - began) / SECONDS) < 1:
-        name = generator.choice(list(faults)[2 * (part > 1 / 2) :])
-        with faults[name]():
-            time.sleep(generator.choice([0, 0.1, 0.5, 1, 3, 6]))
-        struck[name] += 1
-        time.sleep(generator.uniform(0, 2))
-        disk.take_requests()
-        for server in [*servers, *clients]:
-            assert server.process.poll() is None, server.log[-3000:]
-        for client in clients:
-            client.assert_progress()
-        for server, samples in watched.items():
-            if part > (2 / 3 if server in servers[1:] else 1 / 3):
-                samples.append(footprint(server))
+def tally(faults, hosts, clients):
+    counts, logs = faults.counts.copy(), "".join(host.log for host in hosts)
+    counts["pool resizes"] = logs.count("was resized from")
+    counts["SSD resizes"] = logs.count("the SSD was resized")
+    for number, client in enumerate(clients):
+        if number % HOSTS == OLD_HOST:
+            counts["blocks fetched by 0.1"] += client["peer_ram"] + client["peer_ssd"]
+        counts.update({name: client[name] for name in COUNTS})
+        if client.build != BUILD:
+            counts["blocks loaded by a 0.1 library"] += client["checked_blocks"]
+    return counts
 
-    totals = dict(zip(COUNTS, sum(client.counts for client in clients).tolist(), strict=True))
-    print(f"\n{dict(struck)}\n{totals}\nmedian private KiB and fds, early and late:")
+
+def judge_growth(watched):
+    if min(map(len, watched.values())) < 100:
+        pytest.skip("all else held, but the run was too short to show growth")
+    print("median private KiB and descriptors, early and late:")
     growth = []
     for server, samples in watched.items():
         early, _, late = (np.median(third, axis=0) for third in np.array_split(samples, 3))
         print(f"  {server.folder.name}: {early.tolist()} {late.tolist()}")
         growth.append(late - early)
     assert (np.max(growth, axis=0) <= (SLACK_KIB, SLACK_FDS)).all()
-    assert all(totals.values())
+
+
+@pytest.mark.timeout(0)
+def test_no_wrong_byte_no_erased_block_no_hang_and_no_growth(hosts, clients, cluster, disk, board):
+    kills = int(os.environ["KILLS"])
+    faults = Faults(int(os.environ["SEED"]), hosts, cluster.directory, clients, disk, board)
+    watched = {server: [] for server in [hosts[0], cluster.directory, *clients[:SPARED_CLIENTS]]}
+    began = time.monotonic()
+    faults.erase()  # clients tag their saves only once there is an era to give
+    while (part := faults.counts["kills"] / kills) < 1:
+        faults.spares_directory = part > 1 / 2
+        faults.strike()
+        faults.linger(0, 0.1, 0.3, 0.8)
+        disk.take_requests()
+        for server in [*hosts, cluster.directory, *clients]:
+            assert server.process.poll() is None, server.log[-3000:]
+        for client in clients:
+            client.assert_progress()
+        for server, samples in watched.items():
+            is_settled = part > (2 / 3 if server is cluster.directory else 1 / 3)
+            if is_settled and time.monotonic() - began > SETTLING_SECONDS:
+                samples.append(footprint(server))
+
+    counts = tally(faults, hosts, clients)
+    print(f"\nseconds: {time.monotonic() - began:.0f}")
+    print(*(f"{name}: {count:,}" for name, count in sorted(counts.items())), sep="\n")
+    expected = {*COUNTS, *OUTCOMES, *(fault.__name__ for fault in faults.weights)}
+    assert [name for name in expected - {"failed_loads"} if not counts[name]] == []
+    judge_growth(watched)
