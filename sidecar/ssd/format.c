@@ -29,6 +29,12 @@ uint64_t format_payload_checksum(const struct iovec *pieces, uint32_t count, uin
     return XXH3_64bits_digest(&state);
 }
 
+uint64_t record_payload_checksum(struct record_header *record, uint8_t annex_pages, uint64_t seed)
+{
+    char *payload = (char *)record + record_bytes(0, annex_pages);
+    return format_payload_checksum(&(struct iovec){payload, record->pages * PAGE_BYTES}, 1, seed);
+}
+
 bool header_is_of(const struct record_header *header, const struct block_name *name, uint64_t begin,
                   uint64_t seed)
 {

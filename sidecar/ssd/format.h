@@ -118,6 +118,9 @@ void format_seal(void *structure, size_t bytes, uint64_t seed);
 bool format_is_intact(const void *structure, size_t bytes, uint64_t seed);
 uint64_t format_payload_checksum(const struct iovec *pieces, uint32_t count, uint64_t seed);
 
+/* Of a record that lies in memory in one piece. */
+uint64_t record_payload_checksum(struct record_header *record, uint8_t annex_pages, uint64_t seed);
+
 /* Whether it is intact, and is that block's at that position. */
 bool header_is_of(const struct record_header *header, const struct block_name *name, uint64_t begin,
                   uint64_t seed);

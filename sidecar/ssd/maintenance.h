@@ -36,11 +36,15 @@ uint64_t page_map_find_hole(const struct page_map *map, uint64_t from, uint64_t 
                             uint64_t bytes);
 void page_map_free(struct page_map *map);
 
+/* Reads a whole record. 1 if it is sound, and 0 if it is not, and so has been hidden. */
+int scrub_read_record(struct ssd_ring *ring, const struct generation_entry *entry,
+                      struct record_header *record);
+
 /* Leaves the visible records in a summary, and seals it. One that lists none becomes zeros. */
 void scrub_summary(const struct ssd_ring *ring, struct summary *summary);
 
 /* All of them, on the disk. Afterwards a kill brings back no record that is not visible now. */
 int scrub_summaries(struct ssd_ring *ring, const _Atomic bool *stopping);
 
-/* Pauses the ring, and writes zeros over every byte that belongs to no visible record. */
+/* Pauses the ring, and writes zeros over every byte that belongs to no sound record. */
 int ssd_ring_overwrite(struct ssd_ring *ring, const _Atomic bool *stopping);

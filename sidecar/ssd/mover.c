@@ -68,26 +68,6 @@ static int write_summaries(struct mover *mover)
 
 /* ---- Copying ---- */
 
-static uint64_t payload_checksum(struct record_header *record, const struct record_kind *kind,
-                                 uint64_t seed)
-{
-    char *payload = (char *)record + record_bytes(0, kind->annex_pages);
-    return format_payload_checksum(&(struct iovec){payload, record->pages * PAGE_BYTES}, 1, seed);
-}
-
-static bool read_record(struct ssd_ring *ring, const struct generation_entry *entry,
-                        struct record_header *record)
-{
-    if (ring->file.transfer(&ring->file, IO_READ, entry->offset, record,
-                            kind_record_bytes(entry->kind)) != 0)
-        return false;
-    return format_is_intact(record, sizeof *record, ring->seed) && record->begin == entry->begin &&
-           record->pages == entry->kind->pages && record->group == entry->kind->group &&
-           key_equal(record->key, entry->key) &&
-           namespace_id_equal(&record->id, &entry->kind->id) &&
-           payload_checksum(record, entry->kind, ring->seed) == record->payload_checksum;
-}
-
 static int write_record(struct ssd_ring *ring, const struct generation_entry *entry,
                         struct record_header *record)
 {
@@ -100,7 +80,8 @@ static int write_record(struct ssd_ring *ring, const struct generation_entry *en
     if (space->has_label)
         text_copy(record->label, sizeof record->label, space->label);
     record->begin = entry->begin;
-    record->payload_checksum = payload_checksum(record, entry->kind, ring->seed);
+    record->payload_checksum =
+        record_payload_checksum(record, entry->kind->annex_pages, ring->seed);
     format_seal(record, sizeof *record, ring->seed);
     return ring->file.transfer(&ring->file, IO_WRITE, entry->offset, record,
                                kind_record_bytes(entry->kind));
@@ -180,13 +161,9 @@ int mover_move(struct mover *mover, struct moving_ring *from, struct generation_
     struct record_header *record = malloc(kind_record_bytes(entry->kind));
     if (!record)
         return -ENOMEM;
-    if (read_record(from->ring, entry, record))
-        code = copy(mover, (struct move){from, to, entry}, &listing, summary, record);
-    else if (from->ring->health == HEALTH_DOWN || from->ring->abandoned_transfers ||
-             from->ring->refuses_transfers)
-        code = -EIO; /* that says nothing of the record */
-    else
-        from->ring->counters.checksum_failures += log_entries_hide(&from->ring->log_entries, entry);
+    code = scrub_read_record(from->ring, entry, record);
+    if (code >= 0)
+        code = code ? copy(mover, (struct move){from, to, entry}, &listing, summary, record) : 1;
     free(record);
     return code;
 }

@@ -60,6 +60,41 @@ void page_map_free(struct page_map *map)
     map->words = NULL;
 }
 
+/* ---- Records ---- */
+
+int scrub_read_record(struct ssd_ring *ring, const struct generation_entry *entry,
+                      struct record_header *record)
+{
+    const struct record_kind *kind = entry->kind;
+    struct block_name name = entry_name(entry);
+    int code =
+        ring->file.transfer(&ring->file, IO_READ, entry->offset, record, kind_record_bytes(kind));
+    if (code == 0 && header_is_of(record, &name, entry->begin, ring->seed) &&
+        record->pages == kind->pages &&
+        record_payload_checksum(record, kind->annex_pages, ring->seed) == record->payload_checksum)
+        return 1;
+    if (ring->health == HEALTH_DOWN || ring->abandoned_transfers || ring->refuses_transfers)
+        return -EIO; /* that says nothing of the record */
+    *(code ? &ring->counters.read_errors : &ring->counters.checksum_failures) +=
+        log_entries_hide(&ring->log_entries, entry);
+    return 0;
+}
+
+/* Recovery takes up records that were written over or lost, and erased bytes may lie there. */
+static int hide_unsound_records(struct ssd_ring *ring, const _Atomic bool *stopping)
+{
+    int code = 0;
+    for (const struct generation_entry *entry = ring->log_entries.entries.first; entry && code >= 0;
+         entry = entry->next) {
+        if (!log_entries_shows(&ring->log_entries, entry))
+            continue;
+        struct record_header *record = malloc(kind_record_bytes(entry->kind));
+        code = *stopping ? -ECANCELED : record ? scrub_read_record(ring, entry, record) : -ENOMEM;
+        free(record);
+    }
+    return MIN(code, 0);
+}
+
 /* ---- Summaries ---- */
 
 static void keep_visible(const struct ssd_ring *ring, struct summary *summary)
@@ -161,7 +196,8 @@ int ssd_ring_overwrite(struct ssd_ring *ring, const _Atomic bool *stopping)
     int code = ssd_ring_pause(ring, stopping);
     if (code != 0)
         return code;
-    if ((code = scrub_summaries(ring, stopping)) == 0 && (code = page_map_build(&map, ring)) == 0 &&
+    if ((code = hide_unsound_records(ring, stopping)) == 0 &&
+        (code = scrub_summaries(ring, stopping)) == 0 && (code = page_map_build(&map, ring)) == 0 &&
         (code = zero_unused(&ring->file, &map, stopping)) == 0)
         code = settle_debt(&ring->file);
     page_map_free(&map);

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/text.h"
+#include "sidecar/store/ops/annexes.h"
 #include "sidecar/store/ops/stale.h"
 
 #define SLOTS_PER_STEP 1024
@@ -68,6 +69,7 @@ static struct item list_slot(struct store *store, struct inventory *inventory, u
         return (struct item){0};
     struct item item = {
         .key = block->key,
+        .parent_key_low = block_parent_key(store, id).low,
         .used_at = block->used_at,
         .value = block->flags & BLOCK_RECLAIMABLE ? -1 : policy_value(store->policy, id),
         .slot = id,
@@ -124,7 +126,12 @@ static uint32_t parent_slot(const struct ranking *ranking, uint32_t slot)
     const struct item *item = &ranking->by_slot[slot];
     if (item->parent >= ranking->slot_count || ranking->by_slot[item->parent].space != item->space)
         return 0;
-    return ranking->by_slot[item->parent].slot;
+    /* A link may also pass over a block that is not held. A peer would announce it as the parent.
+     */
+    const struct item *parent = &ranking->by_slot[item->parent];
+    bool is_another = parent->group == item->group && item->parent_key_low &&
+                      parent->key.low != item->parent_key_low;
+    return is_another ? 0 : parent->slot;
 }
 
 static void rank_with_ancestors(struct ranking *ranking, uint32_t slot)

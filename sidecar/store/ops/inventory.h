@@ -25,6 +25,7 @@ enum item_state {
 
 struct item {
     struct key key;
+    uint64_t parent_key_low; /* of the block before it in its group, or 0 if that is not known */
     uint64_t used_at; /* equal for the blocks that one request used last, or on the SSD, saved */
     float value;
     union {
