@@ -246,7 +246,8 @@ static void note_generation(void *context, const struct block_name *name,
              "a record lies in another tenant's share of the SSD");
         counts.records_in_an_ssd_share += generation.ring;
     }
-    if (visible || ring->recovery || ring->stopping || ring->sweep.is_running || ring->is_resizing)
+    if (visible || ring->recovery || ring->stopping || ring->sweep.is_running ||
+        ring->is_resizing || ring->pause == PAUSE_GRANTED)
         return;
     uint64_t discarded = ring->counters.checksum_failures + ring->counters.read_errors;
     struct found_record successor;

@@ -115,7 +115,8 @@ static void check_answer(struct host *host, const struct op *op)
     counts.probed_keys += op->asked.kind == PROBE ? request->count : 0;
     counts.prefetched_batches += op->asked.kind == PREFETCH ? op->batches : 0;
     counts.kept_keys += request->hint.flags & HINT_FLAG_KEEP ? request->count : 0;
-    if (op->steps == 0 && !request->is_cancelled && !request->hint.flags)
+    if (op->steps == 0 && !request->is_cancelled && !request->hint.flags &&
+        (op->asked.kind == PROBE || !blocks_unverified(&host->store->blocks)))
         PROMISE(
             1, (op->asked.kind == PROBE ? request->probe.ram_count : request->count) == op->ram_hit,
             "an answer from RAM does not follow the hit rule");

@@ -74,8 +74,7 @@ static bool is_in_use(const struct host *host)
 /* A peer that has its blocks has yet to say so, and a save of one shard alone has to expire. */
 static void empty_ram(struct host *host)
 {
-    for (int64_t until_ns = world.now_ns + 2 * TIMEOUT_NS;
-         is_in_use(host) && world_step(until_ns);)
+    for (int64_t until_ns = world.now_ns + 2 * TIMEOUT_NS; is_in_use(host) && world_step(until_ns);)
         continue;
     while (store_evict_some(host->store, &(uint64_t){0}))
         continue;
@@ -324,7 +323,8 @@ static void try_resizing(struct host *host)
     memcpy(before, host->disks, sizeof before);
     host_kill(host);
     disks_plan(host, false);
-    if (world.ring_count && below(2))
+    /* What is left in RAM is written out again, and on rings this small over any record. */
+    if (world.ring_count && (page_count < host->page_count || below(2)))
         pool_wipe(host);
     host_boot(host, world.ring_count ? page_count : MAX(page_count, host->page_count));
     check_it_is_held(host, prompt, "a resize");
