@@ -93,6 +93,14 @@ static bool back(void *context, uint64_t offset, uint64_t bytes)
     return true;
 }
 
+char *fuzz_learnt;
+
+static bool back_learnt(void *context, uint64_t offset, uint64_t bytes)
+{
+    (void)context;
+    return offset + bytes <= LEARNT_SLOT_BYTES;
+}
+
 struct store *fuzz_store_open(struct cluster_hooks *cluster)
 {
     static const struct tenant_config only = {"default", .keep_pages = FUZZ_POOL_PAGES / 2};
@@ -105,6 +113,7 @@ struct store *fuzz_store_open(struct cluster_hooks *cluster)
         .pages = pages,
         .zone_count = 1,
         .eviction = EVICTION_reuse,
+        .learnt = {fuzz_learnt, back_learnt},
         .lease_timeout_ns = SECOND,
         .shard_timeout_ns = SECOND,
         .cluster = cluster,

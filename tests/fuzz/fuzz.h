@@ -30,6 +30,10 @@ void fuzz_socket_close(struct writer *sent);
 /* The one table that every store uses. It is empty again after fuzz_store_close(). */
 struct table_image *fuzz_table(void);
 struct block_extra *fuzz_extras(void);
+
+/* If not NULL, a store keeps what its policy learns in these LEARNT_SLOT_BYTES. */
+extern char *fuzz_learnt;
+
 struct store *fuzz_store_open(struct cluster_hooks *cluster);
 void fuzz_store_close(struct store *store);
 

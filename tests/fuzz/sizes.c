@@ -42,6 +42,21 @@ static bool try_tenant(const char *text)
     return code == 0;
 }
 
+/* The same text is each of a tenant's settings. */
+static bool try_tenant_settings(const char *text)
+{
+    struct tenants tenants = {{{"default"}, {"a", .quota_pages = 1024}}, .count = 2};
+    const struct option_list given = {{text}, 1};
+    struct error error;
+    unsigned taken = tenants_read_ttls(&tenants, &given, 0, &error) == 0;
+    taken += tenants_read_ssd_shares(&tenants, &given, GIB, MIB, &error) == 0;
+    taken += tenants_read_keep_budgets(&tenants, &given, GIB, &error) == 0;
+    for (const struct tenant_config *at = tenants.all; at < tenants.all + tenants.count; at++)
+        MUST(at->ttl_ms >= 0 && at->ssd_bytes <= GIB - MIB &&
+             at->keep_pages <= (at->quota_pages ? at->quota_pages : GIB / PAGE_BYTES) / 2);
+    return taken > 0;
+}
+
 static bool try_url(const char *text)
 {
     static struct directory_location location;
@@ -65,6 +80,7 @@ bool fuzz_try(struct reader input)
     taken += units_parse_switch(text, &(bool){0}, &error) == 0;
     taken += try_address(text);
     taken += try_tenant(text);
+    taken += try_tenant_settings(text);
     taken += try_url(text);
     text_make_printable(text);
     MUST(text_is_printable(text));
@@ -75,8 +91,13 @@ bool fuzz_try(struct reader input)
 bool fuzz_example(unsigned number, struct writer *out)
 {
     static const char *const texts[] = {
-        "\"1.5 GiB\"", "250ms", "a=/run/a/socket:8Gi",
+        "\"1.5 GiB\"",
+        "250ms",
+        "a = 2MiB",
+        "default=12h",
+        "a=/run/a/socket:8Gi",
         "rediss+sentinel://me:pass%40word@[::1]:6379,other/name/2?sentinel_password=c"};
-    write_bytes(out, texts[number], strlen(texts[number]));
-    return true;
+    if (number < COUNT_OF(texts))
+        write_bytes(out, texts[number], strlen(texts[number]));
+    return number < COUNT_OF(texts);
 }
