@@ -1,6 +1,7 @@
 /*
  * A ring's head, erasures, summaries and record headers, of either version, with their checksums
- * made right. The ring recovers them, reads what it found, scrubs its summaries, and writes on.
+ * made right. The ring recovers them, reads what it found with its annexes, scrubs it, and writes
+ * on.
  */
 #include <stdlib.h>
 
@@ -15,6 +16,8 @@
 #define GIVEN_HEAD_BYTES offsetof(struct ring_head, sections)
 #define SUMMARY_BYTES offsetof(struct summary, entries[LISTED])
 #define HEADER_BYTES offsetof(struct record_header, segments[32])
+#define TAIL_OFFSET offsetof(struct record_header, parent)
+#define TAIL_BYTES (offsetof(struct record_header, annex[4]) - TAIL_OFFSET)
 
 static const struct segment_list segments = {1, 1, 1, {{PAGE_BYTES, 1}}};
 static char *file, page[PAGE_BYTES];
@@ -61,6 +64,7 @@ static void answer(struct ssd_job *job)
 {
     successes += job->succeeded;
     jobs_out--;
+    free(job->annex);
     free(job);
 }
 
@@ -93,7 +97,8 @@ static void run_job(const struct listing *listed, bool is_write)
     MUST(job);
     *job = (struct ssd_job){.ring = &ring,
                             .spec = {is_write, name, &segments, 1, 1, !is_write, found.generation,
-                                     found.offset, .label = "model=test"},
+                                     found.offset, .label = "model=test",
+                                     .annex_pages = found.annex_pages},
                             .space = listed->space};
     job->pieces[0] = (struct iovec){page, sizeof page};
     jobs_out++;
@@ -118,6 +123,7 @@ static void lay_out(struct reader *input)
         read_bytes(input, summary + PAGE_BYTES - sizeof(struct summary_space),
                    sizeof(struct summary_space));
         read_bytes(input, header, HEADER_BYTES);
+        read_bytes(input, header + TAIL_OFFSET, TAIL_BYTES);
         format_seal(summary, PAGE_BYTES, SEED);
         format_seal(header, PAGE_BYTES, SEED);
     }
@@ -135,6 +141,16 @@ static void run_jobs(bool is_write)
     }
 }
 
+static void scrub_records(void)
+{
+    for (const struct generation_entry *entry = ring.log_entries.entries.first; entry;
+         entry = entry->next) {
+        struct record_header *record = malloc(kind_record_bytes(entry->kind));
+        MUST(record && scrub_read_record(&ring, entry, record) >= 0);
+        free(record);
+    }
+}
+
 static bool run_ring(void)
 {
     static const _Atomic bool stopping;
@@ -146,6 +162,7 @@ static bool run_ring(void)
     settle();
     run_jobs(false);
     bool all_were_read = successes == EXTENTS;
+    scrub_records();
     MUST(scrub_summaries(&ring, &stopping) == 0 && page_map_build(&map, &ring) == 0);
     page_map_free(&map);
     memset(page, 0, sizeof page);
@@ -198,9 +215,11 @@ bool fuzz_example(unsigned number, struct writer *out)
                 sizeof(struct stored_erasure));
     for (uint64_t extent = 0; extent < EXTENTS; extent++) {
         struct key key = {extent + 1};
-        struct summary summary = {0, extent, 1, SSD_VERSION, 1, .entries = {{key, .pages = 1}}};
+        struct summary summary = {
+            0, extent, 1, SSD_VERSION, 1, .entries = {{key, .pages = 1, .annex_pages = 1}}};
         struct record_header header = {0, checksum, extent * SSD_EXTENT_BYTES, .key = key,
                                        .pages = 1};
+        header_write_annex(&header, (struct annex){(const unsigned char *)"note", 4});
         if (number) {
             summary = (struct summary){0, extent, 1};
             memcpy((char *)&summary + V1_ENTRIES_OFFSET,
@@ -212,6 +231,7 @@ bool fuzz_example(unsigned number, struct writer *out)
         write_bytes(out, &(struct summary_space){.tenant = "default"},
                     sizeof(struct summary_space));
         write_bytes(out, &header, HEADER_BYTES);
+        write_bytes(out, (char *)&header + TAIL_OFFSET, TAIL_BYTES);
     }
     return number <= 1;
 }

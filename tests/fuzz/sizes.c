@@ -91,11 +91,7 @@ bool fuzz_try(struct reader input)
 bool fuzz_example(unsigned number, struct writer *out)
 {
     static const char *const texts[] = {
-        "\"1.5 GiB\"",
-        "250ms",
-        "a = 2MiB",
-        "default=12h",
-        "a=/run/a/socket:8Gi",
+        "\"1.5 GiB\"", "default = 250ms", "a=/run/a/socket:8Gi",
         "rediss+sentinel://me:pass%40word@[::1]:6379,other/name/2?sentinel_password=c"};
     if (number < COUNT_OF(texts))
         write_bytes(out, texts[number], strlen(texts[number]));

@@ -145,7 +145,7 @@ static void crash(struct host *host)
     counts.kills++;
     if (below(4) == 0)
         host_lose_power(host);
-    for (uint32_t times = world.has_pool_file && world.odds.rot ? below(4) : 0; times > 0; times--)
+    for (uint32_t times = world.has_pool_file && world.odds.rot ? below(16) : 0; times > 0; times--)
         pool_damage(host);
     if (world.resizes && below(4) == 0)
         disks_plan(host, below(4) == 0);

@@ -111,7 +111,7 @@ static void choose_setting(void)
     world.eviction = below(2) ? EVICTION_reuse : EVICTION_lru;
     world.writes =
         (struct write_config){below(2) ? WRITE_AT_ONCE : WRITE_ON_EVICT, below(8) ? 0 : 64 * MIB};
-    world.has_annexes = below(4) == 0;
+    world.has_annexes = below(3) == 0;
     world.has_pool_file = below(2);
     world.has_tags = below(2);
     world.resizes = below(2);

@@ -24,6 +24,10 @@ def flag(host, name):
     return dict(pairwise(host.flags))[name]
 
 
+def erasure_ids(host):
+    return {erasure["erasure"] for erasure in host.ask("erasures")}
+
+
 class Faults:
     """The first host, which has the failing disk, and the first clients are never killed."""
 
@@ -147,10 +151,11 @@ class Faults:
         live = [host for host in self.new_hosts if host is not down]
         user = int(self.board[USER])
         self.board[USER] = user + 1
+        earlier = erasure_ids(self.hosts[0])
         overwrite = ["--overwrite"] * (self.random.random() < 0.3)
         with self.command(self.random.choice(live), "erase", "tag", f"user {user}", *overwrite):
             eventually(
-                lambda: all(len(host.ask("erasures")) > user for host in live),
+                lambda: all(erasure_ids(host) - earlier for host in live),
                 "every host hears of an erasure",
                 HANG_SECONDS,
             )
@@ -171,7 +176,8 @@ class Faults:
                 time.sleep(self.random.uniform(0, 0.05))
                 self.bounce(self.victim())
             said, _ = drain.communicate(timeout=HANG_SECONDS)
-        self.counts[f"blocks drained to {to}"] += json.loads(said or "{}").get("moved_blocks", 0)
+        for last_report in said.splitlines()[-1:]:
+            self.counts[f"blocks drained to {to}"] += json.loads(last_report)["moved_blocks"]
 
     def drain_to_ssd(self):
         self.drain("ssd")
