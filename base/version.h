@@ -1,7 +1,7 @@
 /* The release number. The Makefile and setup.py read it from here. */
 #pragma once
 
-#define KVRING_VERSION "0.1.0"
+#define KVRING_VERSION "0.2.0"
 
 #ifdef KVRING_CUDA
 #define KVRING_BUILD_NOTE " (with CUDA)"
