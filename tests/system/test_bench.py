@@ -1,5 +1,6 @@
 """That the benchmarks run and count rightly. Their speeds are not judged here."""
 
+import itertools
 import json
 import os
 import random
@@ -157,14 +158,22 @@ def test_hosts_with_ssd_owners_hit_as_an_endless_cache_does(folder):
 
 
 def test_the_modelled_engine_reads_no_ssd_when_computing_is_quicker(folder):
-    chats = [list(range(first, first + 6)) for first in range(0, 600, 6)]
-    chats += random.Random(1).sample(chats, len(chats))
+    """`owners` plays one chat in four, and lets the disks catch up after 100 requests. So the
+    first few chats are on SSD however slow that is, before others push them out of RAM."""
+    fresh = (list(range(first, first + 6)) for first in itertools.count(0, 6))
+    first_few = list(itertools.islice(fresh, 12))
+    chats = first_few * 34
+    for _ in range(8):
+        chats += [*itertools.islice(fresh, 64), *first_few]
     (folder / "trace").write_text("\n".join(as_lines(chats)))
     flags = ("--trace", folder / "trace", "--ssd-dir", folder, "--block-size", "16KiB")
-    flags += ("--hosts", 2, "--blocks", 30, "--concurrency", 3)
+    flags += ("--hosts", 2, "--blocks", 30, "--concurrency", 3, "--eviction", "lru")
     (report,) = bench("owners", *flags, "--recompute-time", "1us").values()
     arm = report["with_ram_and_ssd_owners"]
-    assert arm["blocks_hit_on_ssd"] == arm["blocks_hit_on_peer_ssd"] == 0 < arm["blocks_declined"]
+    assert arm["blocks_hit_on_ssd"] == arm["blocks_hit_on_peer_ssd"] == 0
+    # Four of the first few are played. All that is found beyond their 34 rounds was on an SSD.
+    assert arm["requests"] == 296
+    assert arm["blocks_hit"] + arm["blocks_declined"] > 34 * 4 * 6
 
 
 def test_the_peer_and_directory_benchmarks_run(folder):
