@@ -15,6 +15,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 
 import kvring
 from kvring.connector.heads import Shards
+from kvring.connector.host_memory import share_host_tensors
 from kvring.connector.stats import Recorder, share_out
 from kvring.vllm import (
     callers,
@@ -247,7 +248,7 @@ class KvringConnector(KVConnectorBase_V1, SupportsHMA):
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         if self._worker and (geometry := self._geometry):
             if self._is_alone:  # another connector may have noted their addresses
-                memory.share_host_tensors(list(kv_caches.values()))
+                share_host_tensors(kv_caches.values())
             self._worker.register(lambda: self._describe(geometry, kv_caches))
 
     def bind_connector_metadata(self, connector_metadata: Commands) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -33,26 +32,6 @@ class Memory:
     def bytes_of(self, blocks: BlockLists) -> int:
         pairs = zip(self.block_bytes, blocks, strict=True)
         return sum(size * (len(listed) - listed.count(None)) for size, listed in pairs)
-
-
-def _move_to_shared_memory(storage: Any) -> None:
-    """Swaps what the storage points to, so every view that the engine holds comes along."""
-    shared = torch.frombuffer(kvring.alloc(storage.nbytes()), dtype=torch.uint8)
-    shared.untyped_storage().copy_(storage)
-    storage._swap_data_ptr_(shared.untyped_storage())
-
-
-def share_host_tensors(tensors: list[Any]) -> None:
-    """CPU tensors are private memory. Where torch cannot move them, they are staged instead."""
-    storages = {
-        tensor.untyped_storage().data_ptr(): tensor.untyped_storage()
-        for tensor in tensors
-        if tensor.device.type == "cpu"
-    }
-    for storage in storages.values():
-        if hasattr(storage, "_swap_data_ptr_"):
-            with contextlib.suppress(kvring.Error):
-                _move_to_shared_memory(storage)
 
 
 def _check_size(name: str, tensor: Any, spec: Any, block_count: int) -> None:
