@@ -207,6 +207,7 @@ test-rdma: $(VENV)/ready ## real libibverbs over Soft-RoCE, in an emulated guest
 	done; exit $$status
 
 test-vllm: $(VLLM_VENV)/ready ## the connector with real vLLM on the CPU
+	@scripts/install-packages curl
 	@$(MAKE) all
 	$(WITH_BUILD) $(VLLM_VENV)/bin/pytest -rfEPs tests/engine
 

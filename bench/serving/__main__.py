@@ -29,7 +29,7 @@ def _parser() -> argparse.ArgumentParser:
         "--contenders",
         nargs="+",
         metavar="KIND[:KEY=VALUE,...]",
-        default=list(caches.KINDS),
+        default=list(caches.USUAL_KINDS),
         help=f"of {', '.join(caches.KINDS)}; a kind may come again with other settings",
     )
     add("--rounds", type=int, metavar="N", help="of every load, and of each length in a sweep")

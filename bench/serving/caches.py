@@ -17,15 +17,14 @@ from typing import Any, ClassVar
 
 from report.store import free_port, listens
 from serving.processes import Server
-from serving.results import BASELINE, KVRING
+from serving.results import BASELINE, EMPTY, KVRING
 
 _HOST = "127.0.0.1"
 
 
 class Cache:
-    """As it stands, no connector at all."""
-
     defaults: ClassVar[dict[str, Any]] = {}
+    can_hit = True
 
     def __init__(self, settings: dict[str, Any], ram_bytes: int, scratch: Path, logs: Path) -> None:
         self.servers: list[Server] = []
@@ -45,6 +44,18 @@ class Cache:
     async def _serve(self, name: str, command: Sequence[object], is_up: Callable[[], bool]) -> None:
         self.servers.append(Server(command, self._logs / f"{name}.log", self.environment))
         await self.servers[-1].wait_until(is_up)
+
+
+class NoCache(Cache):
+    can_hit = False
+
+
+class Empty(NoCache):
+    async def start(self) -> None:
+        self.connector = {
+            "kv_connector": "EmptyConnector",
+            "kv_connector_module_path": "serving.empty_connector",
+        }
 
 
 class Kvring(Cache):
@@ -151,7 +162,8 @@ class Mooncake(Cache):
 
 
 MOONCAKE_PACKAGE = "mooncake-transfer-engine-non-cuda"
-KINDS = {BASELINE: Cache, KVRING: Kvring, "lmcache": Lmcache, "mooncake": Mooncake}
+USUAL_KINDS = {BASELINE: NoCache, KVRING: Kvring, "lmcache": Lmcache, "mooncake": Mooncake}
+KINDS = USUAL_KINDS | {EMPTY: Empty}
 
 
 def parse(contender: str) -> tuple[type[Cache], dict[str, Any]]:

@@ -12,7 +12,7 @@ from functools import partial
 from serving import trace
 from serving.contender import Contender
 from serving.models import CONCURRENCY, MAX_ANSWER_TOKENS, VOCABULARY, Model
-from serving.results import BASELINE, KVRING, Request, Series, Turn
+from serving.results import KVRING, Request, Series, Turn
 from serving.turns import counting, rounds_within, take_turns
 
 _MAX_WARM_UP_SECONDS = 90
@@ -38,7 +38,7 @@ async def warm_up(contenders: Sequence[Contender], model: Model, seed: str = "wa
             for _ in range(2):
                 reply = await engine.complete(request)
                 await engine.empty_own_cache()
-            return reply.cached_tokens > 0 or not contender.cache.connector
+            return reply.cached_tokens > 0 or not contender.cache.can_hit
 
         for divisor in (1, 8):
             await repeat_hits(model.context_tokens // divisor)
@@ -102,14 +102,14 @@ async def agents(
 
 
 async def misses(contenders: Sequence[Contender], model: Model, rounds: int | None) -> Series:
-    """The peers sit out most rounds, which leaves more for the pair that has a target."""
+    """The peers sit out most rounds, which leaves more for kvring and its baselines."""
     series, words = Series("misses"), random.Random("misses")
-    pair = [each for each in contenders if each.name in (BASELINE, KVRING)]
+    ours = [each for each in contenders if each.name == KVRING or not each.cache.can_hit]
     prompt_tokens = model.context_tokens // 8 + 1
     async with counting(contenders, series):
         for number in rounds_within(_MISSES_SECONDS, rounds):
             requests = [Request(text(words, prompt_tokens), 4) for _ in range(CONCURRENCY)]
-            playing = pair if pair and number % _MISSES_PEER_PERIOD else contenders
+            playing = ours if ours and number % _MISSES_PEER_PERIOD else contenders
             if not (turns := await take_turns(playing, partial(_serve_and_save, requests), number)):
                 break
             series.rounds.append(turns)

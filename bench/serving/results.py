@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-BASELINE, KVRING = "none", "kvring"
+BASELINE, EMPTY, KVRING = "none", "empty", "kvring"
 
 
 @dataclass(frozen=True)

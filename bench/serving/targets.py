@@ -9,7 +9,7 @@ from typing import NamedTuple
 from report.tables import table
 from serving.models import MODELS
 from serving.ratios import Ratio, time_ratio
-from serving.results import BASELINE, KVRING, Results, Series
+from serving.results import BASELINE, EMPTY, KVRING, Results, Series
 
 _RELATIONS = {"≥": operator.ge, ">": operator.gt, "≤": operator.le}
 
@@ -34,7 +34,8 @@ _TARGETS = (
 
 
 def peers_of(results: Results) -> list[str]:
-    return [name for name in results.contenders if name.partition(":")[0] not in (BASELINE, KVRING)]
+    others = (BASELINE, EMPTY, KVRING)
+    return [name for name in results.contenders if name.partition(":")[0] not in others]
 
 
 def lead(results: Results, series: Series) -> Ratio | None:
