@@ -427,7 +427,7 @@ void disks_make(struct host *host)
             .unsynced = file->unsynced,
             .being_written = file->being_written,
             .seed = below(UINT32_MAX),
-            .extent_count = MIN_EXTENT_COUNT,
+            .extent_count = world.resizes && below(2) ? MAX_EXTENT_COUNT : MIN_EXTENT_COUNT,
             .is_new = true,
             .is_pristine = true,
         };

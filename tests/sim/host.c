@@ -114,7 +114,7 @@ static void count_work(const struct host *host)
     counts.damaged_annexes += stats.damaged_annexes;
     counts.skipped_writes += stats.ssd_skipped_writes;
     counts.limited_writes += stats.ssd_limited_writes;
-    PROMISE(1, !stats.damaged_blocks || world.odds.rot, "a sound block failed its checksum");
+    PROMISE(1, !stats.damaged_blocks || world.damages_pool, "a sound block failed its checksum");
 }
 
 void host_kill(struct host *host)
@@ -145,7 +145,7 @@ static void crash(struct host *host)
     counts.kills++;
     if (below(4) == 0)
         host_lose_power(host);
-    for (uint32_t times = world.has_pool_file && world.odds.rot ? below(16) : 0; times > 0; times--)
+    for (uint32_t times = world.damages_pool ? below(16) : 0; times > 0; times--)
         pool_damage(host);
     if (world.resizes && below(4) == 0)
         disks_plan(host, below(4) == 0);

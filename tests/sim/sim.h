@@ -48,7 +48,7 @@ struct world {
     uint32_t read_latency_ns; /* of disks and peers. A long one makes searches queue. */
     uint32_t host_count, ring_count, eviction;
     struct write_config writes;
-    bool has_quota, has_annexes, has_pool_file, has_tags, resizes;
+    bool has_quota, has_annexes, has_pool_file, has_tags, resizes, damages_pool;
     int64_t save_ttl_ms, tenant_ttl_ms; /* 0 for none. The tenant is that of MODEL_LARGE. */
     uint32_t spread_erasures;
 };

@@ -113,6 +113,7 @@ static void choose_setting(void)
         (struct write_config){below(2) ? WRITE_AT_ONCE : WRITE_ON_EVICT, below(8) ? 0 : 64 * MIB};
     world.has_annexes = below(3) == 0;
     world.has_pool_file = below(2);
+    world.damages_pool = world.has_pool_file && below(4);
     world.has_tags = below(2);
     world.resizes = below(2);
     world.save_ttl_ms = below(3) ? 0 : 2000 >> below(8);

@@ -339,7 +339,8 @@ def simulate(*flags, program=BUILD / "tests/sim"):
 def test_the_promises_hold_and_every_kind_of_event_occurs():
     result = simulate("--seeds", 300 if IS_PLAIN else 100)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert [line for line in result.stdout.splitlines() if line.endswith(" 0")] == []
+    if IS_PLAIN:  # fewer seeds may lack the rarest
+        assert [line for line in result.stdout.splitlines() if line.endswith(" 0")] == []
 
 
 def test_a_seed_gives_the_same_run_again():
