@@ -122,9 +122,11 @@ void pool_damage(struct host *host)
     struct table table = table_of(host);
     uint32_t id = below(host->image->slots_made);
     const struct block *block = table_block(&table, id);
-    if (block_state(block) == BLOCK_ANNEX ||
-        (block_is_published(block) && table_extra(&table, id)->checksum != NO_CHECKSUM))
-        host->pool[block->first.page * PAGE_BYTES + below(block->first.count * PAGE_BYTES)] ^= 1;
+    uint64_t start = block->first.page * PAGE_BYTES;
+    if (block_state(block) == BLOCK_ANNEX)
+        host->pool[start] ^= 1;
+    else if (block_is_published(block) && table_extra(&table, id)->checksum != NO_CHECKSUM)
+        host->pool[start + below(block->first.count * PAGE_BYTES)] ^= 1;
 }
 
 static void move_pages(void *pages, uint32_t to, struct extent from)
@@ -207,7 +209,10 @@ static void start_job(struct page_worker *worker, struct page_job *job)
     for (uint32_t i = 0; job->zeroes && i < job->pages.extent_count; i++)
         host->lent_pages |= extent_pages(job->pages.extents[i]);
     counts.awaited_checks += job->is_awaited;
-    event_add(&carried->event, (struct sim_event){do_job, host, true}, soon_unless_stalled());
+    /* As if the pool were large, so that searches come before the background has verified it. */
+    int64_t queued_ns = job->is_awaited || job->zeroes ? 0 : below(50 * MILLISECOND);
+    event_add(&carried->event, (struct sim_event){do_job, host, true},
+              soon_unless_stalled() + queued_ns);
 }
 
 static void zero_now(struct page_worker *worker, uint64_t offset, uint64_t bytes)
