@@ -48,7 +48,8 @@ LIBRARIES := $(addprefix $(BUILD)/lib/,libkvring.so libkvring.a pkgconfig/kvring
 PYTHON_PACKAGE := $(BUILD)/python/kvring/libkvring.so
 
 .PHONY: all built help clean demo demo-cluster demo-vllm test test-built test-long test-rdma test-vllm \
-	test-vllm-older bench bench-queue bench-serving bench-vllm test-gpu gpu-bundle test-sanitizers \
+	test-vllm-engines test-vllm-scheduler test-vllm-older \
+	bench bench-queue bench-serving bench-vllm test-gpu gpu-bundle test-sanitizers \
 	lint lint-installed format
 
 all: ## build the programs, the library and the Python package
@@ -209,7 +210,13 @@ test-rdma: $(VENV)/ready ## real libibverbs over Soft-RoCE, in an emulated guest
 test-vllm: $(VLLM_VENV)/ready ## the connector with real vLLM on the CPU
 	@scripts/install-packages curl
 	@$(MAKE) all
-	$(WITH_BUILD) $(VLLM_VENV)/bin/pytest -rfEPs tests/engine
+	@$(MAKE) -k -j2 --output-sync test-vllm-engines test-vllm-scheduler
+
+# Side by side, since each uses one core.
+test-vllm-engines:
+	@$(WITH_BUILD) $(VLLM_VENV)/bin/pytest -rfEPs tests/engine --ignore-glob '*/test_scheduler_*'
+test-vllm-scheduler:
+	@$(WITH_BUILD) $(VLLM_VENV)/bin/pytest tests/engine/test_scheduler_*.py
 
 # It has the same torch, so it is laid over the newer one's environment.
 OLDER_VLLM := build/vllm-0.30.0
