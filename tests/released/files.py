@@ -1,8 +1,9 @@
-"""Has a real kvringd write a small pool file and SSD ring, and says what they hold.
+"""Has a real kvringd write a small pool file, SSD ring and erasure log, and says what they hold.
 
 Stored files depend on the engines, keys and contents here. Add to those, but change none.
 """
 
+import contextlib
 import hashlib
 import lzma
 import tempfile
@@ -14,7 +15,7 @@ import numpy as np
 import kvring
 from harness.sidecar import Sidecar
 
-POOL, RING = "pool", "kvring.ring"
+POOL, RING, ERASURES = "pool", "kvring.ring", "erasures"
 STAMP_EVERY_BYTES = 1024
 
 
@@ -53,6 +54,9 @@ GONE = [
     *FILLER,
     *(("dropped", f"after {name}", 1) for name in SMALL),
 ]
+# Since 0.2. Each is saved with its chain's name as its erase tag and its annex. The second is
+# erased while the pool file and the ring are away, so only the erasure log knows of that.
+TAGGED, ERASED = ("plain", "tagged", 2), ("plain", "erased", 2)
 
 
 def flags(tenant_socket, pool_folder=None, ring_folder=None):
@@ -108,10 +112,11 @@ class Engine:
                 kv[place][at::STAMP_EVERY_BYTES] = stamp[at]
         return kv
 
-    def save(self, chain, count, shards=None):
+    def save(self, chain, count, shards=None, **options):
         self.kv[:] = self.contents(chain)
         for cache in self.caches[:shards]:
-            assert cache.save(self.keys(chain, count), self.blocks(count)).wait() == count
+            save = cache.save(self.keys(chain, count), self.blocks(count), **options)
+            assert save.wait() == count
 
     def look_up(self, chain, count):
         return self.caches[0].lookup(self.keys(chain, count), timeout=60).wait()
@@ -137,9 +142,9 @@ class Engine:
 
 
 def _fill(sidecar, tenant_socket):
-    def save(name, chain, count, shards=None):
+    def save(name, chain, count, shards=None, **options):
         with Engine(name, sidecar.socket, tenant_socket) as engine:
-            engine.save(chain, count, shards)
+            engine.save(chain, count, shards, **options)
             (namespace,) = {row["namespace"] for row in sidecar.ask("clients")}
         sidecar.ask("flush")
         sidecar.assert_clean()
@@ -155,8 +160,20 @@ def _fill(sidecar, tenant_socket):
     sidecar.ctl("drop", dropped)
     save("large", "new", 1)  # into the holes that the drop left, so it has several extents
     save("dropped", "after the drop", 1)
+    for name, chain, count in (TAGGED, ERASED):
+        save(name, chain, count, erase_tag=chain, annexes=[chain.encode()] * count)
     save("shards", "half saved", 1, shards=1)
     assert sidecar.ring()["head"] > sidecar.ring()["size_bytes"]
+
+
+@contextlib.contextmanager
+def _running(folder, *options):
+    sidecar = Sidecar(folder, *options)
+    try:
+        yield sidecar.start()
+        sidecar.stop()
+    finally:
+        sidecar.kill()
 
 
 def write(release):
@@ -165,13 +182,12 @@ def write(release):
         tempfile.TemporaryDirectory(dir="/dev/shm") as in_memory,
     ):
         folder, shm = Path(on_disk), Path(in_memory)
-        sidecar = Sidecar(folder, *flags(folder / "guest", shm, folder))
-        try:
-            _fill(sidecar.start().await_recovery(), folder / "guest")
-            sidecar.stop()
-        finally:
-            sidecar.kill()
-        for path in (shm / POOL, folder / RING):
+        guest, log = folder / "guest", ("--erasure-log", folder / ERASURES)
+        with _running(folder, *flags(guest, shm, folder), *log) as sidecar:
+            _fill(sidecar.await_recovery(), guest)
+        with _running(folder, *flags(guest), *log) as sidecar:
+            sidecar.ctl("erase", "tag", ERASED[1], "default")
+        for path in (shm / POOL, folder / RING, folder / ERASURES):
             (release / f"{path.name}.xz").write_bytes(lzma.compress(path.read_bytes()))
 
 

@@ -9,9 +9,12 @@ import tempfile
 from pathlib import Path
 
 import kvring
+import kvring.transformers
 import kvring.vllm
-from harness.sidecar import BUILD, run
+from harness import web
+from harness.sidecar import BUILD, Sidecar, run
 from kvring.vllm.settings import Settings
+from released.files import Engine
 
 LIBRARY = BUILD / "lib/libkvring.so"
 INCLUDE = BUILD / "include"
@@ -107,6 +110,7 @@ def _members(name, kind):
 def python():
     yield f"__version__ is a {type(kvring.__version__).__name__}"
     yield from _parameters("vllm.register", kvring.vllm.register)
+    yield from _parameters("transformers.attach", kvring.transformers.attach)
     for name in kvring.__all__:
         thing = getattr(kvring, name)
         yield name
@@ -140,4 +144,31 @@ def connector():
             yield f"{setting.name} reads {value!r} as {read!r}"
 
 
-ALL = {describe.__name__: describe for describe in (symbols, header, python, commands, connector)}
+def _fields(path, value):
+    if isinstance(value, dict):
+        for name, inner in value.items():
+            yield from _fields(f"{path}.{name}", inner)
+    elif isinstance(value, list):
+        for inner in value[:1]:
+            yield from _fields(f"{path}[]", inner)
+    else:
+        yield path
+
+
+def outputs():
+    """The metrics and JSON fields of a sidecar that has an SSD, an engine and some blocks."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as name:
+        sidecar = Sidecar(Path(name), *web.FLAGS, "--ssd-dir", name, "--ssd-size", "4MiB")
+        try:
+            with Engine("plain", sidecar.start().await_recovery().socket, None) as engine:
+                engine.save("new", 2)
+                sidecar.ask("flush")
+                metrics = web.get(sidecar, "/metrics")[1]
+                yield from re.findall(r"^# TYPE (.*)", metrics, re.M)
+                for command in ("status", "clients", "tenants", "namespaces", "ssd"):
+                    yield from _fields(command, sidecar.ctl(command))
+        finally:
+            sidecar.kill()
+
+
+ALL = {each.__name__: each for each in (symbols, header, python, commands, connector, outputs)}

@@ -5,10 +5,15 @@ import subprocess
 import pytest
 
 from harness.sidecar import ROOT
+from harness.subscriber import View
 from released import files, interfaces
 
 RELEASES = sorted((ROOT / "tests/released").glob("[0-9]*"))
-pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+
+
+def each_release(having="header.txt"):
+    found = [release for release in RELEASES if (release / having).exists()]
+    return pytest.mark.parametrize("release", found, ids=lambda release: release.name)
 
 
 def facts(release, name):
@@ -17,12 +22,19 @@ def facts(release, name):
     return found
 
 
+@each_release()
 @pytest.mark.parametrize("name", ["symbols", "python", "commands", "connector"])
 def test_all_that_a_release_offered_is_still_there(release, name):
     present = set(interfaces.ALL[name]())
     assert [fact for fact in facts(release, name) if fact not in present] == []
 
 
+@each_release(having="outputs.txt")
+def test_the_metrics_and_json_fields_of_a_release_are_still_there(release):
+    assert set(facts(release, "outputs")) - set(interfaces.outputs()) == set()
+
+
+@each_release()
 def test_the_header_keeps_its_layouts_constants_and_prototypes(release):
     checks = (f'_Static_assert({fact}, "{fact}");' for fact in facts(release, "header"))
     result = subprocess.run(
@@ -35,6 +47,7 @@ def test_the_header_keeps_its_layouts_constants_and_prototypes(release):
     assert result.returncode == 0, result.stderr
 
 
+@each_release()
 @pytest.mark.parametrize("opened", ["pool", "ring", "pool and ring"])
 def test_the_files_of_a_release_open_whole(release, sidecars, folder, shm, opened):
     pool = files.unpack(release, files.POOL, shm) if "pool" in opened else None
@@ -54,3 +67,22 @@ def test_the_files_of_a_release_open_whole(release, sidecars, folder, shm, opene
         with engine(name) as reader:
             assert reader.look_up(chain, count).count == 0, (name, chain)
     assert not ring or sidecar.ring()["checksum_failures"] == 0
+
+
+@each_release(having=f"{files.ERASURES}.xz")
+@pytest.mark.parametrize("tier", ["ram", "ssd"])
+def test_the_erasures_tags_and_annexes_of_a_release_hold(release, sidecars, folder, shm, tier):
+    pool = files.unpack(release, files.POOL, shm) if tier == "ram" else None
+    ring = files.unpack(release, files.RING, folder) if tier == "ssd" else None
+    log = files.unpack(release, files.ERASURES, folder) / files.ERASURES
+    sidecar = sidecars(*files.flags(folder / "guest", pool, ring), "--erasure-log", log)
+    if ring:
+        sidecar.await_recovery()
+    name, chain, count = files.TAGGED
+    with files.Engine(name, sidecar.socket, folder / "guest") as reader:
+        assert reader.look_up(*files.ERASED[1:]).count == 0
+        annexes = View(reader.caches[0]).sync().annexes(tier, reader.keys(chain, count))
+        assert annexes == [chain.encode()] * count
+        reader.assert_holds(chain, count)
+        sidecar.ctl("erase", "tag", chain, "default")
+        assert reader.look_up(chain, count).count == 0
