@@ -5,7 +5,7 @@ name: kvring
 services:
   # A folder that Docker makes on the host is root's.
   prepare:
-    image: &image kvring:0.1.0
+    image: &image kvring:0.2.0
     build: &build
       context: ..
       dockerfile: packaging/Containerfile

@@ -24,7 +24,7 @@ spec:
         fsGroup: 10001 # for the secret
       containers:
         - name: kvring-meta
-          image: kvring:0.1.0
+          image: kvring:0.2.0
           command: [kvring-meta]
           env:
             - {name: KVRING_LISTEN, value: ":7100"}

@@ -30,7 +30,7 @@ spec:
       initContainers:
         # A folder that the kubelet makes is root's.
         - name: prepare
-          image: kvring:0.1.0
+          image: kvring:0.2.0
           command: [chown, "10001:10001", /run/kvring, /pool, /var/lib/kvring]
           securityContext:
             runAsUser: 0
@@ -46,7 +46,7 @@ spec:
       terminationGracePeriodSeconds: 600
       containers:
         - name: kvringd
-          image: kvring:0.1.0
+          image: kvring:0.2.0
           env:
             - name: POD_IP
               valueFrom:
