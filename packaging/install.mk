@@ -55,7 +55,8 @@ wheel: $(VENV)/ready ## the Python package with its own libkvring, in build/whee
 image: ## the container image, with podman or docker
 	$(CONTAINER_TOOL) build $(IMAGE_FLAGS) --file packaging/Containerfile --tag $(IMAGE) .
 
-PACKAGE_TEST_PACKAGES := podman buildah runc mmdebstrap git man-db
+PACKAGE_TEST_PACKAGES := podman buildah runc mmdebstrap git man-db iproute2 nftables openssl \
+	redis-server
 PACKAGE_TOOLS := build/package-tools
 # Only promtool is taken from its package, whose installation would start a server.
 $(PACKAGE_TOOLS)/ready: tests/packages/requirements.txt $(VENV)/ready
@@ -64,8 +65,16 @@ $(PACKAGE_TOOLS)/ready: tests/packages/requirements.txt $(VENV)/ready
 		tar -x --strip-components 2 ./usr/bin/promtool && rm prometheus_*.deb
 	@touch $@
 
-test-packages: ## the image, the Debian packages, the wheel and the manifests, each put to use
+KUBERNETES_TOOLS := build/kubernetes-tools
+# Debian has none of these. Without micromamba, the tests that need them are skipped.
+$(KUBERNETES_TOOLS)/ready: tests/packages/conda-packages.txt
+	@if command -v micromamba >/dev/null; then \
+		echo "Installing Helm, Kubernetes and etcd into $(@D)" && rm -rf $(@D) && \
+		micromamba create -q -y -p $(abspath $(@D)) --override-channels -c conda-forge -f $< && \
+		touch $@; fi
+
+test-packages: ## the image, the Debian packages, the wheel and the Helm chart, each put to use
 	@scripts/install-packages $(PACKAGE_TEST_PACKAGES)
-	@$(MAKE) deb wheel $(PACKAGE_TOOLS)/ready all
-	$(WITH_BUILD) PATH="$$PATH:$(abspath $(PACKAGE_TOOLS))/bin" \
-		$(VENV)/bin/python -m pytest -n 2 --dist loadfile tests/packages
+	@$(MAKE) deb wheel $(PACKAGE_TOOLS)/ready $(KUBERNETES_TOOLS)/ready all
+	$(WITH_BUILD) PATH="$(abspath $(KUBERNETES_TOOLS))/bin:$$PATH:$(abspath $(PACKAGE_TOOLS))/bin" \
+		$(VENV)/bin/python -m pytest -n 2 --dist loadgroup tests/packages
