@@ -10,6 +10,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/completion.h"
+#include "base/invariant.h"
 #include "base/log.h"
 #include "base/text.h"
 #include "base/units.h"
@@ -17,7 +19,8 @@
 #include "base/version.h"
 
 #define PREFIX "KVRING_"
-#define MAX_OPTIONS 64
+#define MAX_OPTIONS 128
+#define COMMAND_COLUMNS 15
 
 struct word {
     char text[96];
@@ -66,8 +69,9 @@ static const struct option_spec *nearest_option(const struct program *program, c
     return nearest;
 }
 
-unsigned options_choose(const struct program *program, const char *what, const char *word,
-                        const char *choices)
+/* The position of `word` in "a|b|c". */
+static unsigned choose(const struct program *program, const char *what, const char *word,
+                       const char *choices)
 {
     struct units_text typed = units_trim(word);
     struct word nearest = {""};
@@ -89,6 +93,33 @@ unsigned options_choose(const struct program *program, const char *what, const c
                    nearest.text);
 }
 
+__attribute__((format(printf, 2, 3))) static void append(struct option_text *to, const char *format,
+                                                         ...)
+{
+    size_t length = strlen(to->text);
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(to->text + length, sizeof to->text - length, format, arguments);
+    va_end(arguments);
+}
+
+const struct command_spec *options_command(const struct program *program, unsigned count,
+                                           char **words)
+{
+    struct option_text names = {""}, what = {""};
+    for (const struct command_spec *command = program->commands; command->name; command++)
+        append(&names, "%s%s", *names.text ? "|" : "", command->name);
+    if (count == 0)
+        options_refuse(program, "give a %s: %s. See --help", program->command_noun, names.text);
+    append(&what, "the %s", program->command_noun);
+    const struct command_spec *command =
+        &program->commands[choose(program, what.text, words[0], names.text)];
+    if (count - 1 < command->least_words || count - 1 > command->most_words)
+        options_refuse(program, "write it as: %s %s %s", program->name, command->name,
+                       command->arguments ? command->arguments : "[OPTION]...");
+    return command;
+}
+
 static struct units_text format_number(enum option_type type, uint64_t value)
 {
     if (type == OPTION_SIZE)
@@ -98,6 +129,29 @@ static struct units_text format_number(enum option_type type, uint64_t value)
     struct units_text count;
     snprintf(count.text, sizeof count.text, "%" PRIu64, value);
     return count;
+}
+
+struct option_text options_show(const struct option_spec *option)
+{
+    struct option_text shown = {""};
+    if (option->type == OPTION_TEXT) {
+        const char *text = *(const char **)option->value;
+        append(&shown, "%s", text ? text : "");
+    } else if (option->type == OPTION_LIST) {
+        const struct option_list *list = option->value;
+        for (unsigned i = 0; i < list->count; i++)
+            append(&shown, "%s%s", i ? "," : "", list->items[i]);
+    } else if (option->type == OPTION_SWITCH) {
+        append(&shown, "%s", *(bool *)option->value ? "on" : "off");
+    } else if (option->type == OPTION_CHOICE) {
+        const char *choice = option->argument;
+        for (unsigned i = 0; i < *(unsigned *)option->value; i++)
+            choice += strcspn(choice, "|") + 1;
+        append(&shown, "%s", word_until(choice, "|").text);
+    } else if (*(uint64_t *)option->value || option->fallback) {
+        append(&shown, "%s", format_number(option->type, *(uint64_t *)option->value).text);
+    }
+    return shown;
 }
 
 static int set_number(const struct option_spec *option, const char *text, struct error *error,
@@ -153,35 +207,66 @@ static void set(const struct program *program, const struct option_spec *option,
         code = units_parse_switch(text, option->value, &error);
         break;
     case OPTION_CHOICE:
-        *(unsigned *)option->value = options_choose(program, spelled, text, option->argument);
+        *(unsigned *)option->value = choose(program, spelled, text, option->argument);
         break;
     }
     if (code != 0)
         options_refuse(program, "%s %s", spelled, error.text);
 }
 
-static void print_help(const struct program *program)
+static void print_command(const struct command_spec *command)
 {
-    printf("Usage: %s %s\n\nOptions:\n", program->name, program->usage);
-    for (const struct option_spec *option = program->options; option->name; option++) {
-        const char *argument = option->argument ? option->argument : "[on|off]";
-        printf("  --%s %s  (%s)\n      %s", option->name, argument, variable_of(option).text,
-               option->help);
-        if (option->fallback)
-            printf(" Default: %s.", option->fallback);
-        printf("\n");
-    }
-    printf("  --help\n  --version\n");
+    struct option_text typed = {""};
+    append(&typed, "%s %s", command->name, command->arguments ? command->arguments : "");
+    if (command->heading)
+        printf("\n%s:\n", command->heading);
+    if (strlen(typed.text) < COMMAND_COLUMNS)
+        printf("  %-*s %s\n", COMMAND_COLUMNS, typed.text, command->help);
+    else
+        printf("  %s\n  %*s %s\n", typed.text, COMMAND_COLUMNS, "", command->help);
 }
 
-static void answer_and_exit_if_asked(const struct program *program, const char *argument)
+static void print_option(const struct option_spec *option)
 {
-    if (strcmp(argument, "--help") == 0 || strcmp(argument, "-h") == 0)
+    printf("  --%s %s  (%s)\n      ", option->name,
+           option->argument ? option->argument : "[on|off]", variable_of(option).text);
+    if (option->commands)
+        printf("%s: ", option->commands);
+    fputs(option->help, stdout);
+    if (option->fallback)
+        printf(" Default: %s.", option->fallback);
+    putchar('\n');
+}
+
+static void print_help(const struct program *program)
+{
+    printf("Usage: %s %s\n", program->name, program->usage);
+    for (const struct command_spec *command = program->commands; command && command->name;
+         command++)
+        print_command(command);
+    printf("\nOptions:\n");
+    for (const struct option_spec *option = program->options; option->name; option++)
+        print_option(option);
+    printf("  --completion " COMPLETION_SHELLS "\n"
+           "      Print the script with which that shell completes this program's arguments.\n"
+           "  --help\n  --version\n");
+}
+
+/* For the flag at argv[0]. */
+static void answer_and_exit_if_asked(const struct program *program, char **argv)
+{
+    const char *joined = strchr(argv[0], '='), *value = joined ? joined + 1 : argv[1];
+    if (strcmp(argv[0], "--help") == 0 || strcmp(argv[0], "-h") == 0)
         print_help(program);
-    else if (strcmp(argument, "--version") == 0)
+    else if (strcmp(argv[0], "--version") == 0)
         printf("%s " KVRING_VERSION KVRING_BUILD_NOTE "\n", program->name);
-    else
+    else if (strcmp(word_until(argv[0], "=").text, "--completion") != 0)
         return;
+    else if (!value)
+        options_refuse(program, "--completion needs a value: --completion " COMPLETION_SHELLS);
+    else
+        completion_print_script(program->name,
+                                choose(program, "--completion", value, COMPLETION_SHELLS));
     exit(EXIT_SUCCESS);
 }
 
@@ -204,7 +289,7 @@ static int take_flag(const struct program *program, char **argv, bool *given)
     if (option->type == OPTION_SWITCH) {
         *(bool *)option->value = true;
         /* Without words of its own, a program has no other use for what follows. */
-        if (argv[1] && argv[1][0] != '-' && program->max_words == 0)
+        if (argv[1] && argv[1][0] != '-' && !program->commands)
             set(program, option, flag.text, argv[1]);
         return argv[1] && units_parse_switch(argv[1], option->value, &ignored) == 0 ? 2 : 1;
     }
@@ -234,15 +319,19 @@ unsigned options_parse(const struct program *program, int argc, char **argv)
     bool given[MAX_OPTIONS] = {false};
     unsigned words = 0;
     bool only_words = false;
+    if (argc > 2 && strcmp(argv[1], COMPLETION_QUESTION) == 0) {
+        completion_answer(program, argv + 2);
+        exit(EXIT_SUCCESS);
+    }
     for (int i = 1; i < argc && strcmp(argv[i], "--") != 0; i++)
-        answer_and_exit_if_asked(program, argv[i]);
+        answer_and_exit_if_asked(program, argv + i);
     for (int i = 1; i < argc;) {
         if (!only_words && strcmp(argv[i], "--") == 0) {
             only_words = true;
             i++;
-        } else if (!only_words && argv[i][0] == '-')
+        } else if (!only_words && argv[i][0] == '-' && argv[i][1])
             i += take_flag(program, argv + i, given);
-        else if (words < program->max_words)
+        else if (program->commands)
             argv[words++] = argv[i++];
         else
             options_refuse(program, "unexpected argument '%s'; a value with a blank needs quotes",
@@ -251,6 +340,7 @@ unsigned options_parse(const struct program *program, int argc, char **argv)
     for (const struct option_spec *option = program->options; option->name; option++) {
         struct word variable = variable_of(option);
         const char *text = getenv(variable.text);
+        INVARIANT(option - program->options < MAX_OPTIONS, "an option table is too long");
         if (given[option - program->options])
             continue;
         if (text && *text)

@@ -112,7 +112,7 @@ void config_read(struct config *config, int argc, char **argv)
         CREDENTIALS_OPTIONS(cluster->credentials),
         {"allow-no-secret", OPTION_SWITCH, &cluster->allow_no_secret, NULL, "off",
          "Listen beyond loopback without a secret. Whoever can connect can read the cache."},
-        {"nics", OPTION_LIST, &cluster->nics.names, "NAME[:PORT],...", "auto",
+        {"nics", OPTION_LIST, &cluster->nics.names, "auto|none|NAME[:PORT],...", "auto",
          "The RDMA cards to use. auto takes all that are up, and none leaves only TCP."},
         {"nic-region-size", OPTION_SIZE, &cluster->nics.region_bytes, "SIZE", NULL,
          "The most to register with a card as one region, if it takes less than it says.",

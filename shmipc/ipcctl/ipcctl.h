@@ -5,6 +5,8 @@
 
 #include "base/options.h"
 #include "shmipc/command.h"
+#include "shmipc/endpoint.h"
+#include "shmipc/ipcctl/channels.h"
 
 #define ANSWER_NS (5 * SECOND)
 
@@ -28,6 +30,13 @@ int sidecar_connect(const struct settings *settings, struct error *error);
 /* On a connection of its own. The caller owns the result. */
 int sidecar_ask(const struct settings *settings, const char *command, const char *argument,
                 int64_t timeout_ns, json_t **result, struct error *error);
+
+/* The rows that `decoder` makes of the IPC rings. The caller owns them, after a failure too. */
+int sidecar_decode(const struct settings *settings, channel_visitor *decoder, json_t **rows,
+                   struct error *error);
+
+/* The kvringd beside this program if there is one, or else its bare name, for the PATH. */
+struct endpoint_path kvringd_path(void);
 
 /* The commands that print for themselves. */
 int top_run(const struct settings *settings, struct error *error);
