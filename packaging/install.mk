@@ -1,6 +1,8 @@
 # Installing and packing. The Makefile includes it.
 
 PREFIX ?= /usr/local
+# Debian's zsh reads site-functions only under /usr/local.
+ZSH_FOLDER ?= site-functions
 ROOT = $(DESTDIR)$(PREFIX)
 IMAGE ?= kvring:$(VERSION)
 CONTAINER_TOOL ?= $(if $(shell command -v podman),podman,docker)
@@ -37,6 +39,11 @@ installed: $(PROGRAMS) $(LIBRARIES) $(MAN_PAGES)
 	install -D -m 644 -t "$(ROOT)/share/man/man1" $(filter %.1,$(MAN_PAGES))
 	install -D -m 644 -t "$(ROOT)/share/man/man3" packaging/man/libkvring.3
 	install -D -m 644 -t "$(ROOT)/share/man/man8" $(filter %.8,$(MAN_PAGES))
+	for program in $(notdir $(PROGRAMS)); do \
+		$(BUILD)/bin/$$program --completion bash | \
+		install -D -m 644 /dev/stdin "$(ROOT)/share/bash-completion/completions/$$program" && \
+		$(BUILD)/bin/$$program --completion zsh | \
+		install -D -m 644 /dev/stdin "$(ROOT)/share/zsh/$(ZSH_FOLDER)/_$$program" || exit; done
 	install -D -m 644 -t "$(ROOT)/share/kvring" packaging/seccomp.json packaging/monitoring/*
 	install -D -m 644 -t "$(ROOT)/share/doc/libkvring-dev/examples" client/examples/roundtrip.c
 	@$(if $(CUDA_INCLUDE),:,echo 'This build is for host memory only: no cuda.h was found (see docs/gpu.md).')
@@ -45,7 +52,8 @@ installed: $(PROGRAMS) $(LIBRARIES) $(MAN_PAGES)
 deb: $(VENV)/ready ## Debian packages, in build/deb
 	@scripts/install-packages build-essential debhelper
 	@rm -rf $(BUILD)/deb
-	@$(MAKE) -s install PREFIX=/usr DESTDIR=$(abspath $(BUILD))/deb/source/debian/tmp
+	@$(MAKE) -s install PREFIX=/usr ZSH_FOLDER=vendor-completions \
+		DESTDIR=$(abspath $(BUILD))/deb/source/debian/tmp
 	@MAKEFLAGS= packaging/build-debs $(VERSION) $(BUILD)/deb
 
 wheel: $(VENV)/ready ## the Python package with its own libkvring, in build/wheel
@@ -76,5 +84,5 @@ $(KUBERNETES_TOOLS)/ready: tests/packages/conda-packages.txt
 test-packages: ## the image, the Debian packages, the wheel and the Helm chart, each put to use
 	@scripts/install-packages $(PACKAGE_TEST_PACKAGES)
 	@$(MAKE) deb wheel $(PACKAGE_TOOLS)/ready $(KUBERNETES_TOOLS)/ready all
-	$(WITH_BUILD) PATH="$(abspath $(KUBERNETES_TOOLS))/bin:$$PATH:$(abspath $(PACKAGE_TOOLS))/bin" \
+	$(WITH_BUILD) PATH="$$PATH:$(abspath $(PACKAGE_TOOLS))/bin" \
 		$(VENV)/bin/python -m pytest -n 2 --dist loadgroup tests/packages

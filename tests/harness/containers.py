@@ -54,8 +54,11 @@ class Podman:
         self.command += ["--tmpdir", state / "tmp", "--runtime", "runc"]
         self.command += ["--cgroup-manager", "cgroupfs", "--events-backend", "none"]
 
-    def __call__(self, *arguments):
-        return output(*self.command, *arguments)
+    def __call__(self, *arguments, **options):
+        return output(*self.command, *arguments, **options)
+
+    def spawn(self, *arguments, **options):
+        return subprocess.Popen(list(map(str, [*self.command, *arguments])), **options)
 
     def attempt(self, *arguments):
         command = list(map(str, [*self.command, *arguments]))

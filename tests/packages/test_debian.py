@@ -11,7 +11,7 @@ import pytest
 from harness.containers import output, podman_with_debian
 from harness.sidecar import BUILD, ROOT, eventually
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.timeout(900), pytest.mark.xdist_group("debian")]
 ROOT_FILE = """
 ARG BASE
 FROM ${BASE}
@@ -66,6 +66,12 @@ def test_the_c_example_builds_by_pkg_config_and_its_blocks_outlive_a_kill(host):
 def test_the_directory_starts_only_when_asked_and_is_then_ready(host):
     assert host("systemctl is-active kvring-meta || :") == "inactive\n"
     assert host("systemctl start kvring-meta; systemctl is-active kvring-meta") == "active\n"
+
+
+def test_each_program_has_completion_where_debians_shells_look(host):
+    for program in ("kvringd", "kvring-meta", "ipcctl", "kvring-bench"):
+        assert "complete " in host(f"cat /usr/share/bash-completion/completions/{program}")
+        assert f"#compdef {program}" in host(f"cat /usr/share/zsh/vendor-completions/_{program}")
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

@@ -14,6 +14,7 @@ from harness.engine import chain
 from harness.meta import Meta
 from harness.sidecar import ROOT, run
 
+pytestmark = pytest.mark.xdist_group("files")
 PACKAGING = ROOT / "packaging"
 MANIFESTS = sorted((PACKAGING / "kubernetes").iterdir())
 

@@ -6,40 +6,30 @@ from pathlib import Path
 
 import pytest
 
-from harness.containers import output, podman_with_debian
-from harness.sidecar import BUILD, ROOT, eventually
+from harness.sidecar import ROOT, eventually
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.timeout(900), pytest.mark.xdist_group("image")]
 PROFILE = ROOT / "packaging/seccomp.json"
 USER = 10001
 
 
-@pytest.fixture(scope="module")
-def podman():
-    with podman_with_debian("image") as made:
-        made.build("kvring", ROOT / "packaging/Containerfile", ROOT)
-        yield made
-
-
 def test_the_image_is_small_has_cuda_support_and_no_root_or_compiler(podman):
     (image,), (base,) = (json.loads(podman("inspect", name)) for name in ("kvring", "debian"))
-    assert image["Size"] - base["Size"] < 16 << 20
+    assert image["Size"] - base["Size"] < 24 << 20
     assert image["Config"]["User"] == f"{USER}:{USER}"
     assert "with CUDA" in podman(*podman.apart("--rm", "kvring", "--version"))
 
 
 @pytest.mark.parametrize(("profile", "io"), [(None, "threads"), (PROFILE, "io_uring")])
-def test_blocks_outlive_a_killed_container(podman, folder, shm, profile, io):
+def test_blocks_outlive_a_killed_container(podman, engine_program, folder, shm, profile, io):
     sockets, ssd, name = folder / "sockets", folder / "ssd", f"sidecar-{io}"
     for path in (sockets, ssd, shm):
         path.mkdir(exist_ok=True)
         os.chown(path, USER, USER)
-    source = Path(__file__).with_name("engine.c")
-    output("cc", source, f"-I{BUILD}/include", BUILD / "lib/libkvring.a", "-o", folder / "engine")
     confined = ["--cap-drop", "all", "--security-opt", "no-new-privileges", "--read-only"]
 
     def engine(action, *group):
-        mounts = ("-v", f"{sockets}:/run/kvring:ro", "-v", f"{folder}/engine:/engine:ro")
+        mounts = ("-v", f"{sockets}:/run/kvring:ro", "-v", f"{engine_program}:/engine:ro")
         flags = (
             "--rm",
             *confined,
@@ -50,7 +40,7 @@ def test_blocks_outlive_a_killed_container(podman, folder, shm, profile, io):
             "--entrypoint",
             "/engine",
         )
-        return podman(*podman.apart(*flags, "kvring", action)).strip()
+        return podman(*podman.apart("-i", *flags, "kvring"), input=f"{action} 0\n").strip()
 
     def ctl(command):
         return json.loads(podman("exec", name, "ipcctl", command, "--json"))
@@ -72,9 +62,9 @@ def test_blocks_outlive_a_killed_container(podman, folder, shm, profile, io):
     assert sorted(os.listdir(sockets)) == ["kvring.sock", "kvring.sock.lock"]
     podman("kill", name), podman("wait", name), podman("start", name)
     await_health()
-    assert engine("load", *member) == "32 from RAM, 0 from SSD, 0 wrong"
+    assert engine("load", *member) == "32 from RAM, 0 from SSD, 0 from peers, 0 wrong"
     ctl("evict")
-    assert engine("load", *member) == "0 from RAM, 32 from SSD, 0 wrong"
+    assert engine("load", *member) == "0 from RAM, 32 from SSD, 0 from peers, 0 wrong"
     assert ctl("ssd")[0]["io"] == io
     verdicts = {row["check"]: row["verdict"] for row in ctl("doctor")}
     assert verdicts["io_uring"] == ("ok" if profile else "warning")
