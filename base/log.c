@@ -17,6 +17,7 @@
 
 #define REPEAT_WINDOW_NS MINUTE
 #define WATCHED_LINES 64
+#define RECENT_LINES 64
 
 struct line {
     struct timespec time;
@@ -35,6 +36,17 @@ static struct watched {
     int64_t until_ns; /* 0 if the entry is free */
 } watched[WATCHED_LINES];
 
+/* In the order in which they last came. */
+static struct {
+    pthread_mutex_t lock;
+    unsigned count;
+    struct recent {
+        struct line latest;
+        uint64_t times;
+    } all[RECENT_LINES];
+} recent = {PTHREAD_MUTEX_INITIALIZER};
+
+static const char *const levels[] = {"debug", "info", "warning", "error"};
 static struct log_config settings = {LOG_INFO, LOG_TEXT};
 
 /* The queue is a pipe: a write of up to PIPE_BUF bytes goes in whole or not at all. */
@@ -48,23 +60,69 @@ void log_configure(struct log_config config)
     settings = config;
 }
 
+struct date {
+    char text[40];
+};
+
+static struct date date_of(const struct line *line)
+{
+    struct date date;
+    struct tm calendar;
+    size_t length =
+        strftime(date.text, sizeof date.text, "%FT%T", gmtime_r(&line->time.tv_sec, &calendar));
+    snprintf(date.text + length, sizeof date.text - length, ".%03dZ",
+             (int)(line->time.tv_nsec / MILLISECOND));
+    return date;
+}
+
+static json_t *describe(const struct line *line)
+{
+    return json_pack("{ssssss}", "time", date_of(line).text, "level", levels[line->level],
+                     "message", line->text);
+}
+
+static void remember(const struct line *line)
+{
+    if (line->level < LOG_WARNING)
+        return;
+    pthread_mutex_lock(&recent.lock);
+    unsigned at = 0;
+    while (at < recent.count && recent.all[at].latest.gist != line->gist)
+        at++;
+    uint64_t times = at < recent.count ? recent.all[at].times : 0;
+    at %= RECENT_LINES; /* with no room, the oldest goes */
+    recent.count = MAX(recent.count, at + 1);
+    memmove(&recent.all[at], &recent.all[at + 1], (recent.count - 1 - at) * sizeof *recent.all);
+    recent.all[recent.count - 1] = (struct recent){*line, times + 1};
+    pthread_mutex_unlock(&recent.lock);
+}
+
+json_t *log_recent(void)
+{
+    json_t *lines = json_array();
+    pthread_mutex_lock(&recent.lock);
+    for (unsigned i = 0; i < recent.count; i++) {
+        json_t *object = describe(&recent.all[i].latest);
+        json_object_set_new(object, "times", json_integer((json_int_t)recent.all[i].times));
+        json_array_append_new(lines, object);
+    }
+    pthread_mutex_unlock(&recent.lock);
+    return lines;
+}
+
 static void print(const struct line *line, uint64_t repeats)
 {
-    static const char *const levels[] = {"debug", "info", "warning", "error"};
-    char time[40], text[2 * sizeof line->text + 128];
-    struct tm calendar;
-    size_t length = strftime(time, sizeof time, "%FT%T", gmtime_r(&line->time.tv_sec, &calendar));
-    snprintf(time + length, sizeof time - length, ".%03dZ",
-             (int)(line->time.tv_nsec / MILLISECOND));
+    char text[2 * sizeof line->text + 128];
+    size_t length;
     if (settings.format == LOG_JSON) {
-        json_t *object = json_pack("{ssssss}", "time", time, "level", levels[line->level],
-                                   "message", line->text);
+        json_t *object = describe(line);
         if (repeats)
             json_object_set_new(object, "repeats", json_integer((json_int_t)repeats));
         length = MIN(json_dumpb(object, text, sizeof text - 1, JSON_COMPACT), sizeof text - 1);
         json_decref(object);
     } else {
-        length = (size_t)sprintf(text, "%s %s: %s", time, levels[line->level], line->text);
+        length =
+            (size_t)sprintf(text, "%s %s: %s", date_of(line).text, levels[line->level], line->text);
         if (repeats)
             length +=
                 (size_t)sprintf(text + length, " (repeats: %llu)", (unsigned long long)repeats);
@@ -123,6 +181,7 @@ static void *forward_lines(void *unused)
 {
     (void)unused;
     for (struct line line = {0}; take_line(&line);) {
+        remember(&line);
         if (line.level >= LOG_WARNING)
             print_unless_repeated(&line);
         else
@@ -165,9 +224,11 @@ void log_write(enum log_level level, const char *gist, const char *format, ...)
     line.gist = (uintptr_t)format;
     for (const char *at = gist ? gist : line.text; *at; at++)
         line.gist = mix64(line.gist + (unsigned char)*at);
-    if (!has_writer)
+    if (!has_writer) {
+        remember(&line);
         print(&line, 0);
-    else if (write(queue[1], &line, LINE_HEAD_BYTES + line.text_bytes) < 0)
+    } else if (write(queue[1], &line, LINE_HEAD_BYTES + line.text_bytes) < 0) {
         dropped_lines++;
+    }
     errno = saved_errno;
 }

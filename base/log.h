@@ -4,6 +4,7 @@
  */
 #pragma once
 
+#include <jansson.h>
 #include <stddef.h>
 
 enum log_level {
@@ -47,6 +48,12 @@ void log_stop_writer(void);
 /* Lines of one format are repeats if their `gist` is equal. NULL takes the whole line for it. */
 __attribute__((format(printf, 3, 4))) void log_write(enum log_level level, const char *gist,
                                                      const char *format, ...);
+
+/*
+ * The latest 64 different warnings and errors, oldest first, each with how often it came. The
+ * caller owns the result.
+ */
+json_t *log_recent(void);
 
 #define log_info(...) log_write(LOG_INFO, NULL, __VA_ARGS__)
 #define log_warning(...) log_write(LOG_WARNING, NULL, __VA_ARGS__)

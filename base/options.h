@@ -11,6 +11,7 @@
 
 #define EXIT_USAGE 2
 #define OPTION_LIST_MAX 32
+#define OPTION_WITHHELD "(withheld)" /* what a bug report has in place of a possible secret */
 
 enum option_type {
     OPTION_TEXT,     /* const char *, NULL if absent */

@@ -212,4 +212,5 @@ void config_read(struct config *config, int argc, char **argv)
     config->socket_mode = read_mode(&program, socket_mode);
     if (config->copy_threads == 0)
         config->copy_threads = MIN(MAX(thread_cpu_count() / 2, 1), MAX_DEFAULT_COPY_THREADS);
+    config->admin.settings = settings_describe(options);
 }

@@ -27,14 +27,18 @@ static void visit_fd(int fd, channel_visitor *visit, void *context)
     munmap(channel, sizeof *channel);
 }
 
+pid_t sidecar_pid(int socket_fd)
+{
+    struct ucred sidecar = {0};
+    getsockopt(socket_fd, SOL_SOCKET, SO_PEERCRED, &sidecar, &(socklen_t){sizeof sidecar});
+    return sidecar.pid;
+}
+
 static int visit_through_proc(int socket_fd, channel_visitor *visit, void *context,
                               struct error *error)
 {
-    struct ucred sidecar = {0};
-    socklen_t bytes = sizeof sidecar;
     char path[64];
-    getsockopt(socket_fd, SOL_SOCKET, SO_PEERCRED, &sidecar, &bytes);
-    snprintf(path, sizeof path, "/proc/%d/fd", sidecar.pid);
+    snprintf(path, sizeof path, "/proc/%d/fd", sidecar_pid(socket_fd));
     DIR *directory = opendir(path);
     if (!directory)
         return FAIL_ERRNO(error, "the sidecar does not answer, and %s cannot be read", path);

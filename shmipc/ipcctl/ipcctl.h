@@ -17,7 +17,7 @@ struct settings {
     unsigned word_count;
     bool as_json;
     bool is_local, overwrites, is_forced;
-    bool shows_annexes, stops_when_synced;
+    bool shows_annexes, stops_when_synced, runs_checks;
     uint64_t timeout_ns;
     struct option_list to;
     uint64_t limit_bytes;
@@ -42,6 +42,7 @@ struct endpoint_path kvringd_path(void);
 int top_run(const struct settings *settings, struct error *error);
 int trace_run(const struct settings *settings, struct error *error);
 int record_run(const struct settings *settings, struct error *error);
+int report_run(const struct settings *settings, struct error *error);
 int follow_run(const struct settings *settings, struct error *error);
 int drain_run(const struct settings *settings, struct error *error);
 int erase_run(const struct settings *settings, struct error *error);

@@ -31,6 +31,8 @@ static const struct command_spec commands[] = {
     {"why", "explain the misses of each attached engine", ACTION(.show = why_show), "[INSTANCE]", 0,
      1},
     {"doctor", "try what kvringd needs of this host; takes kvringd's options, and --json"},
+    {"report", "write a file for a bug report, with no secret, key or token in it",
+     ACTION(.run = report_run), "[FILE] [-- KVRINGD_OPTION...]", 0, UINT_MAX},
     {"clients", "who is attached",
      ACTION("client pid tenant instance model role shard namespace missing_shards memory "
             "mapped_bytes in_flight leases saved_bytes loaded_bytes")},
@@ -163,6 +165,9 @@ int main(int argc, char **argv)
          .commands = "top, drain"},
         {"slower-than", OPTION_DURATION, &settings.slower_than_ns, "TIME", "0",
          "only operations that took longer.", .commands = "trace"},
+        {"checks", OPTION_SWITCH, &settings.runs_checks, NULL, "on",
+         "also run doctor's checks, which for a moment take memory on each GPU.",
+         .commands = "report"},
         {"to", OPTION_LIST, &settings.to, "ssd|peers|HOST:PORT,...", NULL,
          "where the blocks go. The default is the SSD if there is one.", .commands = "drain"},
         {"limit", OPTION_SIZE, &settings.limit_bytes, "SIZE", NULL,
@@ -191,7 +196,7 @@ int main(int argc, char **argv)
     const struct action *action = command->action;
     if (!action)
         options_refuse(&program, "write it as: ipcctl doctor [OPTION]...");
-    settings.argument = words == 2 ? argv[1] : "";
+    settings.argument = words > 1 ? argv[1] : "";
     settings.words = argv + 1;
     settings.word_count = words - 1;
 

@@ -8,4 +8,5 @@
 #include "sidecar/admin/commands.h"
 #include "sidecar/admin/health.h"
 #include "sidecar/admin/parts.h"
+#include "sidecar/admin/settings.h"
 #include "sidecar/admin/web.h"

@@ -6,12 +6,14 @@
 #include <stdlib.h>
 
 #include "base/json.h"
+#include "base/log.h"
 #include "shmipc/command.h"
 #include "sidecar/admin/actions.h"
 #include "sidecar/admin/drain.h"
 #include "sidecar/admin/erase.h"
 #include "sidecar/admin/estimate.h"
 #include "sidecar/admin/health.h"
+#include "sidecar/admin/metrics.h"
 #include "sidecar/admin/record.h"
 #include "sidecar/admin/report.h"
 #include "sidecar/admin/subscription.h"
@@ -171,6 +173,25 @@ static int list_peers(struct call *call, struct error *error)
     return 0;
 }
 
+static int list_settings(struct call *call, struct error *error)
+{
+    (void)error;
+    call->result = json_deep_copy(call->admin->config.settings);
+    return 0;
+}
+
+static int list_recent_warnings(struct call *call, struct error *error)
+{
+    (void)error;
+    call->result = log_recent();
+    return 0;
+}
+
+static int list_metrics(struct call *call, struct error *error)
+{
+    return metrics_list_samples(call->admin, &call->result, error);
+}
+
 /* Flush, evict and drop answer once the directory knows what they did. */
 static int flush(struct call *call, struct error *error)
 {
@@ -257,6 +278,9 @@ static int dispatch(struct call *call, const char *name, struct error *error)
         {"ssd", list_ssd_rings, true},
         {"gpus", list_gpu_copies, true},
         {"peers", list_peers, true},
+        {"settings", list_settings, true},
+        {"log", list_recent_warnings, true},
+        {"metrics", list_metrics, true},
         {"flush", flush, true},
         {"evict", evict, true},
         {"drain", drain, true},

@@ -1,5 +1,7 @@
 #include "sidecar/admin/metrics.h"
 
+#include <errno.h>
+
 #include "base/json.h"
 #include "sidecar/admin/commands.h"
 #include "sidecar/admin/estimate.h"
@@ -348,4 +350,23 @@ int metrics_of_sidecar(struct admin *admin, FILE *out, struct error *error)
     write_estimate(out, admin);
     write_latencies(out, &admin->server->control.journal);
     return 0;
+}
+
+int metrics_list_samples(struct admin *admin, json_t **samples, struct error *error)
+{
+    char *text = NULL;
+    size_t bytes;
+    FILE *out = open_memstream(&text, &bytes);
+    if (!out)
+        return FAIL_MEMORY(error);
+    int code = metrics_of_sidecar(admin, out, error);
+    if (fclose(out) != 0 && code == 0)
+        code = FAIL_MEMORY(error);
+    *samples = json_array();
+    for (char *rest = text, *line; code == 0 && (line = strsep(&rest, "\n"));) {
+        if (*line && *line != '#')
+            json_array_append_new(*samples, json_string(line));
+    }
+    free(text);
+    return code;
 }

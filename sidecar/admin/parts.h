@@ -8,8 +8,9 @@
 #include "sidecar/subscribe/subscribe.h"
 
 struct admin_config {
-    const char *http;  /* the address of the pages, or NULL */
-    unsigned eviction; /* for display only */
+    const char *http;       /* the address of the pages, or NULL */
+    unsigned eviction;      /* for display only */
+    const json_t *settings; /* from settings_describe() */
     bool estimates;
     uint64_t copy_timeout_ns;
     uint64_t stuck_timeout_ns;

@@ -4,10 +4,10 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <sys/mman.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include "base/json.h"
+#include "base/process.h"
 #include "base/service.h"
 #include "base/show.h"
 #include "base/units.h"
@@ -114,15 +114,6 @@ static void consult_running(struct doctor_config *config)
     json_decref(rings);
 }
 
-/* As waitpid(), but 0 at the deadline: no signal ends a process that waits for a hung disk. */
-static pid_t wait_for_child(pid_t child, int *status, int64_t deadline_ns)
-{
-    pid_t ended;
-    while ((ended = waitpid(child, status, WNOHANG)) == 0 && clock_now_ns() < deadline_ns)
-        clock_sleep(2 * MILLISECOND);
-    return ended;
-}
-
 static void check_in_child(const char *subject, check *function, const struct doctor_config *config)
 {
     int status = 0;
@@ -133,7 +124,7 @@ static void check_in_child(const char *subject, check *function, const struct do
         _exit(EXIT_SUCCESS);
     }
     int64_t deadline_ns = clock_now_ns() + (CHECK_SECONDS + 1) * SECOND;
-    pid_t ended = child < 0 ? child : wait_for_child(child, &status, deadline_ns);
+    pid_t ended = child < 0 ? child : process_await(child, &status, deadline_ns);
     bool is_late = ended == 0 || WTERMSIG(status) == SIGALRM;
     if (ended < 0)
         doctor_note(subject, VERDICT_FAILED, NULL, "cannot start a process for the check: %m");
