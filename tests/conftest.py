@@ -12,6 +12,7 @@ from harness import memory as memories
 from harness.cluster import Cluster
 from harness.engine import Engine
 from harness.faulty_disk import FaultyDisk
+from harness.patience import patient  # noqa: F401
 from harness.relay import Relay
 from harness.sidecar import BUILD, Sidecar
 

@@ -56,5 +56,19 @@ class Engine:
         assert self.holds(keys[: hit.count], blocks)
         return hit.count
 
+    def look_up_within(self, keys, timeout):
+        """The sidecar's `count` and `found`. It asks again if the client gave up before them."""
+
+        def answer():
+            lookup = self.cache.lookup(keys, timeout=timeout)
+            with lookup.wait() as hit:
+                return not lookup.error and (hit.count, hit.found)
+
+        return eventually(answer, "the sidecar answers in time")
+
     def await_attach(self, number):
         eventually(lambda: self.cache.status().attaches >= number, "the client attaches")
+
+    def await_answer(self):
+        """After several kills, where a count of attaches may be that of a sidecar that is gone."""
+        eventually(lambda: self.cache.probe(chain("any", 1)).wait().known, "the sidecar answers")

@@ -4,6 +4,8 @@ import contextlib
 import os
 import signal
 import subprocess
+import time
+from pathlib import Path
 
 
 class ServerProcess:
@@ -21,7 +23,26 @@ class ServerProcess:
 
     @property
     def log(self):
+        """With all that was logged so far, though our programs write it on a thread of its own."""
+        for thread in self.threads("log"):
+            self.await_sleep(thread)
         return self.log_path.read_text()
+
+    def threads(self, name):
+        found = []
+        if self.process and self.process.returncode is None:
+            for task in Path(f"/proc/{self.process.pid}/task").iterdir():
+                with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                    if (task / "comm").read_text().strip() == name:
+                        found.append(int(task.name))
+        return found
+
+    def await_sleep(self, thread):
+        """Until the thread has run out of work. One that never does is given up on."""
+        stat, deadline = Path(f"/proc/{self.process.pid}/task/{thread}/stat"), time.monotonic() + 5
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            while stat.read_text().rpartition(") ")[2][0] in "RD" and time.monotonic() < deadline:
+                time.sleep(0.001)
 
     def kill(self):
         if self.process:

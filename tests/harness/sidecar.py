@@ -131,21 +131,14 @@ class Sidecar(ServerProcess):
         eventually(lambda: not any(map(self.ask("status").get, held)), "no pins")
         eventually(lambda: not self.client_resources(), "no mappings or descriptors")
 
-    def threads(self, name):
-        found = []
-        for task in Path(f"/proc/{self.process.pid}/task").iterdir():
-            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-                if (task / "comm").read_text().strip() == name:
-                    found.append(int(task.name))
-        return found
-
     @contextlib.contextmanager
-    def stuck(self, *names):
+    def stuck(self, *names, which=slice(None)):
         """Stops only the threads of these names, as a debugger would."""
         ptrace = ctypes.CDLL(None, use_errno=True).ptrace
-        threads = [thread for name in names for thread in self.threads(name)]
+        threads = [thread for name in names for thread in self.threads(name)][which]
         assert threads
         for thread in threads:
+            self.await_sleep(thread)  # in the middle of its work it may hold what others need
             if ptrace(PTRACE_SEIZE, thread, None, None) != 0:
                 pytest.skip(f"cannot trace a child here: {os.strerror(ctypes.get_errno())}")
             ptrace(PTRACE_INTERRUPT, thread, None, None)

@@ -35,6 +35,7 @@ def test_the_header_keeps_its_layouts_constants_and_prototypes(release):
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.usefixtures("patient")
 @pytest.mark.parametrize("opened", ["pool", "ring", "pool and ring"])
 def test_the_files_of_a_release_open_whole(release, sidecars, folder, shm, opened):
     pool = files.unpack(release, files.POOL, shm) if "pool" in opened else None

@@ -9,6 +9,8 @@ from harness.engine import chain
 from harness.ring_file import PAGE, SUMMARIES
 from harness.sidecar import eventually, run
 
+pytestmark = pytest.mark.usefixtures("patient")
+
 KEYS = chain("a", 12)
 RECORD = 5 * PAGE
 DATA = SUMMARIES + 5 * PAGE  # in a ring of 3 MiB, which holds 126 records
@@ -59,12 +61,13 @@ def test_lookups_share_a_read_and_answer_by_their_deadline_with_what_is_ready(st
     engine.save(KEYS[4:], parent=KEYS[3])
     sidecar.ctl("evict")
     disk.hold("read", DATA + 5 * RECORD, count=100)
-    patient = [engine.cache.lookup(KEYS, timeout=60) for _ in range(2)]
+    waiting = [engine.cache.lookup(KEYS, timeout=60) for _ in range(2)]
     eventually(lambda: disk.holding() and sidecar["blocks"] == 4)
-    assert engine.fetch(KEYS, timeout=0.05) == 4
-    assert (sidecar["late_lookups"], patient[0].done()) == (1, False)
+    assert sidecar["late_lookups"] == 0
+    assert engine.look_up_within(KEYS, 0.05)[0] == 4
+    assert (sidecar["late_lookups"] > 0, waiting[0].done()) == (True, False)
     disk.release()
-    assert [lookup.wait().count for lookup in patient] == [12, 12]
+    assert [lookup.wait().count for lookup in waiting] == [12, 12]
     assert sidecar.ring()["read_records"] == 12
 
 
@@ -73,18 +76,20 @@ def test_a_stalled_read_holds_up_neither_a_save_of_its_keys_nor_later_lookups(st
     engine.save(KEYS + chain("b", 3))
     sidecar.ctl("evict")
     disk.hold("read", DATA, count=100)
-    assert engine.fetch(KEYS, timeout=0.05) == 0
+    with sidecar.stuck("ssd"):  # so that all twelve go in one request
+        lookup = engine.cache.lookup(KEYS)
+        eventually(lambda: sidecar["ssd_pending_reads"] == 12)
+    eventually(disk.holding)
+    assert lookup.cancel()
     assert engine.save(KEYS) == engine.fetch(KEYS) == 12
-    time.sleep(2.2)
-    assert (engine.fetch(chain("b", 3), timeout=60), sidecar["ssd_pending_reads"]) == (0, 12)
+    eventually(lambda: engine.cache.probe(chain("b", 3)).wait().count == 0, "reads are refused")
+    assert (engine.fetch(chain("b", 3)), sidecar["ssd_pending_reads"]) == (0, 12)
     disk.release()
     eventually(lambda: engine.fetch(chain("b", 3)) == 3)
 
 
-def test_a_hung_ring_keeps_no_key_from_another_ring_and_no_command_waiting(start, disk, folder):
-    sidecar, engine = start(
-        "--ssd-dir", folder / "good", "--ssd-size", "6MiB", "--ssd-timeout", "1s"
-    )
+def test_a_hung_ring_keeps_no_key_from_another_ring_and_no_command_waiting(start, disk, shm):
+    sidecar, engine = start("--ssd-dir", shm / "good", "--ssd-size", "6MiB", "--ssd-timeout", "1s")
     engine.save(KEYS)
     sidecar.ctl("evict")
     disk.hold("write", count=1000)
@@ -194,9 +199,9 @@ def test_where_direct_writes_fail_the_page_cache_is_used_aloud(start, disk, io):
 
 
 @pytest.mark.parametrize("fault", ["No space left", "timed out"])
-def test_a_failing_disk_takes_down_only_its_ring_and_comes_back(start, disk, folder, io, fault):
-    sidecar, engine = start(
-        "--ssd-dir", folder / "good", "--ssd-size", "64MiB", "--ssd-timeout", "1s", io=io
+def test_a_failing_disk_takes_down_only_its_ring_and_comes_back(start, disk, shm, io, fault):
+    sidecar, engine = start(  # the good ring is in memory, since a real disk can take a second
+        "--ssd-dir", shm / "good", "--ssd-size", "64MiB", "--ssd-timeout", "1s", io=io
     )
     if fault == "timed out":
         disk.hold("write", count=1000)
@@ -222,6 +227,7 @@ def test_a_stalled_disk_drops_writes_and_leaves_the_pool_to_the_engines(start, d
     disk.hold("write", DATA, count=1000)
     for number in range(20):
         assert engine.save(chain(number, 12)) == engine.fetch(chain(number, 12)) == 12
+    eventually(lambda: sidecar["leases"] == 0)
     assert sidecar["pins"] <= 8
     assert sidecar["ssd_dropped_writes"] == sidecar["evicted_blocks"] == 240 - 64
 
@@ -266,8 +272,8 @@ def test_after_a_power_cut_each_record_is_exact_or_a_miss(start, disk, io):
     hits = 0
     for seed in range(6):
         keys = chain(seed, 40)
-        for first in range(0, 40, 4):
-            engine.save(keys[first : first + 4])
+        for key in keys:  # one at a time, so that each run has the same writes to lose
+            engine.save([key])
             sidecar.ask("flush")
         attaches = engine.cache.status().attaches
         sidecar.kill()

@@ -9,6 +9,7 @@ import subprocess
 import threading
 
 import numpy as np
+import pytest
 
 import kvring
 from harness import relay as frames
@@ -18,6 +19,8 @@ from harness.engine import chain
 from harness.memory import SharedMemory
 from harness.sidecar import BUILD, eventually, run
 from kvring import Sources
+
+pytestmark = pytest.mark.usefixtures("patient")
 
 BLOCK = 4 * PIECE
 LENGTH = 32

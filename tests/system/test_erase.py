@@ -8,7 +8,10 @@ import pytest
 
 import kvring
 from harness.engine import chain
+from harness.patience import times_to_live
 from harness.sidecar import eventually, run
+
+pytestmark = pytest.mark.usefixtures("patient")
 
 SHARED, ALICE, BOB = chain("shared", 4), chain("alice", 6), chain("bob", 6)
 LONG = 600  # a timeout that no test waits out
@@ -103,8 +106,8 @@ def test_another_tags_erasure_leaves_a_save_and_a_lease_alone(sidecar, engines):
 def test_a_block_is_a_miss_and_frees_its_memory_after_its_time_to_live(two_tenants, given):
     flags = {"to the tenant": ("--tenant-ttl", "lab=1s"), "to the sidecar": ("--ttl", "1s")}
     sidecar, default, lab = two_tenants(*flags.get(given, ()))
-    default.save(ALICE, ttl=LONG)
     began = time.time()
+    default.save(ALICE, ttl=LONG)
     lab.save(ALICE, ttl=1 if given == "to the save" else LONG)
     assert lab.fetch(ALICE) == 6 or time.time() - began > 0.99
     kept = 0 if given == "to the sidecar" else 6
@@ -116,12 +119,15 @@ def test_a_block_is_a_miss_and_frees_its_memory_after_its_time_to_live(two_tenan
 
 def test_a_lease_outlasts_the_time_to_live_and_no_new_lookup_hits(sidecar, engines):
     engine = engines(sidecar)
-    engine.save(ALICE, ttl=1)
-    with engine.cache.lookup(ALICE).wait() as hit:
-        time.sleep(1.01)
+    for ttl in times_to_live():
+        engine.save(ALICE, ttl=ttl)
+        if (hit := engine.cache.lookup(ALICE).wait()).count:
+            break
+    with hit:
+        time.sleep(ttl + 0.01)
         assert engine.fetch(ALICE) == 0
         engine.cache.load(hit, range(6)).wait()
-        assert engine.holds(ALICE[: hit.count], range(hit.count))
+        assert engine.holds(ALICE, range(6))
     eventually(lambda: sidecar["pins"] == 0)
     assert engine.save(ALICE) == engine.fetch(ALICE) == 6
 

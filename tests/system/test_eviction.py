@@ -10,6 +10,8 @@ from harness.pool_file import PoolFile
 from harness.sidecar import BUILD
 from report import eviction, traces, workloads
 
+pytestmark = pytest.mark.usefixtures("patient")
+
 
 @pytest.mark.parametrize("name", workloads.WORKLOADS)
 @pytest.mark.long

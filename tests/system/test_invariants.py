@@ -10,6 +10,8 @@ import pytest
 import kvring
 from harness.engine import chain
 
+pytestmark = pytest.mark.usefixtures("patient")
+
 KEYS = chain("a", 8)
 HEADER_BYTES, POOL_BYTES = 2 << 20, 8 << 20
 SLOTS_OFFSET = HEADER_BYTES + POOL_BYTES + 4096 + 1024 * 1024

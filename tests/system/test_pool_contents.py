@@ -8,6 +8,8 @@ from harness.engine import chain
 from harness.pool_file import PAGE, PoolFile
 from harness.sidecar import eventually
 
+pytestmark = pytest.mark.usefixtures("patient")
+
 SECRET, KEPT = chain("secret", 40), chain("kept", 20)
 
 

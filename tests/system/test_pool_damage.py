@@ -13,6 +13,8 @@ from harness.engine import chain
 from harness.pool_file import EXTRA_BYTES, HEADERS, PAGE, PAGES_OFFSET, SLOT_BYTES, PoolFile
 from harness.sidecar import BUILD, eventually
 
+pytestmark = pytest.mark.usefixtures("patient")
+
 KEYS = chain("a", 20)
 LONG = 600  # a timeout that no test waits out
 

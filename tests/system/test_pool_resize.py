@@ -12,7 +12,9 @@ import pytest
 from harness import release
 from harness.engine import chain
 from harness.pool_file import OPTIONAL, PoolFile
-from harness.sidecar import BUILD, eventually, run
+from harness.sidecar import BUILD, run
+
+pytestmark = pytest.mark.usefixtures("patient")
 
 MIB = 1 << 20
 KEYS = chain("a", 20)
@@ -98,8 +100,8 @@ def test_kills_while_it_is_migrated_and_resized_lose_nothing_that_fits(sidecars,
         for size in generator.choices(["24MiB", "25MiB", "40MiB", "8MiB", "9MiB", "13MiB"], k=6):
             sidecar.flags += ["--pool-size", size]
             early += kill_once_the_file_changes(sidecar, shm / "pool", generator)
-        eventually(lambda: not engine.cache.status().connected)
-        start_at(sidecar, "8MiB", engine)
+        start_at(sidecar, "8MiB")
+        engine.await_answer()
         assert [engine.fetch(keys) for keys in saved] == [0] * 16 + [16] * 8
         assert sidecar["damaged_blocks"] == 0
         sidecar.kill()

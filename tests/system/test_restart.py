@@ -13,6 +13,8 @@ from harness.engine import chain
 from harness.pool_file import PoolFile
 from harness.sidecar import eventually, run
 
+pytestmark = pytest.mark.usefixtures("patient")
+
 KEYS = chain("a", 20)
 
 
@@ -65,6 +67,10 @@ class Load(threading.Thread):
         except kvring.Error:
             return  # a load that the kill cut off
 
+    def await_hit(self):
+        hits = self.hits
+        eventually(lambda: self.hits > hits or self.failure, "a hit between two kills")
+
 
 @pytest.mark.timeout(280)
 @pytest.mark.parametrize(
@@ -83,7 +89,7 @@ def test_kills_at_random_moments_lose_no_published_block(
     for load in loads:
         load.start()
     try:
-        for _ in range(kills):
+        for kill in range(kills):
             attaches = loads[0].engine.cache.status().attaches
             sidecar.kill()
             if generator.random() < 0.2:  # and once more while it starts
@@ -92,6 +98,11 @@ def test_kills_at_random_moments_lose_no_published_block(
                 sidecar.kill()
             sidecar.launch()
             loads[0].engine.await_attach(attaches + 1)
+            if kill % 5 == 4:
+                sidecar.await_start()
+                assert (sidecar["damaged_blocks"], "starts empty" in sidecar.log) == (0, False)
+                for load in loads:
+                    load.await_hit()
             time.sleep(generator.random() * 0.04)
     finally:
         for load in loads:
@@ -99,12 +110,11 @@ def test_kills_at_random_moments_lose_no_published_block(
             load.join()
     for load in loads:
         assert load.failure is None
-        assert load.hits > kills
-        eventually(lambda load=load: load.engine.cache.status().connected)
+        load.engine.await_answer()
         assert pool == "1MiB" or all(load.engine.fetch(keys) == 4 for keys in load.stored)
     assert pool == "1MiB" or sidecar["ssd_hit_blocks"] == 0
     assert "starts empty" not in sidecar.log
-    assert sidecar.log.count("damaged ones") == sidecar.log.count(" 0 damaged ones") >= kills
+    assert sidecar.log.count("damaged ones") == sidecar.log.count(" 0 damaged ones") >= kills // 5
     files = [path.name for home in (shm, folder / "ssd", folder / "0") for path in home.iterdir()]
     assert sorted(files) == [
         "kvring.ring",

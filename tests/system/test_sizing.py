@@ -18,6 +18,8 @@ from harness.engine import Engine, chain
 from harness.sidecar import BUILD, Sidecar, eventually, run
 from report import estimate
 
+pytestmark = pytest.mark.usefixtures("patient")
+
 PAGE = 4096
 Json = dict[str, Any]
 

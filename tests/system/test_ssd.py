@@ -11,6 +11,8 @@ from harness.engine import chain
 from harness.ring_file import PAGE, RingFile
 from harness.sidecar import WITHOUT_IO_URING, WITHOUT_MEMLOCK, eventually, run
 
+pytestmark = pytest.mark.usefixtures("patient")
+
 BLOCK = 16384
 KEYS = chain("a", 20)
 MODES = {
@@ -254,12 +256,13 @@ def test_a_lookup_with_no_time_gives_what_is_in_ram_and_says_how_much_more_there
     engine.save(KEYS)
     sidecar.ctl("evict")
     assert engine.fetch(KEYS[:5]) == 5
-    with engine.cache.lookup(KEYS + chain("b", 3), timeout=0).wait() as hit:
-        assert (hit.count, hit.found) == (5, 20)
+    with sidecar.stuck("ssd"):
+        assert engine.look_up_within(KEYS + chain("b", 3), 0) == (5, 20)
     assert sidecar["late_lookups"] == 0
     eventually(lambda: sidecar["blocks"] == 20)
-    with engine.cache.lookup(KEYS, timeout=0).wait() as hit:
+    with engine.cache.lookup(KEYS, ram_only=True).wait() as hit:
         assert (hit.count, hit.found, hit.sources.ssd) == (20, 20, 15)
+    assert engine.look_up_within(KEYS, 0) == (20, 20)
 
 
 def test_an_operations_time_does_not_depend_on_when_it_is_collected(start):

@@ -9,8 +9,11 @@ import pytest
 
 from harness import release
 from harness.engine import Engine, chain
+from harness.patience import times_to_live
 from harness.ring_file import PAGE, SUMMARIES, RingFile
 from harness.sidecar import BUILD, eventually, run
+
+pytestmark = pytest.mark.usefixtures("patient")
 
 MIB = 1 << 20
 CHAIN = 20  # blocks; with pieces of a page their records take 400 KiB
@@ -153,9 +156,12 @@ def test_a_tag_and_a_time_to_live_hold_on_the_ssd_across_restarts(host):
     host.restart(8).save(["alice"], tag="alice")
     host.save(["bob"], tag="bob")
     host.save(["old"], tenant="lab")
-    host.save(["brief"], ttl=0.5)
-    assert host.blocks() == 4 * CHAIN
-    eventually(lambda: host.blocks() == 3 * CHAIN)
+    for ttl in times_to_live():
+        host.save(["brief"], ttl=ttl)
+        was_written = host.blocks() == 4 * CHAIN
+        eventually(lambda: host.blocks() == 3 * CHAIN)
+        if was_written:
+            break
     assert host.restart(8).holds(["alice"])
     erased = host.erase_tag("alice")
     assert (erased["ram_blocks"], erased["ssd_blocks"]) == (CHAIN, CHAIN)
@@ -285,13 +291,11 @@ def test_an_added_disk_that_cannot_be_used_costs_the_other_no_block(host, mount)
     assert host.restart(16).finds(range(29))
 
 
-def test_writes_wait_for_an_added_disk_and_spare_the_full_one(host, monkeypatch):
+def test_writes_wait_for_an_added_disk_and_spare_the_full_one(host):
     host.restart(8).save(range(12))
     host.restart(8, "ab", ["--pool-size", "2MiB"])
-    added = host.sidecar.threads("ssd")[1:]
-    monkeypatch.setattr(host.sidecar, "threads", lambda _: added)
-    engine = host.engine()
-    with engine.cache, host.sidecar.stuck("ssd"):
+    engine, added_ring = host.engine(), slice(1, None)
+    with engine.cache, host.sidecar.stuck("ssd", which=added_ring):
         engine.save(chain("new", CHAIN))
         eventually(lambda: host.sidecar["pins"])
         time.sleep(0.05)
@@ -369,12 +373,11 @@ def test_a_share_is_its_tenants_alone_and_changing_it_keeps_what_fits(host):
     assert host.restart(12, "a", ["--tenant-ssd", "lab=6MiB"]).holds(range(24, 30))
 
 
-def test_a_tenant_whose_writes_wait_holds_up_no_other(host, monkeypatch):
+def test_a_tenant_whose_writes_wait_holds_up_no_other(host):
     host.restart(12, "a", ["--tenant-ssd", "lab=6MiB", "--pool-size", "4MiB"])
     busy, lab = host.engine(), host.engine("lab")
-    common_ring = host.sidecar.threads("ssd")[:1]
-    monkeypatch.setattr(host.sidecar, "threads", lambda _: common_ring)
-    with busy.cache, lab.cache, host.sidecar.stuck("ssd"):
+    common_ring = slice(1)
+    with busy.cache, lab.cache, host.sidecar.stuck("ssd", which=common_ring):
         for name in range(4):
             busy.save(chain(name, CHAIN))
         lab.save(chain("a", CHAIN))

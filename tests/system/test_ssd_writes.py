@@ -8,6 +8,8 @@ import pytest
 from harness.engine import chain
 from harness.sidecar import eventually, run
 
+pytestmark = pytest.mark.usefixtures("patient")
+
 BLOCK, RAM_BLOCKS, SSD_BLOCKS = 16384, 256, 400
 PIECE, RECORD = BLOCK // 4, BLOCK + 4096
 

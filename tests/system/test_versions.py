@@ -20,6 +20,8 @@ from harness.engine import chain
 from harness.sidecar import BUILD, ROOT, eventually
 from kvring import Estimate, Sources
 
+pytestmark = pytest.mark.usefixtures("patient")
+
 KEYS = chain("a", 12)
 
 
@@ -39,7 +41,7 @@ import kvring
 from harness.engine import Engine, chain
 
 assert not hasattr(kvring, "Probe")
-engine = Engine(sys.argv[1])
+engine = Engine(sys.argv[1], timeout=60)
 for line in sys.stdin:
     verb, name = line.split()
     if verb == "save":
