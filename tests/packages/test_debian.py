@@ -74,6 +74,12 @@ def test_each_program_has_completion_where_debians_shells_look(host):
         assert f"#compdef {program}" in host(f"cat /usr/share/zsh/vendor-completions/_{program}")
 
 
+def test_the_package_brings_what_a_plot_needs(host):
+    request = '{"input_length": 512, "hash_ids": [1]}'
+    host(f"echo '{request}' >/trace; kvring-bench size --trace /trace --plot /plot.svg")
+    assert "</svg>" in host("cat /plot.svg")
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_python_package_saves_and_loads_from_a_fresh_venv(host, folder, source):
     if source == "git" and not (ROOT / ".git").exists():
