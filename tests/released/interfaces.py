@@ -51,7 +51,11 @@ def header():
     """Expressions in C. A limit may widen, and a struct that states its own size may grow."""
     text = re.sub(r"/\*.*?\*/", "", (INCLUDE / "kvring.h").read_text(), flags=re.S)
     numbers, types = {}, []
+    strings = dict(re.findall(r'^#define (KVR_\w+) (".*")', text, re.M))
     for name in re.findall(r"\bKVR_\w+", text):
+        if name in strings:
+            numbers[f"__builtin_strcmp({name}, {strings[name]})"] = "=="
+            continue
         may_rise = name.startswith("KVR_MAX_") or name == "KVR_SOURCES"
         numbers[name] = ">=" if may_rise else "<=" if name.startswith("KVR_MIN_") else "=="
     for struct, body in re.findall(r"^(struct \w+) \{(.*?)^\};", text, re.M | re.S):

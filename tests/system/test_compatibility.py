@@ -1,5 +1,6 @@
 """Programs and files of every release in tests/released keep working. Adding breaks nothing."""
 
+import json
 import subprocess
 
 import pytest
@@ -36,7 +37,7 @@ def test_the_metrics_and_json_fields_of_a_release_are_still_there(release):
 
 @each_release()
 def test_the_header_keeps_its_layouts_constants_and_prototypes(release):
-    checks = (f'_Static_assert({fact}, "{fact}");' for fact in facts(release, "header"))
+    checks = (f"_Static_assert({fact}, {json.dumps(fact)});" for fact in facts(release, "header"))
     result = subprocess.run(
         ["cc", "-fsyntax-only", "-I", interfaces.INCLUDE, "-xc", "-"],
         input="\n".join(["#include <kvring.h>", *checks]),
@@ -48,6 +49,7 @@ def test_the_header_keeps_its_layouts_constants_and_prototypes(release):
 
 
 @each_release()
+@pytest.mark.usefixtures("patient")
 @pytest.mark.parametrize("opened", ["pool", "ring", "pool and ring"])
 def test_the_files_of_a_release_open_whole(release, sidecars, folder, shm, opened):
     pool = files.unpack(release, files.POOL, shm) if "pool" in opened else None
@@ -70,6 +72,7 @@ def test_the_files_of_a_release_open_whole(release, sidecars, folder, shm, opene
 
 
 @each_release(having=f"{files.ERASURES}.xz")
+@pytest.mark.usefixtures("patient")
 @pytest.mark.parametrize("tier", ["ram", "ssd"])
 def test_the_erasures_tags_and_annexes_of_a_release_hold(release, sidecars, folder, shm, tier):
     pool = files.unpack(release, files.POOL, shm) if tier == "ram" else None
