@@ -94,40 +94,36 @@ static int run_cluster(struct sidecar *sidecar, int signal_fd, struct error *err
     return code;
 }
 
-static json_t *take_tier_away(struct admin *admin, void *unused)
+static void take_tier_away(struct admin *admin, void *unused)
 {
     (void)unused;
     store_forget_tier(admin->store);
-    return json_null();
 }
 
 /* The SSD rings answer to the control thread, so they stop before it does. */
 static void stop_ssd(struct sidecar *sidecar)
 {
     struct error error;
-    json_t *nothing;
     if (action_flush_while_it_moves(&sidecar->admin, FLUSH_TIMEOUT_NS, &error) != 0)
         log_warning("stopping all the same: %s", error.text);
-    if (admin_task_run(&sidecar->admin, take_tier_away, NULL, &nothing, &error) != 0 ||
+    if (admin_task_run(&sidecar->admin, take_tier_away, NULL, &error) != 0 ||
         !ssd_stop(&sidecar->ssd, clock_now_ns() + STOP_TIMEOUT_NS))
         abandon("disk I/O");
 }
 
-static json_t *count_checksums(struct admin *admin, void *count)
+static void count_checksums(struct admin *admin, void *count)
 {
     *(uint64_t *)count = store_stats(admin->store).pending_checksums;
-    return json_null();
 }
 
 /* Saves have ended, so this goes on for as long as the count falls. */
 static void finish_checksums(struct sidecar *sidecar)
 {
     struct error error;
-    json_t *nothing;
     uint64_t left, least = UINT64_MAX;
     for (int64_t deadline_ns = NEVER;
          clock_now_ns() < deadline_ns &&
-         admin_task_run(&sidecar->admin, count_checksums, &left, &nothing, &error) == 0 && left > 0;
+         admin_task_run(&sidecar->admin, count_checksums, &left, &error) == 0 && left > 0;
          clock_sleep(MILLISECOND)) {
         deadline_ns = left < least ? clock_now_ns() + FLUSH_TIMEOUT_NS : deadline_ns;
         least = MIN(least, left);

@@ -9,6 +9,7 @@
 #include "base/log.h"
 #include "shmipc/command.h"
 #include "sidecar/admin/actions.h"
+#include "sidecar/admin/answer.h"
 #include "sidecar/admin/drain.h"
 #include "sidecar/admin/erase.h"
 #include "sidecar/admin/estimate.h"
@@ -21,7 +22,6 @@
 #include "sidecar/admin/why.h"
 #include "sidecar/ssd/ssd.h"
 
-#define SEND_NS (5 * SECOND)
 #define FORGET_NS (4 * SECOND)
 
 struct call {
@@ -73,8 +73,10 @@ static int describe_status(struct call *call, struct error *error)
     if (code != 0 || call->question.viewer != ADMIN)
         return code;
     json_t *problems = json_array();
-    if (health_check(admin, ADMIN, error) != 0)
+    if (health_check(admin, ADMIN, error) != 0) {
+        text_make_printable(error->text); /* JSON takes only UTF-8, and a path may not be */
         json_array_append_new(problems, json_string(error->text));
+    }
     json_object_set_new(
         call->result, "gpus",
         gpus_report(admin->server->gpus, problems, json_object_get(call->result, "warnings")));
@@ -319,16 +321,11 @@ int admin_answer(void *admin, const struct connection *connection, const struct 
     const char *name = read_text(&reader);
     struct call call = {admin,
                         {connection->listener->tenant, read_text(&reader)},
-                        .answer = {.type = MESSAGE_ANSWER},
                         .socket_fd = connection->socket_fd};
     int code = dispatch(&call, name, error);
-    if (code == 0 && !call.has_answered &&
-        !(call.answer.payload = json_dumps(call.result, JSON_COMPACT)))
-        code = FAIL_MEMORY(error);
-    if (code == 0 && !call.has_answered) {
-        call.answer.bytes = (uint32_t)strlen(call.answer.payload);
-        code = message_send(connection->socket_fd, &call.answer, clock_now_ns() + SEND_NS, error);
-    }
+    if (code == 0 && !call.has_answered)
+        code = answer_send(call.socket_fd, call.result, call.answer.fds, call.answer.fd_count,
+                           ANSWER_SEND_NS, error);
     json_decref(call.result);
     message_free(&call.answer);
     return code;

@@ -6,6 +6,7 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "shmipc/command.h"
+#include "sidecar/admin/answer.h"
 #include "sidecar/admin/task.h"
 
 #define REPORT_EVERY_NS (200 * MILLISECOND)
@@ -61,13 +62,7 @@ static void send_progress(struct drain *drain)
 {
     struct error error;
     json_t *report = describe(drain);
-    struct message answer = {.type = MESSAGE_ANSWER, .payload = json_dumps(report, JSON_COMPACT)};
-    if (answer.payload) {
-        answer.bytes = (uint32_t)strlen(answer.payload);
-        drain->is_stopped =
-            message_send(drain->socket_fd, &answer, clock_now_ns() + STALL_NS, &error) != 0;
-    }
-    message_free(&answer);
+    drain->is_stopped = answer_send(drain->socket_fd, report, NULL, 0, STALL_NS, &error) != 0;
     json_decref(report);
     drain->report_due_ns = clock_now_ns() + REPORT_EVERY_NS;
 }
@@ -90,10 +85,9 @@ static int check_in(struct drain *drain, struct error *error)
 static int ask_store(struct drain *drain, admin_task_function *function, struct error *error)
 {
     int64_t deadline_ns = clock_now_ns() + STALL_NS;
-    json_t *nothing;
     int code;
     while ((code = check_in(drain, error)) == 0 &&
-           (code = admin_task_run(drain->admin, function, drain, &nothing, error)) == -ETIMEDOUT &&
+           (code = admin_task_run(drain->admin, function, drain, error)) == -ETIMEDOUT &&
            clock_now_ns() < deadline_ns)
         continue;
     return code;
@@ -101,18 +95,16 @@ static int ask_store(struct drain *drain, admin_task_function *function, struct 
 
 /* ---- Listing ---- */
 
-static json_t *count_slots(struct admin *admin, void *argument)
+static void count_slots(struct admin *admin, void *argument)
 {
     struct drain *drain = argument;
     drain->inventory.capacity = store_slot_count(admin->store);
-    return json_null();
 }
 
-static json_t *list_some(struct admin *admin, void *argument)
+static void list_some(struct admin *admin, void *argument)
 {
     struct drain *drain = argument;
     drain->step = store_list_blocks(admin->store, &drain->inventory) ? STEP_AGAIN : STEP_DONE;
-    return json_null();
 }
 
 static int check_in_for_ssd(void *drain, struct error *error)
@@ -146,12 +138,11 @@ static int take_inventory(struct drain *drain, struct error *error)
 
 /* ---- Moving ---- */
 
-static json_t *write_some_out(struct admin *admin, void *argument)
+static void write_some_out(struct admin *admin, void *argument)
 {
     struct drain *drain = argument;
     drain->write_out.stuck_writes = ssd_stuck_writes(admin->ssd);
     drain->step = store_write_out(admin->store, &drain->write_out);
-    return json_null();
 }
 
 static int drain_to_ssd(struct drain *drain, struct error *error)

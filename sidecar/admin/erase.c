@@ -117,11 +117,10 @@ struct erased_counts {
     uint64_t ram, ssd;
 };
 
-static json_t *count_erased(struct admin *admin, void *counts)
+static void count_erased(struct admin *admin, void *counts)
 {
     *(struct erased_counts *)counts =
         (struct erased_counts){store_stats(admin->store).erased_blocks, admin->ssd->erased_records};
-    return json_null();
 }
 
 /* The result is there after a failure too. Unless `*era` is 0, the erasure has begun. */
@@ -129,11 +128,10 @@ static int erase_here(struct admin *admin, struct erasure *erasure, int64_t dead
                       uint32_t *era, json_t **result, struct error *error)
 {
     struct erased_counts before, after;
-    json_t *nothing;
     randombytes_buf(erasure->id, sizeof erasure->id);
     erasure->made_ms = clock_date_ms();
     *result = describe(erasure);
-    int code = admin_task_run(admin, count_erased, &before, &nothing, error);
+    int code = admin_task_run(admin, count_erased, &before, error);
     if (code != 0 || (code = eraser_add(admin->eraser, erasure, era, error)) != 0) {
         *era = 0;
         return FAIL(error, -code, "nothing was erased: %s", error->text);
@@ -146,7 +144,7 @@ static int erase_here(struct admin *admin, struct erasure *erasure, int64_t dead
                     "its blocks are misses now, but it is not confirmed until `ipcctl erasures` "
                     "says so: %s",
                     error->text);
-    if ((code = admin_task_run(admin, count_erased, &after, &nothing, error)) != 0)
+    if ((code = admin_task_run(admin, count_erased, &after, error)) != 0)
         return code;
     json_put_count(*result, "ram_blocks", after.ram - before.ram);
     json_put_count(*result, "ssd_blocks", after.ssd - before.ssd);
@@ -184,8 +182,7 @@ static int find_erasure(struct admin *admin, const char *name, struct erasure *f
                         struct error *error)
 {
     size_t digits = strlen(name);
-    if (digits < MIN_ID_DIGITS || digits > 2 * sizeof found->id ||
-        strspn(name, "0123456789abcdefABCDEF") != digits)
+    if (!is_start_of_id(name, sizeof found->id))
         return FAIL(error, EINVAL,
                     "'%.80s' is not an erasure; give at least %d digits of an id from `ipcctl "
                     "erasures`",

@@ -80,10 +80,9 @@ static json_t *describe_tenant(struct estimator *estimator, uint32_t tenant)
     return object;
 }
 
-static json_t *do_nothing(struct admin *admin, void *unused)
+static void do_nothing(struct admin *admin, void *unused)
 {
     (void)admin, (void)unused;
-    return json_null();
 }
 
 int estimate_report(struct admin *admin, const struct question *question, json_t **result,
@@ -92,7 +91,7 @@ int estimate_report(struct admin *admin, const struct question *question, json_t
     if (!admin->estimator)
         return FAIL(error, ENOTSUP, "this sidecar keeps no estimate; start it with --estimate=on");
     /* An operation is answered before it is fed, but within the same step. */
-    int code = admin_task_run(admin, do_nothing, NULL, result, error);
+    int code = admin_task_run(admin, do_nothing, NULL, error);
     if (code != 0)
         return code;
     bool is_current = estimator_catch_up(admin->estimator, clock_now_ns() + COMMAND_WORK_NS,

@@ -62,7 +62,7 @@ struct fullness {
     const char *tenant, *limit;
 };
 
-static json_t *find_full_tenant(struct admin *admin, void *argument)
+static void find_full_tenant(struct admin *admin, void *argument)
 {
     struct fullness *full = argument;
     for (uint32_t i = 0; i < admin->server->tenants->count && !full->limit; i++) {
@@ -74,17 +74,14 @@ static json_t *find_full_tenant(struct admin *admin, void *argument)
         else if (!store_can_add_namespace(admin->store, i))
             full->limit = "namespaces in use";
     }
-    return json_null();
 }
 
 int health_check(struct admin *admin, uint32_t viewer, struct error *error)
 {
     struct fullness full = {viewer};
-    json_t *nothing;
     int code = health_check_alive(admin, viewer, error);
     if (code != 0 || (code = check_descriptors(error)) != 0 ||
-        (code = admin_task_run(admin, find_full_tenant, &full, &nothing, error)) != 0 ||
-        !full.limit)
+        (code = admin_task_run(admin, find_full_tenant, &full, error)) != 0 || !full.limit)
         return code;
     return FAIL(error, EUSERS, "no new engine can attach: tenant %s has its limit of %s; stop one",
                 full.tenant, full.limit);

@@ -6,12 +6,18 @@
 
 #include "base/json.h"
 
+bool is_start_of_id(const char *name, size_t id_bytes)
+{
+    size_t digits = strlen(name);
+    return digits >= MIN_ID_DIGITS && digits <= 2 * id_bytes &&
+           strspn(name, "0123456789abcdefABCDEF") == digits;
+}
+
 int namespace_id_read(const char *name, const json_t *namespaces, struct namespace_id *id,
                       struct error *error)
 {
     size_t digits = strlen(name);
-    if (digits < MIN_ID_DIGITS || digits > 2 * sizeof *id ||
-        strspn(name, "0123456789abcdefABCDEF") != digits)
+    if (!is_start_of_id(name, sizeof *id))
         return FAIL(error, EINVAL,
                     "'%.80s' is not a namespace; give at least %d digits of an id from `ipcctl "
                     "namespaces`",

@@ -4,9 +4,9 @@
 
 #include "base/json.h"
 #include "shmipc/message.h"
+#include "sidecar/admin/answer.h"
 
 #define ANSWER_BYTES (64 * KIB) /* and the rest of a line */
-#define SEND_NS (5 * SECOND)
 #define MAX_SILENCE_NS (10 * MINUTE)
 
 _Static_assert(ADMIN == TAP_ALL_TENANTS, "a viewer's number is that of its recording");
@@ -24,32 +24,29 @@ static struct traffic_queue **place_of(const struct recorder *recorder)
     return &recorder->admin->server->control.tap.recordings[recorder->viewer];
 }
 
-static json_t *begin_tapping(struct admin *admin, void *argument)
+static void begin_tapping(struct admin *admin, void *argument)
 {
     struct recorder *recorder = argument;
     (void)admin;
     recorder->is_tapped = !*place_of(recorder);
     if (recorder->is_tapped)
         *place_of(recorder) = &recorder->recording->queue;
-    return json_null();
 }
 
-static json_t *end_tapping(struct admin *admin, void *argument)
+static void end_tapping(struct admin *admin, void *argument)
 {
     struct recorder *recorder = argument;
     (void)admin;
     *place_of(recorder) = NULL;
     recorder->is_tapped = false;
-    return json_null();
 }
 
 /* It has no deadline, since the control thread writes to the queue until it answers. */
 static void stop(struct recorder *recorder)
 {
     struct error ignored;
-    json_t *nothing;
     while (recorder->is_tapped)
-        admin_task_run(recorder->admin, end_tapping, recorder, &nothing, &ignored);
+        admin_task_run(recorder->admin, end_tapping, recorder, &ignored);
 }
 
 /* NULL if memory ran out. */
@@ -67,17 +64,6 @@ static json_t *next_answer(struct recorder *recorder)
                                  (json_int_t)recording->saves, "lost", (json_int_t)recording->lost);
     free(lines.data);
     return answer;
-}
-
-static int send_answer(const struct recorder *recorder, const json_t *answer, struct error *error)
-{
-    struct message message = {.type = MESSAGE_ANSWER, .payload = json_dumps(answer, JSON_COMPACT)};
-    if (!message.payload)
-        return FAIL_MEMORY(error);
-    message.bytes = (uint32_t)strlen(message.payload);
-    int code = message_send(recorder->socket_fd, &message, clock_now_ns() + SEND_NS, error);
-    message_free(&message);
-    return code;
 }
 
 static int await_command(struct recorder *recorder, struct error *error)
@@ -106,7 +92,7 @@ static int converse(struct recorder *recorder, json_t **last_answer, struct erro
             *last_answer = answer;
             return answer ? 0 : FAIL_MEMORY(error);
         }
-        code = send_answer(recorder, answer, error);
+        code = answer_send(recorder->socket_fd, answer, NULL, 0, ANSWER_SEND_NS, error);
         json_decref(answer);
         if (code != 0 || (code = await_command(recorder, error)) != 0)
             return code;
@@ -117,11 +103,10 @@ int record_command(struct admin *admin, const struct question *question, int soc
                    json_t **result, struct error *error)
 {
     struct recorder recorder = {admin, question->viewer, socket_fd};
-    json_t *nothing;
     int code = recording_open(&recorder.recording, strtoull(question->argument, NULL, 10), error);
     if (code != 0)
         return code;
-    code = admin_task_run(admin, begin_tapping, &recorder, &nothing, error);
+    code = admin_task_run(admin, begin_tapping, &recorder, error);
     if (code == 0 && !recorder.is_tapped)
         code = FAIL(error, EBUSY, "this socket is being recorded; stop the other `ipcctl record`");
     if (code == 0)

@@ -37,7 +37,7 @@ struct gathering {
     uint32_t viewer;
     uint32_t next;                                      /* tenant or namespace */
     uint64_t queued[MAX_TENANTS], running[MAX_TENANTS]; /* operations */
-    json_t *list;
+    json_t *result;
 };
 
 static void count_operations(struct admin *admin, const struct client *client, void *argument)
@@ -107,7 +107,7 @@ static bool add_next_tenant(struct admin *admin, void *argument)
         put_tenant(object, object, admin, gathering, tenant);
         json_object_set_new(object, "misses",
                             why_list_causes(store_view_tenant(admin->store, tenant).misses));
-        json_array_append_new(gathering->list, object);
+        json_array_append_new(gathering->result, object);
     }
     return gathering->next < admin->server->tenants->count;
 }
@@ -115,7 +115,7 @@ static bool add_next_tenant(struct admin *admin, void *argument)
 int report_tenants(struct admin *admin, const struct question *question, json_t **result,
                    struct error *error)
 {
-    struct gathering gathering = {question->viewer, .list = *result = json_array()};
+    struct gathering gathering = {question->viewer, .result = *result = json_array()};
     int code =
         admin_task_visit_clients(admin, question->viewer, count_operations, &gathering, error);
     return code ? code : admin_task_repeat(admin, add_next_tenant, &gathering, error);
@@ -139,13 +139,12 @@ static void put_everything(json_t *status, json_t *counters, const struct admin 
     json_object_set_new(status, "pool", describe_pool(admin));
 }
 
-static json_t *describe_status(struct admin *admin, void *argument)
+static void describe_status(struct admin *admin, void *argument)
 {
     const struct gathering *gathering = argument;
     char boot_id[17];
     snprintf(boot_id, sizeof boot_id, "%016" PRIx64, admin->server->boot_id);
-    json_t *status = json_object();
-    json_t *counters = json_object();
+    json_t *status = gathering->result, *counters = json_object();
     json_put_text(status, "version", KVRING_VERSION);
     json_put_text(status, "boot_id", boot_id);
     json_put_seconds(status, "uptime_seconds", clock_now_ns() - admin->started_ns);
@@ -154,17 +153,16 @@ static json_t *describe_status(struct admin *admin, void *argument)
     else
         put_tenant(status, counters, admin, gathering, gathering->viewer);
     json_object_set_new(status, "counters", counters);
-    return status;
 }
 
 int report_status(struct admin *admin, const struct question *question, json_t **result,
                   struct error *error)
 {
-    struct gathering gathering = {question->viewer};
+    struct gathering gathering = {question->viewer, .result = *result = json_object()};
     int code =
         admin_task_visit_clients(admin, question->viewer, count_operations, &gathering, error);
     if (code == 0)
-        code = admin_task_run(admin, describe_status, &gathering, result, error);
+        code = admin_task_run(admin, describe_status, &gathering, error);
     if (code == 0)
         json_object_set_new(*result, "warnings", advice_list(admin->server, question->viewer));
     return code;
@@ -277,13 +275,13 @@ static bool add_next_namespace(struct admin *admin, void *argument)
     struct namespace_view view;
     if (store_view_namespace(admin->store, gathering->next++, &view) &&
         report_may_show(admin, gathering->viewer, &view))
-        json_array_append_new(gathering->list, describe_namespace(&view));
+        json_array_append_new(gathering->result, describe_namespace(&view));
     return gathering->next < MAX_NAMESPACES;
 }
 
 int report_namespaces(struct admin *admin, const struct question *question, json_t **result,
                       struct error *error)
 {
-    struct gathering gathering = {question->viewer, .list = *result = json_array()};
+    struct gathering gathering = {question->viewer, .result = *result = json_array()};
     return admin_task_repeat(admin, add_next_namespace, &gathering, error);
 }

@@ -10,9 +10,8 @@
 #include "sidecar/admin/naming.h"
 
 #define MESSAGE_NS (5 * SECOND)
-#define IDLE_NS                                                                                    \
-    (10 * MILLISECOND) /* nothing wakes this thread, so a change costs no system call              \
-                        */
+/* Nothing wakes this thread, so that a change costs no system call. */
+#define IDLE_NS (10 * MILLISECOND)
 #define DISK_NS (100 * MICROSECOND)
 #define SNAPSHOT_PAUSE_NS (300 * MICROSECOND)
 #define MAX_WANTED 2048U

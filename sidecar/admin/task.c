@@ -14,7 +14,6 @@ struct admin_task {
     struct admin *admin;
     admin_task_function *function;
     void *argument;
-    json_t *result;
     pthread_mutex_t lock;
     pthread_cond_t ended;
     enum {
@@ -37,7 +36,7 @@ static void deliver(struct event *event)
         free(task);
         return;
     }
-    task->result = task->function(task->admin, task->argument);
+    task->function(task->admin, task->argument);
     pthread_mutex_lock(&task->lock);
     task->state = DONE;
     pthread_cond_signal(&task->ended);
@@ -61,7 +60,7 @@ static bool wait_or_call_off(struct admin_task *task)
 }
 
 int admin_task_run(struct admin *admin, admin_task_function *function, void *argument,
-                   json_t **result, struct error *error)
+                   struct error *error)
 {
     struct admin_task *task = malloc(sizeof *task);
     if (!task)
@@ -76,34 +75,32 @@ int admin_task_run(struct admin *admin, admin_task_function *function, void *arg
         return FAIL(error, ETIMEDOUT,
                     "the control thread has not answered for %.0f s; `ipcctl rings` still works",
                     clock_seconds(TIMEOUT_NS));
-    *result = task->result;
     free(task);
-    return *result ? 0 : FAIL_MEMORY(error);
+    return 0;
 }
 
 struct repetition {
     admin_step_function *step;
     void *argument;
+    bool has_more;
 };
 
-static json_t *run_slice(struct admin *admin, void *argument)
+static void run_slice(struct admin *admin, void *argument)
 {
-    const struct repetition *repetition = argument;
+    struct repetition *repetition = argument;
     int64_t end_ns = clock_now_ns() + SLICE_NS;
-    while (repetition->step(admin, repetition->argument)) {
-        if (clock_now_ns() >= end_ns)
-            return json_true();
-    }
-    return json_false();
+    do
+        repetition->has_more = repetition->step(admin, repetition->argument);
+    while (repetition->has_more && clock_now_ns() < end_ns);
 }
 
 int admin_task_repeat(struct admin *admin, admin_step_function *step, void *argument,
                       struct error *error)
 {
-    struct repetition repetition = {step, argument};
+    struct repetition repetition = {step, argument, .has_more = true};
     int code = 0;
-    for (json_t *has_more = json_true(); code == 0 && json_is_true(has_more);)
-        code = admin_task_run(admin, run_slice, &repetition, &has_more, error);
+    while (code == 0 && repetition.has_more)
+        code = admin_task_run(admin, run_slice, &repetition, error);
     return code;
 }
 

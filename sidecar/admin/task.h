@@ -5,15 +5,12 @@
  */
 #pragma once
 
-#include <jansson.h>
-
 #include "sidecar/admin/parts.h"
 
-typedef json_t *admin_task_function(struct admin *admin, void *argument);
+typedef void admin_task_function(struct admin *admin, void *argument);
 
-/* The caller owns the result. */
 int admin_task_run(struct admin *admin, admin_task_function *function, void *argument,
-                   json_t **result, struct error *error);
+                   struct error *error);
 
 /* Does a small piece of work, and returns whether more is left. */
 typedef bool admin_step_function(struct admin *admin, void *argument);

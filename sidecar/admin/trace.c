@@ -4,9 +4,15 @@
 
 #include "base/json.h"
 
-static json_t *read_journal(struct admin *admin, void *reading)
+struct read_task {
+    struct journal_reading reading;
+    bool had_memory;
+};
+
+static void read_journal(struct admin *admin, void *argument)
 {
-    return journal_read(&admin->server->control.journal, reading) ? json_null() : NULL;
+    struct read_task *task = argument;
+    task->had_memory = journal_read(&admin->server->control.journal, &task->reading);
 }
 
 static json_t *describe(const struct admin *admin, const struct journal_entry *entry,
@@ -36,13 +42,16 @@ static json_t *describe(const struct admin *admin, const struct journal_entry *e
 int trace_report(struct admin *admin, const struct question *question, json_t **result,
                  struct error *error)
 {
-    struct journal_reading *reading = malloc(sizeof *reading);
-    if (!reading)
+    struct read_task *task = malloc(sizeof *task);
+    if (!task)
         return FAIL_MEMORY(error);
-    explicit_bzero(reading, sizeof *reading); /* so that this thread takes its page faults */
+    explicit_bzero(task, sizeof *task); /* so that this thread takes its page faults */
+    struct journal_reading *reading = &task->reading;
     reading->viewer = question->viewer;
     reading->after_ns = strtoll(question->argument, NULL, 10);
-    int code = admin_task_run(admin, read_journal, reading, result, error);
+    int code = admin_task_run(admin, read_journal, task, error);
+    if (code == 0 && !task->had_memory)
+        code = FAIL_MEMORY(error);
     if (code == 0) {
         int64_t offset_ns = clock_read_ns(CLOCK_REALTIME) - clock_now_ns();
         json_t *operations = json_array();
@@ -51,6 +60,6 @@ int trace_report(struct admin *admin, const struct question *question, json_t **
         *result = json_pack("{sIsbso}", "next", (json_int_t)reading->after_ns, "has_gap",
                             reading->has_gap, "operations", operations);
     }
-    free(reading);
+    free(task);
     return code;
 }

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from harness import gpu
-from harness.sidecar import BUILD, WITHOUT_IO_URING, WITHOUT_MEMLOCK
+from harness.sidecar import BUILD, WITHOUT_IO_URING, WITHOUT_MEMLOCK, eventually
 
 
 @pytest.fixture
@@ -32,13 +32,22 @@ def test_it_tries_a_running_sidecars_pool_and_folders_and_leaves_them_alone(
 ):
     (folder / "ssd").mkdir()
     sidecar = sidecars("--ssd-dir", folder / "ssd", "--ssd-size", "4MiB", "--ssd-io", "threads")
-    rows = doctor("--socket", sidecar.socket)
+    rows = doctor("--socket", sidecar.await_recovery().socket)
     assert "lacks io_uring" in rows["sidecar"]["detail"]
     assert "64MiB fits" in rows["memory limit"]["detail"]
     assert str(folder / "ssd") in rows["O_DIRECT"]["detail"]
     assert (rows["O_DIRECT"]["verdict"] == "ok") == sidecar.ring()["direct"]
-    assert (rows["huge pages"]["verdict"] == "ok") == (sidecar["pool"]["huge_page_bytes"] > 0)
     assert os.listdir(folder / "ssd") == ["kvring.ring"]
+
+
+def test_it_finds_huge_pages_where_a_sidecar_gets_them(doctor, sidecar):
+    """A busy kernel may lack a free huge page for either, so both may try again."""
+
+    def agree():
+        has_them = sidecar.restart()["pool"]["huge_page_bytes"] > 0
+        return has_them == (doctor("--pool-size", "64MiB")["huge pages"]["verdict"] == "ok")
+
+    eventually(agree, timeout=60)
 
 
 def test_what_is_taken_away_is_found_with_its_fix(doctor, disk):

@@ -1,3 +1,5 @@
+"""ipcctl's views of a live sidecar."""
+
 import contextlib
 import json
 import os
@@ -10,6 +12,8 @@ import pytest
 
 from harness.engine import chain
 from harness.sidecar import BUILD, eventually, run
+
+pytestmark = pytest.mark.usefixtures("patient")
 
 KEYS = chain("a", 5)
 
@@ -66,6 +70,14 @@ def test_status_says_that_the_control_thread_is_stuck(sidecar):
 def test_mistakes_are_explained(folder):
     assert "did you mean status?" in run("ipcctl", "stauts").stderr
     assert "start kvringd" in run("ipcctl", "status", "--socket", folder / "none").stderr
+    for words in (["status", "now"], ["drop"], ["erase", "tag"], ["--json", "doctor"]):
+        result = run("ipcctl", *words)
+        assert (result.returncode, "write it as: ipcctl" in result.stderr) == (2, True)
+
+
+def test_a_recording_goes_to_the_standard_output_for_a_dash(sidecar):
+    result = run("ipcctl", "record", "-", "--duration", "1ms", "--socket", sidecar.socket)
+    assert (result.returncode, "recorded 0 lookups" in result.stderr) == (0, True)
 
 
 @contextlib.contextmanager

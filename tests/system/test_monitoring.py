@@ -16,6 +16,8 @@ from harness.meta import Meta
 from harness.raw_client import RawClient
 from harness.sidecar import ROOT, Sidecar, eventually, run
 
+pytestmark = pytest.mark.usefixtures("patient")
+
 KEYS = chain("a", 6)
 HOSTILE = 'x"} 1\n\\\x1b[2J\u202e\u2028%n'
 PLAIN = 'x"} 1?\\?[2J??????%n'
@@ -56,6 +58,8 @@ def test_a_sidecar_that_is_starting_is_alive_and_not_ready(folder, shm):
 
 def test_a_large_pool_serves_before_it_is_ready_and_shows_how_far_it_is(sidecars, engines):
     sidecar = sidecars(*web.FLAGS, "--pool-size", "6GiB", "--huge-pages=off")
+    if not sidecar.threads("prefault"):
+        pytest.skip("the pool was ready before the test could stop its thread")
     with sidecar.stuck("prefault"):
         engine = engines(sidecar)
         assert engine.save(KEYS) == engine.fetch(KEYS) == 6

@@ -9,6 +9,8 @@ import pytest
 from harness.engine import chain
 from harness.sidecar import WITHOUT_MEMLOCK, eventually, run
 
+pytestmark = pytest.mark.usefixtures("patient")
+
 
 @pytest.mark.parametrize(
     ("typed", "size"),

@@ -11,12 +11,16 @@ import subprocess
 import threading
 from urllib.parse import quote
 
+import pytest
+
 from harness import release
 from harness.certificates import Authority
 from harness.engine import chain
 from harness.raw_client import RawClient
 from harness.redis_servers import PASSWORD, Redis, read_reply
 from harness.sidecar import BUILD, eventually, run
+
+pytestmark = pytest.mark.usefixtures("patient")
 
 KEYS = chain("a", 5)
 WITHHELD = "(withheld)"

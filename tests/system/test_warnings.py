@@ -10,6 +10,8 @@ from harness import gpu
 from harness.raw_client import RawClient
 from harness.sidecar import eventually, run
 
+pytestmark = pytest.mark.usefixtures("patient")
+
 TWO_MIB = {"blocks": 16, "layers": 4, "piece": 32768}
 
 

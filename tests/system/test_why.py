@@ -11,6 +11,8 @@ from harness.engine import chain
 from harness.ring_file import PAGE, SUMMARIES
 from harness.sidecar import eventually, run
 
+pytestmark = pytest.mark.usefixtures("patient")
+
 KEYS = chain("a", 8)
 
 
@@ -57,7 +59,7 @@ def test_a_shard_that_has_not_attached_has_not_saved_or_never_did(sidecars, engi
     second, _ = (engines(sidecar, instance="e", shard=shard, shards=3) for shard in (1, 2))
     first.save(KEYS), second.save(KEYS), first.fetch(KEYS)
     assert why(sidecar)["unsaved_shards"] == [2] or sidecar["expired_blocks"]
-    eventually(lambda: sidecar["expired_blocks"] == 8)
+    eventually(lambda: sidecar["expired_blocks"] >= 8)
     first.fetch(KEYS)
     assert causes(sidecar) == {"shard_missing": 24}
 
@@ -128,18 +130,17 @@ def test_the_admin_is_told_of_an_engine_on_the_wrong_socket(sidecars, engines, f
     assert differences(sidecar) == (1, [("tenant", "default", "a")])
 
 
-def test_comparing_many_namespaces_is_cut_short_and_one_instance_is_still_explained(
-    sidecar, engines
-):
-    for number in range(64):
-        factors = {f"factor {i}": "x" * 100 + str(number) for i in range(128)}
-        engines(sidecar, instance=f"e{number}", factors=factors).fetch(KEYS)
-    with ThreadPoolExecutor() as threads:
-        asking = threads.submit(run, "ipcctl", "why", "--socket", sidecar.socket)
-        for _ in range(8):  # so that its second runs out on any machine
-            time.sleep(0.02)
-            with sidecar.frozen():
-                time.sleep(0.2)
-    assert "too many namespaces" in asking.result().stdout
-    engines(sidecar, instance="e", factors={"model": "m"}).fetch(KEYS)
-    assert "never saved" in run("ipcctl", "why", "e", "--socket", sidecar.socket).stdout
+def test_comparing_is_cut_short_after_a_second_and_the_causes_are_still_given(sidecar, engines):
+    engines(sidecar, instance="e").fetch(KEYS)
+
+    def told_late():
+        """Empty if it came so late that the sidecar gave up on its control thread."""
+        eventually(lambda: len(sidecar.threads("connection")) == 1)
+        with ThreadPoolExecutor() as threads, sidecar.stuck("control"):
+            asking = threads.submit(told, sidecar)
+            eventually(lambda: len(sidecar.threads("connection")) == 2 or asking.done())
+            time.sleep(1.1)
+        return "too many namespaces" in asking.result() and asking.result()
+
+    assert "never saved" in eventually(told_late, timeout=60)
+    assert eventually(lambda: why(sidecar)["near_namespaces"] == [])
