@@ -137,7 +137,8 @@ def test_a_server_that_repeats_a_command_is_not_quoted(sidecars):
         server.daemon_threads = True
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
-            sidecar = sidecars("--meta", f"redis://127.0.0.1:{server.server_address[1]}", env=QUIET)
+            url = f"redis://127.0.0.1:{server.server_address[1]}"
+            sidecar = sidecars("--meta", url, "--listen", "127.0.0.1:0", env=QUIET)
             eventually(lambda: echoed in sidecar.log)
             text = report_text(sidecar.socket)
         finally:
