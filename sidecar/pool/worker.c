@@ -1,18 +1,12 @@
 #include "sidecar/pool/worker.h"
 
-#include <sched.h>
 #include <stdlib.h>
-#include <sys/resource.h>
-#include <unistd.h>
 
+#include "base/background.h"
 #include "base/clock.h"
 #include "base/thread.h"
 #include "base/xxh3.h"
 
-/*
- * Not SCHED_IDLE: after a kill the last thread to run takes the process down, and on a busy host
- * the next start would wait for it.
- */
 #define BACKGROUND_NICENESS 5
 #define OVERWRITE_STALL_NS (30 * SECOND)
 
@@ -101,11 +95,8 @@ static void zero_now(struct page_worker *hooks, uint64_t offset, uint64_t bytes)
 static void *run_lane(void *argument)
 {
     struct lane *lane = argument;
-    if (lane == &lane->worker->lanes[LANE_BACKGROUND]) {
-        id_t self = (id_t)gettid();
-        sched_setscheduler(0, SCHED_BATCH, &(struct sched_param){0});
-        setpriority(PRIO_PROCESS, self, getpriority(PRIO_PROCESS, self) + BACKGROUND_NICENESS);
-    }
+    if (lane == &lane->worker->lanes[LANE_BACKGROUND])
+        background_give_way(BACKGROUND_NICENESS);
     while (!lane->worker->stopping) {
         if (!event_queue_deliver(&lane->jobs))
             event_queue_wait(&lane->jobs, NULL, 0, NEVER);

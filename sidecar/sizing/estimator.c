@@ -2,9 +2,8 @@
 
 #include <semaphore.h>
 #include <stdlib.h>
-#include <sys/resource.h>
-#include <unistd.h>
 
+#include "base/background.h"
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/thread.h"
@@ -85,8 +84,7 @@ struct estimate estimator_read(struct estimator *estimator, uint32_t tenant)
 
 /* ---- The estimate thread ---- */
 
-/* A queue that fills shows that the thread is too slow for this sample, so it takes a thinner one.
- */
+/* A queue that fills shows that the thread is too slow, so it takes a thinner sample. */
 static void choose_miniatures(struct estimator *estimator)
 {
     const struct traffic_queue *queue = &estimator->queue;
@@ -188,8 +186,7 @@ static void rest(const struct estimator *estimator, int64_t worked_ns)
 static void *run(void *argument)
 {
     struct estimator *estimator = argument;
-    id_t self = (id_t)gettid();
-    setpriority(PRIO_PROCESS, self, getpriority(PRIO_PROCESS, self) + NICENESS);
+    background_give_way(NICENESS);
     while (!estimator->stopping) {
         int64_t began_ns = clock_read_ns(CLOCK_THREAD_CPUTIME_ID);
         if (!take_turn(estimator))

@@ -2,6 +2,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "base/background.h"
 #include "base/log.h"
 #include "sidecar/ssd/ring.h"
 
@@ -84,7 +85,7 @@ static void read_done(struct io *io)
             discard_record(batch->jobs[i], &ring->counters.read_errors, strerror(io->error));
     }
     io_batch_free(batch);
-    sched_yield();
+    background_yield();
 }
 
 /* Answers it, if it is not worth reading. */

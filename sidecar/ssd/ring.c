@@ -2,8 +2,8 @@
 
 #include <errno.h>
 #include <stdlib.h>
-#include <sys/resource.h>
 
+#include "base/background.h"
 #include "base/clock.h"
 #include "base/invariant.h"
 #include "base/log.h"
@@ -11,7 +11,7 @@
 
 #define MAX_FAILURES_IN_A_ROW 32
 #define READS_STALL_NS (2 * SECOND)
-#define NICENESS 10
+#define NICENESS 10 /* checksums can keep its thread busy for milliseconds */
 
 /* ---- Health ---- */
 
@@ -303,21 +303,10 @@ void ssd_ring_free(struct ssd_ring *ring)
 
 /* ---- The thread ---- */
 
-/*
- * Checksums can keep this thread busy for milliseconds. Where it shares a processor with the
- * control thread or a client, they go first; it also yields after each batch. Both calls act on
- * this thread.
- */
-static void give_way(void)
-{
-    setpriority(PRIO_PROCESS, 0, NICENESS);
-    sched_setscheduler(0, SCHED_BATCH, &(struct sched_param){0});
-}
-
 static void *ring_loop(void *argument)
 {
     struct ssd_ring *ring = argument;
-    give_way();
+    background_give_way(NICENESS);
     generations_register_thread();
     do {
         ring->engine->turn(ring->engine);

@@ -5,6 +5,7 @@
 #include <stdalign.h>
 #include <stdlib.h>
 
+#include "base/background.h"
 #include "base/clock.h"
 #include "sidecar/ssd/ring.h"
 
@@ -182,7 +183,7 @@ static void start_batch(struct ssd_ring *ring, struct ssd_job *const *jobs, uint
     ring->counters.write_batches++;
     ssd_ring_submit(ring, &batch->io);
     ring->engine->turn(ring->engine); /* the disk need not wait for the next batch's checksums */
-    sched_yield();
+    background_yield();
 }
 
 /* After an error each record of a batch is written alone, so a bad place costs no neighbour. */
