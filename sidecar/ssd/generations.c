@@ -1,9 +1,14 @@
 #include "sidecar/ssd/generations.h"
 
+#include <sys/mman.h>
+
+#include "base/mapping.h"
 #include "base/thread.h"
 
 #define FIRST_BUCKETS 1024
 #define WALKED_PER_STEP 4096
+#define COUNTERS_PER_ENTRY 4
+#define MAX_FILTER_COUNTERS (1U << 22)
 
 /* liburcu is not built with ThreadSanitizer, which must be told of the order that it gives. */
 #if defined(__SANITIZE_THREAD__)
@@ -36,6 +41,38 @@ void generations_register_thread(void)
 void generations_unregister_thread(void)
 {
     urcu_memb_unregister_thread();
+}
+
+/* ---- The filter ---- */
+
+static size_t filter_bytes(const struct generations *generations)
+{
+    return (generations->filter_mask + (size_t)1) * sizeof *generations->filter;
+}
+
+bool generations_add_filter(struct generations *generations, uint64_t most_entries)
+{
+    uint32_t count = 1;
+    while (count < MAX_FILTER_COUNTERS && count / COUNTERS_PER_ENTRY < most_entries)
+        count *= 2;
+    generations->filter_mask = count - 1;
+    void *counters = mapping_reserve(filter_bytes(generations));
+    if (counters)
+        madvise(counters, filter_bytes(generations), MADV_HUGEPAGE);
+    generations->filter = counters;
+    return counters != NULL;
+}
+
+static _Atomic uint16_t *counter_of(const struct generations *generations, unsigned long hash)
+{
+    return &generations->filter[hash >> 32 & generations->filter_mask];
+}
+
+/* An entry is counted before it can be found, and until it no longer can. */
+static void count_in_filter(struct generations *generations, unsigned long hash, int change)
+{
+    if (generations->filter)
+        *counter_of(generations, hash) += (uint16_t)change;
 }
 
 /* ---- Growth ---- */
@@ -107,6 +144,8 @@ void generations_free(struct generations *generations)
     sem_post(&generations->growth_wanted);
     pthread_join(generations->growth_thread, NULL);
     cds_lfht_destroy(generations->table, NULL);
+    if (generations->filter)
+        munmap((void *)generations->filter, filter_bytes(generations));
 }
 
 /* ---- Entries ---- */
@@ -136,7 +175,10 @@ static int matches(struct cds_lfht_node *node, const void *wanted)
 static struct generation_entry *look_up(const struct generations *generations,
                                         const struct block_name *name, struct cds_lfht_iter *place)
 {
-    cds_lfht_lookup(generations->table, hash_of(generations, name), matches, name, place);
+    unsigned long hash = hash_of(generations, name);
+    if (generations->filter && *counter_of(generations, hash) == 0)
+        return NULL;
+    cds_lfht_lookup(generations->table, hash, matches, name, place);
     return entry_of(cds_lfht_iter_get_node(place));
 }
 
@@ -239,6 +281,7 @@ bool generations_commit(struct generations *generations, struct generation_entry
     unsigned long hash = hash_of(generations, &name);
     struct generation_entry *held;
     bool committed = false;
+    count_in_filter(generations, hash, 1);
     ORDER_RELEASE(published);
     urcu_memb_read_lock();
     /* It goes round again only if another ring changed this very block meanwhile. */
@@ -261,6 +304,8 @@ bool generations_commit(struct generations *generations, struct generation_entry
     leave_read_side();
     if (committed && !held)
         count_new_entry(generations);
+    else
+        count_in_filter(generations, hash, -1);
     return committed;
 }
 
@@ -276,5 +321,7 @@ bool generations_retire(struct generations *generations, const struct block_name
         announce(generations, held, false);
     leave_read_side();
     generations->entries -= retired;
+    if (retired)
+        count_in_filter(generations, hash_of(generations, name), -1);
     return retired;
 }

@@ -69,6 +69,10 @@ struct generations {
     struct key seed;
     struct generation_listener listener;
 
+    /* The entries with each value of some bits of the hash. NULL without a filter. */
+    _Atomic uint16_t *filter;
+    uint32_t filter_mask;
+
     /* A thread of its own doubles the buckets whenever they are fewer than the entries. */
     _Atomic int64_t entries; /* lags, so it can dip below 0 */
     _Atomic int64_t buckets;
@@ -81,6 +85,11 @@ struct generations {
 bool generations_init(struct generations *generations, struct key seed,
                       struct generation_listener listener);
 
+/*
+ * For a table that is still empty. A search for an absent key then mostly reads one counter, and
+ * not the table's scattered nodes. It takes up to 8 MiB, and helps less beyond two million entries.
+ */
+bool generations_add_filter(struct generations *generations, uint64_t most_entries);
 /* The table is empty. */
 void generations_free(struct generations *generations);
 

@@ -199,7 +199,8 @@ int ssd_open(struct ssd *ssd, const struct ssd_config *config, const struct pool
     ssd_tier_init(ssd, pool_bytes(pool));
     if (!ssd_erasing_init(ssd, erasures) ||
         !generations_init(&ssd->generations, seed,
-                          (struct generation_listener){note_change, ssd, tell_watcher}))
+                          (struct generation_listener){note_change, ssd, tell_watcher}) ||
+        !generations_add_filter(&ssd->generations, config->bytes / record_bytes(1, 0)))
         return FAIL_MEMORY(error);
     log_info("SSD size %s (%" PRIu64 " bytes)", units_format_size(config->bytes).text,
              config->bytes);

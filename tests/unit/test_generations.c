@@ -28,6 +28,7 @@ static void start(void)
     generations_register_thread();
     ck_assert(
         generations_init(&table, (struct key){5, 7}, (struct generation_listener){record_event}));
+    ck_assert(generations_add_filter(&table, 256));
     for (uint32_t i = 0; i < COUNT_OF(rings); i++)
         rings[i] =
             (struct log_entries){&table, i, &namespaces, .kinds_lock = PTHREAD_MUTEX_INITIALIZER};
@@ -37,6 +38,8 @@ static void stop(void)
 {
     log_entries_free(&rings[0]);
     log_entries_free(&rings[1]);
+    for (uint32_t i = 0; i <= table.filter_mask; i++)
+        ck_assert_uint_eq(table.filter[i], 0);
     generations_free(&table);
     generations_unregister_thread();
 }

@@ -20,6 +20,8 @@ bool history_init(struct history *history, uint32_t page_count)
     *history = (struct history){
         .bucket_count = (uint32_t)(MIN(MAX(page_count, MIN_ENTRIES), MAX_ENTRIES) / WAYS)};
     history->entries = mapping_reserve(mapped_bytes(history));
+    if (history->entries) /* each lookup reads it at random places */
+        madvise(history->entries, mapped_bytes(history), MADV_HUGEPAGE);
     return history->entries != NULL;
 }
 

@@ -21,7 +21,7 @@ struct history {
     bool is_used;
 };
 
-/* For so many pages of blocks. It takes memory only as it fills. False if there is none. */
+/* For so many pages of blocks. It takes no memory until it is used. False if there is none. */
 bool history_init(struct history *history, uint32_t page_count);
 void history_free(struct history *history);
 
