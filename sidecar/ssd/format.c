@@ -44,6 +44,11 @@ bool header_has_segments(const struct record_header *header, const struct segmen
            memcmp(header->segments, segments, sizeof header->segments) == 0;
 }
 
+struct key header_parent(const struct record_header *header)
+{
+    return header->version == SSD_VERSION ? header->parent : (struct key){0};
+}
+
 /* ---- Annexes ---- */
 
 /* The key seeds its checksum, which so holds in whichever ring the record moves to. */

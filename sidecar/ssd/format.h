@@ -124,6 +124,8 @@ bool header_is_of(const struct record_header *header, const struct block_name *n
 
 /* True too if either side does not know its sizes. */
 bool header_has_segments(const struct record_header *header, const struct segment_list *segments);
+/* None in version 1, which has segment sizes in that place. */
+struct key header_parent(const struct record_header *header);
 
 /* The header has its key, and is followed by room for the rest. Reading is false if the annex is
  * damaged. */

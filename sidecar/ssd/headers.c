@@ -29,11 +29,6 @@ void header_read_let_go(struct header_read *read)
     free(read);
 }
 
-static bool is_readable(const struct ssd_ring *ring)
-{
-    return ring->health != HEALTH_DOWN && !ring->reads_stalled;
-}
-
 /* ---- On the ring's thread ---- */
 
 static void end_read(struct header_read *read, enum header_state state)
@@ -58,8 +53,7 @@ static enum header_state verify(struct header_read *read, struct ssd_ring *ring)
         generations_retire(ring->setup.generations, &read->name, contents->generation);
         return HEADER_GONE;
     }
-    if (header->version == SSD_VERSION)
-        contents->parent = header->parent;
+    contents->parent = header_parent(header);
     if (read->annex_pages && header_read_annex(header, read->annex_pages, read->annex))
         contents->annex = (struct annex){read->annex, header->annex_bytes};
     else if (read->annex_pages)
@@ -76,7 +70,7 @@ static void read_done(struct io *io)
 static void deliver_read(struct event *event)
 {
     struct header_read *read = CONTAINER_OF(event, struct header_read, event);
-    if (is_readable(read->ring) && !read->ring->stopping)
+    if (ssd_ring_serves_reads(read->ring) && !read->ring->stopping)
         ssd_ring_submit(read->ring, &read->io);
     else
         end_read(read, HEADER_UNREADABLE);
@@ -117,12 +111,12 @@ enum header_state header_read_state(const struct header_read *read,
     enum header_state state = read->state;
     if (state == HEADER_READ)
         *contents = read->contents;
-    return state == HEADER_PENDING && !is_readable(read->ring) ? HEADER_UNREADABLE : state;
+    return state == HEADER_PENDING && !ssd_ring_serves_reads(read->ring) ? HEADER_UNREADABLE : state;
 }
 
 bool ssd_ring_is_readable(const struct ssd *ssd, uint32_t ring)
 {
-    return is_readable(ssd->rings[ring]);
+    return ssd_ring_serves_reads(ssd->rings[ring]);
 }
 
 bool ssd_is_recovering(const struct ssd *ssd)

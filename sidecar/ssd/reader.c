@@ -51,7 +51,7 @@ static void verify(struct ssd_job *job, const struct record_header *header)
     } else {
         ring->counters.read_records++;
         ring->counters.read_bytes += spec->pages * PAGE_BYTES;
-        job->spec.parent = header->parent;
+        job->spec.parent = header_parent(header);
         take_annex(job, header);
         ssd_ring_answer(job, true);
     }

@@ -187,6 +187,11 @@ void writer_free(struct ssd_ring *ring);
 /* Sets the health to HEALTH_UP when it is done. False if memory ran out. */
 bool recovery_start(struct ssd_ring *ring);
 
+static inline bool ssd_ring_serves_reads(const struct ssd_ring *ring)
+{
+    return ring->health != HEALTH_DOWN && !ring->reads_stalled;
+}
+
 /* Records that begin before this have been retired. */
 static inline uint64_t ssd_ring_tail(const struct ssd_ring *ring)
 {

@@ -21,7 +21,7 @@ static struct ssd_ring *ring_at(const struct ssd *ssd, uint32_t share, uint32_t 
 struct holder *ssd_holder_of(struct ssd *ssd, uint32_t ring)
 {
     const struct ssd_ring *of = ssd->rings[ring];
-    return of->health != HEALTH_DOWN && !of->reads_stalled ? &ssd->holders[of->plan.disk] : NULL;
+    return ssd_ring_serves_reads(of) ? &ssd->holders[of->plan.disk] : NULL;
 }
 
 /* How far the head has come round towards it. Space on the share's other disks is used first. */

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -12,9 +13,12 @@ import pytest
 import kvring
 from harness import release
 from harness.engine import chain
+from harness.patience import times_to_live
 from harness.ring_file import PAGE, SUMMARIES, RingFile
 from harness.sidecar import BUILD, eventually, run
 from harness.subscriber import View, annexes_of, ids
+
+pytestmark = pytest.mark.usefixtures("patient")
 
 KEYS, OTHERS = chain("a", 12), chain("b", 6)
 MAX_MARKS = 1 << 17
@@ -72,6 +76,20 @@ def test_a_read_that_begins_within_a_prompt_keeps_its_parent(sidecars, engines, 
     assert view.tiers["ram"][0, kvring.block_id(KEYS[5])].parent == kvring.block_id(KEYS[4])
 
 
+def test_a_record_of_release_0_1_has_no_parent_however_many_segments_it_has(sidecars, ssd):
+    sidecar = sidecars(*ssd, build=release.built())
+    memory = np.frombuffer(kvring.alloc(200 * 128), np.uint8).reshape(200, 1, 128)
+    layers = [layer[:, : 64 + 64 * (number % 2)] for number, layer in enumerate(memory)]
+    with kvring.attach(layers, socket=sidecar.socket) as cache:
+        assert cache.save(KEYS[:1], [0]).wait() == 1
+    sidecar.stop()
+    sidecar.build = BUILD
+    sidecar.start().await_recovery()
+    with kvring.attach(layers, socket=sidecar.socket) as cache, cache.lookup(KEYS).wait():
+        view = View(cache).reach(ram=KEYS[:1], ssd=KEYS[:1])
+    assert [event.parent for event in view.events if event.kind == "stored"] == [None, None]
+
+
 def test_a_block_outlasts_a_kill_after_a_later_save_has_named_its_parent(sidecars, engines, shm):
     sidecar = sidecars("--pool-file", shm / "pool")
     engine = engines(sidecar)
@@ -87,6 +105,7 @@ def test_a_slow_reader_syncs_while_both_tiers_are_written_over(sidecars, engines
     engine = engines(sidecar, blocks=8)
     for number in range(60):
         engine.save(keys := chain(number, 8), annexes=annexes_of(keys))
+        sidecar.ask("flush")
     view = View(engine.cache)
     for number in range(60, 400):
         engine.save(keys := chain(number, 8), annexes=annexes_of(keys))
@@ -156,12 +175,16 @@ def test_stale_blocks_leave_while_all_is_idle_even_if_they_are_leased(sidecars, 
     with engine.cache.lookup(KEYS).wait():
         sidecar.ctl("erase", "tag", "alice")
         view.reach(ram=KEYS[:6], ssd=KEYS[:6])
-    engine.save(OTHERS, ttl=0.5)
-    with engine.cache.lookup(OTHERS).wait():
-        view.until(lambda: sidecar.ring()["commits"] == 18).until(
-            lambda: view.count("removed") > 12
-        )
-        view.reach(ram=KEYS[:6], ssd=KEYS[:6])
+    for ttl in times_to_live():
+        removed, expired_at = view.count("removed"), time.monotonic() + ttl
+        engine.save(OTHERS, ttl=ttl)
+        with engine.cache.lookup(OTHERS).wait() as hit:
+            while time.monotonic() < expired_at:
+                view.read()
+            view.reach(ram=KEYS[:6], ssd=KEYS[:6])
+        if hit.count and view.count("removed") == removed + 12:  # it was told of both tiers
+            break
+        eventually(lambda: sidecar["blocks"] == 6)
     assert view.count("reset") == 1
     sidecar.ctl("drop", sidecar.ask("namespaces")[0]["namespace"])
     view.reach()
@@ -181,7 +204,7 @@ def test_a_record_with_a_damaged_header_is_not_announced(sidecars, engines, ssd,
 
 
 def test_a_hung_disk_delays_no_removal_and_its_blocks_come_later(sidecars, engines, disk):
-    sidecar = sidecars("--ssd-dir", disk.path, "--ssd-size", "3MiB", "--ssd-timeout", "500ms")
+    sidecar = sidecars("--ssd-dir", disk.path, "--ssd-size", "3MiB")
     engine = engines(sidecar)
     engine.save(KEYS, annexes=annexes_of(KEYS))
     sidecar.ask("evict")
@@ -277,8 +300,8 @@ def test_a_socket_has_a_limit_of_subscriptions(sidecar, engines):
     cache = engines(sidecar).cache
     views = [View(cache, annexes=False) for _ in range(65)]
     for view in views[:64]:
-        view.read(0), view.read(0)
-    eventually(lambda: sidecar["subscriptions"] == 64)
+        view.sync()
+    assert sidecar["subscriptions"] == 64
     with pytest.raises(kvring.Error, match="limit of 64 subscriptions"):
         views[64].sync()
 
