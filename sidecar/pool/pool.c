@@ -35,12 +35,6 @@ int pool_create_on_hugetlb(uint64_t bytes)
     return fd < 0 ? -1 : fd;
 }
 
-static bool backed_on_touch(void *context, uint64_t offset, uint64_t bytes)
-{
-    (void)context, (void)offset, (void)bytes;
-    return true;
-}
-
 static int open_anonymous(struct pool *pool, struct error *error)
 {
     pool->mapping_bytes = round_up(pool_bytes(pool), HUGE_PAGE_BYTES);
@@ -55,7 +49,6 @@ static int open_anonymous(struct pool *pool, struct error *error)
     }
     pool->pages = pool->mapping = mapping_share(pool->fd, 0, pool->mapping_bytes);
     pool->table.image = mapping_reserve(table_bytes(pool->page_count));
-    pool->table.back = backed_on_touch;
     if (!pool->mapping || !pool->table.image)
         return FAIL_ERRNO(error, "cannot map a pool of %s",
                           units_format_size(pool_bytes(pool)).text);

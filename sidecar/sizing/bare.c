@@ -146,12 +146,6 @@ static void open_ssd(struct bare *bare)
 
 /* ---- The store ---- */
 
-static bool always_backed(void *context, uint64_t offset, uint64_t bytes)
-{
-    (void)context, (void)offset, (void)bytes;
-    return true;
-}
-
 static void catch_up(struct bare *bare)
 {
     for (bool more = true; more; bare->write_count = 0) {
@@ -176,7 +170,7 @@ struct bare *bare_open(const struct bare_plan *plan)
     struct store_config config = {
         .tenants = bare->tenants,
         .tenant_count = bare->plan.tenant_count,
-        .table = {bare->table, always_backed},
+        .table = {bare->table},
         .page_count = plan->page_count,
         .zone_count = 1,
         .eviction = plan->eviction,

@@ -9,9 +9,8 @@
 /* A subscriber hears of an expiry from the sweep, which may then take this many times as much. */
 #define WATCHED_HASTE 10
 #define MIN_WATCHED_REST_NS (400 * MILLISECOND)
-#define LOOK_AGAIN_MS                                                                              \
-    250 /* the date can jump, a tenant can become known, a subscriber can come                     \
-         */
+/* The date can jump, a tenant can become known, and a subscriber can come. */
+#define LOOK_AGAIN_MS 250
 
 bool ssd_ring_has_erased(const struct ssd_ring *ring, const struct namespace_id *id,
                          const char *tenant, uint64_t tag, uint32_t era)

@@ -76,7 +76,6 @@ void feed_close(struct feed *feed)
 
 /* ---- Resets ---- */
 
-/* A backlog that has outgrown the view is mostly of blocks that have gone again. */
 bool feed_is_listing(const struct feed *feed)
 {
     return feed->is_listing;
@@ -87,6 +86,7 @@ void feed_note_loss(struct feed *feed)
     feed->has_lost_events = true;
 }
 
+/* A backlog that has outgrown the view is mostly of blocks that have gone again. */
 bool feed_will_reset(const struct feed *feed)
 {
     if (feed->has_lost_events)

@@ -13,9 +13,8 @@
 #include "sidecar/ssd/ssd.h"
 
 #define MAX_SUBSCRIPTIONS 64 /* of a socket */
-#define MAX_MARKS                                                                                  \
-    (UINT32_C(1) << 17) /* of each tier; a reader that lets more wait gets a reset                 \
-                         */
+/* Of each tier. A reader that lets more wait gets a reset. */
+#define MAX_MARKS (UINT32_C(1) << 17)
 
 /* All feeds of a sidecar. It starts zeroed, with its lock initialised. */
 struct feeds {

@@ -9,19 +9,13 @@
 
 unsigned rig_eviction;
 
-static bool always_backed(void *context, uint64_t offset, uint64_t bytes)
-{
-    (void)context, (void)offset, (void)bytes;
-    return true;
-}
-
 void rig_start(struct rig *rig, uint32_t page_count)
 {
     static const struct tenant_config only = {"tenant"};
     *rig = (struct rig){.config = {
                             .tenants = &only,
                             .tenant_count = 1,
-                            .table = {mapping_reserve(table_bytes(page_count)), always_backed},
+                            .table = {mapping_reserve(table_bytes(page_count))},
                             .page_count = page_count,
                             .zone_count = 1,
                             .eviction = rig_eviction,

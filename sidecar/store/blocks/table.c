@@ -41,7 +41,8 @@ static bool back_part(struct table *table, const void *part, uint64_t *backed, u
 {
     uint64_t start = (uint64_t)((const char *)part - (const char *)table->memory.image);
     for (; *backed < bytes; *backed += TABLE_STEP_BYTES) {
-        if (!table->memory.back(table->memory.context, start + *backed, TABLE_STEP_BYTES))
+        if (table->memory.back &&
+            !table->memory.back(table->memory.context, start + *backed, TABLE_STEP_BYTES))
             return false;
     }
     return true;

@@ -1,22 +1,17 @@
 /* What the directory is told of this host's blocks, and the hint that it gives back. */
 #include "sidecar/store/ops/stale.h"
 
-static uint32_t find(const struct store *store, const struct block_name *name)
-{
-    return block_find_fresh(store, space_find(&store->blocks, name->id), name->group, name->key);
-}
-
 uint8_t store_tiers_of(const struct store *store, const struct block_name *name)
 {
     struct tier *tier = store->config.tier;
     struct tier_copy copy;
-    return (uint8_t)((find(store, name) ? IN_RAM : 0) |
+    return (uint8_t)((block_find_named(store, name) ? IN_RAM : 0) |
                      (tier && tier->find(tier, name, &copy) ? ON_SSD : 0));
 }
 
 void store_hint_reclaimable(struct store *store, const struct block_name *name)
 {
-    uint32_t id = find(store, name);
+    uint32_t id = block_find_named(store, name);
     store->stats.reclaim_hints += id && policy_hint_reclaimable(store->policy, id);
 }
 

@@ -63,12 +63,10 @@ static bool may_send(const struct remote_read *read, const struct space *space, 
     const struct store *store = read->store;
     struct block_stamp stamp = stamp_to_send(store, space, id);
     /* With no namespace in RAM its tenant is unknown, so any erasure may be its own. */
-    if (read->era < store->erasures.count && !space)
-        return false;
     if (read->era < store->erasures.count &&
-        erasure_list_match(&store->erasures, &read->batch.id, space ? space->record->tenant : NULL,
-                           stamp.tag)
-                .era > read->era)
+        (!space ||
+         erasure_list_match(&store->erasures, &read->batch.id, space->record->tenant, stamp.tag)
+                 .era > read->era))
         return false;
     return read->keeps_stamps || (!stamp.tag && !stamp.expires_ms);
 }

@@ -38,6 +38,11 @@ static inline uint32_t block_find_fresh(const struct store *store, const struct 
     return id && block_is_stale(store, space, id) ? 0 : id;
 }
 
+static inline uint32_t block_find_named(const struct store *store, const struct block_name *name)
+{
+    return block_find_fresh(store, space_find(&store->blocks, name->id), name->group, name->key);
+}
+
 bool block_is_erased(const struct store *store, uint32_t id);
 bool block_is_misshapen(const struct store *store, const struct space *space, uint32_t id);
 

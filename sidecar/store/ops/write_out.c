@@ -8,11 +8,6 @@
 #define QUEUED_ITEMS 8192 /* that a new save may have to wait behind */
 #define MAX_PASSES (2 * SSD_CLOCK_TICKS)
 
-static uint32_t find_in_ram(const struct store *store, const struct block_name *name)
-{
-    return block_find_fresh(store, space_find(&store->blocks, name->id), name->group, name->key);
-}
-
 /* Of a copy that can be read, or else UINT32_MAX. */
 static uint32_t age_on_ssd(const struct store *store, const struct block_name *name)
 {
@@ -28,7 +23,7 @@ static void queue(struct store *store, struct write_out *out, uint32_t at)
     if (state != ITEM_PENDING && state != ITEM_PRESENT)
         return;
     struct block_name name = inventory_name(out->inventory, at);
-    uint32_t id = find_in_ram(store, &name), age = age_on_ssd(store, &name);
+    uint32_t id = block_find_named(store, &name), age = age_on_ssd(store, &name);
     if (age != UINT32_MAX && (out->pass == 0 || age < REWRITE_AGE_TICKS || !id))
         state = ITEM_PRESENT;
     else
@@ -46,7 +41,7 @@ static bool settle(struct store *store, struct write_out *out, uint32_t at)
     if (out->inventory->items[at].state != ITEM_UNDER_WAY)
         return true;
     struct block_name name = inventory_name(out->inventory, at);
-    uint32_t id = find_in_ram(store, &name), age = age_on_ssd(store, &name);
+    uint32_t id = block_find_named(store, &name), age = age_on_ssd(store, &name);
     const struct block *block = block_at(&store->blocks, id);
     bool is_being_written = block->write_checked && block->pins > block_is_kept(store, id) &&
                             store->writes_out > out->stuck_writes;
@@ -66,7 +61,7 @@ static void check(struct store *store, struct write_out *out, uint32_t at)
     struct block_name name = inventory_name(out->inventory, at);
     if ((state != ITEM_MOVED && state != ITEM_PRESENT) || age_on_ssd(store, &name) != UINT32_MAX)
         return;
-    if (!find_in_ram(store, &name))
+    if (!block_find_named(store, &name))
         state = ITEM_GONE;
     else
         state = state == ITEM_PRESENT && out->pass < MAX_PASSES ? ITEM_PENDING : ITEM_FAILED;

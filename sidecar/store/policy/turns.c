@@ -13,9 +13,8 @@
 #define SPARED_DIVISOR 128
 /* In a large share, learning from so many turns of each turnover is enough. */
 #define SAMPLED_TURNS 2048
-#define EXPECTED_TURNS                                                                             \
-    32 /* pages that were expected and do not come are forgotten over so many                      \
-        */
+/* Pages that were expected and do not come are forgotten over so many turns. */
+#define EXPECTED_TURNS 32
 /* After so many turns that only hit nothing is being evicted, and one turn in so many is enough. */
 #define CALM_TURNS 256
 #define CALM_SAMPLE 8

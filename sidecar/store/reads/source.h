@@ -16,9 +16,8 @@
 #define MAX_SOURCES 4
 #define MAX_QUERY_HOLDERS 32
 #define READ_BATCH_BLOCKS 256
-#define READ_BATCH_BYTES                                                                           \
-    (2 * MIB) /* a batch is closed at this size; its last block may pass it                        \
-               */
+/* A batch is closed at this size. Its last block may pass it. */
+#define READ_BATCH_BYTES (2 * MIB)
 #define READ_PRIORITIES 2
 #define READ_LANES (MAX_TENANTS + 1) /* the last is for peers */
 
