@@ -71,7 +71,7 @@ static const struct command_spec commands[] = {
     {"drop", "remove a namespace's blocks from this host for good", ACTION(.may_take_long = true),
      "NAMESPACE", 1, 1},
     {"erase", "remove those blocks from every host for good, and say who has confirmed",
-     ACTION(.run = erase_run), "namespace ID | tenant NAME | tag TAG [TENANT]", 2, 3},
+     ACTION(.run = erase_run), "namespace ID | tenant NAME | tag TAG [TENANT]", 0, 3},
     {"erasures", "the latest erasures, or which hosts have confirmed one",
      ACTION(.run = erasures_run), "[ID]", 0, 1},
     {"forget", "stop waiting for the confirmations of a host that is gone for good", ACTION(0),

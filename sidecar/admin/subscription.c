@@ -1,11 +1,10 @@
 #include "sidecar/admin/subscription.h"
 
 #include <errno.h>
-#include <sched.h>
 #include <sodium.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
+#include "base/background.h"
 #include "base/json.h"
 #include "sidecar/admin/naming.h"
 
@@ -184,14 +183,6 @@ static int converse(struct subscription *subscription, struct error *error)
     return code;
 }
 
-/* Where it shares a processor with the control thread or an engine, they go first. */
-static void give_way(void)
-{
-    id_t self = (id_t)gettid();
-    sched_setscheduler(0, SCHED_BATCH, &(struct sched_param){0});
-    setpriority(PRIO_PROCESS, self, getpriority(PRIO_PROCESS, self) + NICENESS);
-}
-
 static int follow(struct subscription *subscription, struct error *error)
 {
     for (int code; !subscription->is_named;) {
@@ -213,7 +204,7 @@ static int follow(struct subscription *subscription, struct error *error)
 static int serve(struct subscription *subscription, struct error *error)
 {
     _Atomic uint32_t *count = &subscription->admin->subscriptions[subscription->viewer];
-    give_way();
+    background_give_way(NICENESS);
     sem_init(&subscription->ended, 0, 0);
     int code = ++*count <= MAX_SUBSCRIPTIONS
                    ? follow(subscription, error)

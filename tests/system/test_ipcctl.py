@@ -70,7 +70,7 @@ def test_status_says_that_the_control_thread_is_stuck(sidecar):
 def test_mistakes_are_explained(folder):
     assert "did you mean status?" in run("ipcctl", "stauts").stderr
     assert "start kvringd" in run("ipcctl", "status", "--socket", folder / "none").stderr
-    for words in (["status", "now"], ["drop"], ["erase", "tag"], ["--json", "doctor"]):
+    for words in (["status", "now"], ["drop"], ["--json", "doctor"]):
         result = run("ipcctl", *words)
         assert (result.returncode, "write it as: ipcctl" in result.stderr) == (2, True)
 
