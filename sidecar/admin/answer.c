@@ -6,6 +6,7 @@
 
 #include "shmipc/message.h"
 
+// NOLINTNEXTLINE(readability-non-const-parameter): struct message has them without const
 int answer_send(int socket_fd, const json_t *result, int *fds, uint32_t fd_count,
                 int64_t timeout_ns, struct error *error)
 {

@@ -144,7 +144,7 @@ def test_a_server_that_repeats_a_command_is_not_quoted(sidecars):
         finally:
             server.shutdown()
     assert_hides(text, KEYS[0])
-    assert f"said: ERR unknown command, with args{WITHHELD}" in text
+    assert f"said: ERR unknown command, with {WITHHELD}" in text
 
 
 def test_with_no_sidecar_it_says_why_one_would_not_start(folder):
