@@ -2,6 +2,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "base/background.h"
 #include "base/log.h"
 #include "sidecar/ssd/ring.h"
 
@@ -50,7 +51,7 @@ static void verify(struct ssd_job *job, const struct record_header *header)
     } else {
         ring->counters.read_records++;
         ring->counters.read_bytes += spec->pages * PAGE_BYTES;
-        job->spec.parent = header->parent;
+        job->spec.parent = header_parent(header);
         take_annex(job, header);
         ssd_ring_answer(job, true);
     }
@@ -84,7 +85,7 @@ static void read_done(struct io *io)
             discard_record(batch->jobs[i], &ring->counters.read_errors, strerror(io->error));
     }
     io_batch_free(batch);
-    sched_yield();
+    background_yield();
 }
 
 /* Answers it, if it is not worth reading. */

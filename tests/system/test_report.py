@@ -11,12 +11,16 @@ import subprocess
 import threading
 from urllib.parse import quote
 
+import pytest
+
 from harness import release
 from harness.certificates import Authority
 from harness.engine import chain
 from harness.raw_client import RawClient
 from harness.redis_servers import PASSWORD, Redis, read_reply
 from harness.sidecar import BUILD, eventually, run
+
+pytestmark = pytest.mark.usefixtures("patient")
 
 KEYS = chain("a", 5)
 WITHHELD = "(withheld)"
@@ -133,13 +137,14 @@ def test_a_server_that_repeats_a_command_is_not_quoted(sidecars):
         server.daemon_threads = True
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
-            sidecar = sidecars("--meta", f"redis://127.0.0.1:{server.server_address[1]}", env=QUIET)
+            url = f"redis://127.0.0.1:{server.server_address[1]}"
+            sidecar = sidecars("--meta", url, "--listen", "127.0.0.1:0", env=QUIET)
             eventually(lambda: echoed in sidecar.log)
             text = report_text(sidecar.socket)
         finally:
             server.shutdown()
     assert_hides(text, KEYS[0])
-    assert f"said: ERR unknown command, with args{WITHHELD}" in text
+    assert f"said: ERR unknown command, with {WITHHELD}" in text
 
 
 def test_with_no_sidecar_it_says_why_one_would_not_start(folder):
