@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from harness.process import ServerProcess
-from harness.raw_client import RawClient
+from harness.raw_client import SUPPORTS, RawClient
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("TEST_BUILD", ROOT / "build"))
@@ -111,6 +111,21 @@ class Sidecar(ServerProcess):
             with contextlib.suppress(FileNotFoundError):
                 found[fd] = os.readlink(fd)
         return found
+
+    def await_clients(self, count):
+        """Until so many have attached, and know it: each then writes its version in its channel."""
+
+        def knows(channel):
+            with contextlib.suppress(FileNotFoundError), channel.open("rb") as file:
+                return any(os.pread(file.fileno(), 4, SUPPORTS + 12))
+            return False
+
+        def have_attached():
+            channels = [fd for fd, name in self.descriptors().items() if "kvring-channel" in name]
+            return len(channels) == count and all(map(knows, channels))
+
+        eventually(have_attached, f"{count} clients attach", timeout=60)
+        return self
 
     def client_resources(self):
         """The mappings and descriptors that the process holds for clients."""

@@ -21,6 +21,7 @@ CALLS = [
     (lambda c: c.lookup(KEY), "a list of bytes"),
     (lambda c: c.lookup([KEY] * 131073), "limit of 131072"),
     (lambda c: c.lookup([KEY], timeout=-1), "timeout"),
+    (lambda c: c.probe([KEY], timeout="1s"), "a number of seconds from 0 up, not '1s'"),
     (lambda c: c.save([KEY], [64]), "block 64 does not exist: group 0 has 64 blocks"),
     (lambda c: c.save([KEY], [-1]), "a block is -1"),
     (lambda c: c.save([KEY], [2**32 + 1]), "a block is 4294967297"),

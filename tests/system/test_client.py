@@ -188,7 +188,8 @@ def test_an_event_loop_can_sleep_on_the_descriptor(sidecar, engines, memory):
             break
         assert select.select([cache], [], [], 20)[0]
     assert cache.poll() == []
-    assert select.select([cache], [], [], 0.05)[0] == []
+    # The sidecar may still be about to ring for the last result.
+    eventually(lambda: cache.poll() == select.select([cache], [], [], 0.05)[0] == [])
 
 
 def asleep(cache):
@@ -265,12 +266,13 @@ def test_threads_share_one_client(sidecar, engines, memory):
     assert engine.holds([key for keys in chains for key in keys], range(32, 64))
 
 
-def test_lookups_repeated_abandoned_or_released_twice_leave_no_pin(sidecar, engines):
+def test_lookups_repeated_abandoned_or_released_twice_leave_no_pin(sidecars, engines):
+    sidecar = sidecars("--lease-timeout", "600s")
     engine, keys = engines(sidecar), chain("a", 4)
     engine.save(keys)
-    held = [engine.cache.lookup(keys) for _ in range(3000)]  # more than the rings hold
+    held = [engine.cache.lookup(keys, timeout=60) for _ in range(3000)]  # more than the rings hold
     for number in range(10_000):
-        lookup = engine.cache.lookup(keys)
+        lookup = engine.cache.lookup(keys, timeout=60)
         if number % 3 == 0:
             hit = lookup.wait()
             hit.release()
@@ -313,9 +315,9 @@ def test_a_million_token_prompt_with_128_layers_fits_one_request(sidecars):
     kv[:] = saved = np.arange(kv.size, dtype=np.uint32).reshape(kv.shape)
     keys = [number.to_bytes(64, "little") for number in range(count)]
     with kvring.attach(list(kv), socket=sidecar.socket, timeout=60) as cache:
-        assert cache.save(keys, range(count)).wait() == count
+        assert cache.save(keys, range(count), timeout=60).wait() == count
         with cache.lookup(keys, timeout=30).wait() as hit:
-            cache.load(hit, range(count)[::-1]).wait()
+            cache.load(hit, range(count)[::-1], timeout=60).wait()
     assert np.array_equal(kv[:, ::-1], saved)
 
 

@@ -45,6 +45,7 @@ def test_a_hit_of_twice_the_pool_gets_a_leading_part_and_leaves_room_for_others(
         with small.wait() as small_hit:
             assert small_hit.count == 8
         assert (hit.count >= POOL // 2, hit.found) == (True, 2 * POOL)
+        eventually(lambda: sidecar["leases"] == 1)
         sidecar.ask("evict")
         assert (other.fetch(chain("small", 8), timeout=LONG), other.sources.ssd) == (8, 8)
         assert other.save(chain("while it is leased", 16)) == 16

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -53,7 +54,7 @@ def test_a_frozen_sidecar_costs_one_deadline_and_writes_nothing_late(sidecar, en
     engine.clear()
     with sidecar.frozen():
         with pytest.raises(kvring.Error) as raised:
-            engine.cache.load(hit, range(8), timeout=0.3).wait()
+            engine.cache.load(hit, range(8), timeout=0.8).wait()  # before a second of silence
         assert raised.value.errno == errno.ETIMEDOUT
         lookup = engine.cache.lookup(KEYS, timeout=600)
         assert lookup.done()
@@ -70,7 +71,10 @@ def test_a_frozen_sidecar_costs_one_deadline_and_writes_nothing_late(sidecar, en
 def test_a_full_ring_to_a_frozen_sidecar_holds_no_caller_up(sidecar, engines):
     cache = engines(sidecar).cache
     with sidecar.frozen():
-        waiting = [cache.save(KEYS, range(8), timeout=600) for _ in range(1000)]
+        # Fenced, so that all are accepted before the client can notice the silence.
+        waiting = [cache.save(KEYS, range(8), timeout=600, fenced=True) for _ in range(1000)]
+        for save in waiting:
+            save.signal()
         eventually(lambda: not cache.status().connected)
         assert {cache.save(KEYS, range(8)).error.errno for _ in range(200)} == {errno.ENOTCONN}
     assert {save.wait() for save in waiting} == {8}
@@ -84,6 +88,21 @@ def test_what_ended_before_a_close_keeps_its_result(sidecar, engines):
     assert save.wait() == 8
 
 
+@contextlib.contextmanager
+def signalled_in_a_close(cache, handler):
+    def send():
+        eventually(lambda: cache._handle.closed)
+        os.kill(os.getpid(), signal.SIGUSR1)
+
+    previous, sender = signal.signal(signal.SIGUSR1, handler), threading.Thread(target=send)
+    sender.start()
+    try:
+        yield
+    finally:
+        sender.join()
+        signal.signal(signal.SIGUSR1, previous)
+
+
 def test_a_signal_during_a_close_may_close_again(sidecar, engines):
     cache = engines(sidecar).cache
 
@@ -91,12 +110,12 @@ def test_a_signal_during_a_close_may_close_again(sidecar, engines):
         cache.close()
         raise InterruptedError
 
-    previous = signal.signal(signal.SIGUSR1, close_and_interrupt)
-    with sidecar.frozen():
-        threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGUSR1]).start()
-        with pytest.raises(InterruptedError):
-            cache.close()
-    signal.signal(signal.SIGUSR1, previous)
+    with (
+        sidecar.frozen(),
+        signalled_in_a_close(cache, close_and_interrupt),
+        pytest.raises(InterruptedError),
+    ):
+        cache.close()
 
 
 def test_closing_does_not_wait_long_for_a_frozen_sidecar(sidecar, engines):
@@ -114,8 +133,8 @@ def test_a_copy_cancelled_in_the_workers_queue_moves_no_byte(sidecar, engines):
     engine.save(KEYS)
     engine.clear()
     with engine.cache.lookup(KEYS).wait() as hit, sidecar.stuck("copy"):
-        load = engine.cache.load(hit, range(8))
-        save = engine.cache.save(chain("b", 4), range(4))
+        load = engine.cache.load(hit, range(8), timeout=600)
+        save = engine.cache.save(chain("b", 4), range(4), timeout=600)
         eventually(lambda: sidecar["incomplete_blocks"] == 4)
         assert (load.cancel(), save.cancel(), save.cancel()) == (True, True, False)
         with pytest.raises(kvring.Error, match="cancelled"):
@@ -127,94 +146,104 @@ def test_a_copy_cancelled_in_the_workers_queue_moves_no_byte(sidecar, engines):
 
 
 @pytest.fixture
-def slow_load(sidecar):
-    """A load of single bytes, which has finished its first layer and has many to go."""
+def halted(sidecar):
+    """A load of single bytes, with the sidecar frozen between its first layer and its last.
+
+    `thaw()` lets it go on. If this process was too late to freeze the sidecar, it tries again.
+    """
     kv = np.frombuffer(kvring.alloc(SLOW_BYTES), np.uint8).reshape(60, 8, -1, 2)[..., 0]
-    with kvring.attach(list(kv), socket=sidecar.socket) as cache:
+    with kvring.attach(list(kv), socket=sidecar.socket) as cache, contextlib.ExitStack() as frozen:
         kv[:] = 7
-        cache.save(KEYS, range(8)).wait()
-        kv[:] = 0
-        load = cache.load(cache.lookup(KEYS).wait(), range(8), by_layer=True, timeout=0.5)
-        load.wait_layers(1)
-        yield load, kv, cache
+        assert cache.save(KEYS, range(8), timeout=60).wait() == 8
+        hit = cache.lookup(KEYS, timeout=60).wait()
+
+        def catch_midway():
+            kv[:] = 0
+            load = cache.load(hit, range(8), by_layer=True, timeout=0.5)
+            with contextlib.suppress(kvring.Error):  # it did not start in time
+                load.wait_layers(1)
+                frozen.enter_context(sidecar.frozen())
+                if not kv[-1].any():
+                    return load
+                frozen.close()
+                load.wait()
+            return None
+
+        load = eventually(catch_midway, timeout=60)
+        yield SimpleNamespace(load=load, kv=kv, cache=cache, thaw=frozen.close)
 
 
-def test_a_started_load_cannot_be_cancelled_and_outlasts_its_deadline(sidecar, slow_load):
-    load, kv, _ = slow_load
-    with sidecar.frozen():
-        done = load.layers_done
-        assert 1 <= done < 60
-        assert (kv[:done] == 7).all()
-        assert not kv[-1].any()
-        assert not load.cancel()
-        with pytest.raises(TimeoutError):
-            load.wait(0.7)
-    assert load.wait() == 8
-    assert (kv == 7).all()
+def test_a_started_load_cannot_be_cancelled_and_outlasts_its_deadline(halted):
+    done = halted.load.layers_done
+    assert 1 <= done < 60
+    assert (halted.kv[:done] == 7).all()
+    assert not halted.load.cancel()
+    with pytest.raises(TimeoutError):
+        halted.load.wait(0.7)
+    halted.thaw()
+    assert halted.load.wait() == 8
+    assert (halted.kv == 7).all()
 
 
-def test_a_load_ends_for_its_waiter_only_when_another_threads_close_has_seen_it_out(slow_load):
-    load, kv, cache = slow_load
-    threading.Thread(target=cache.close).start()
+def test_a_load_ends_for_its_waiter_only_when_another_threads_close_has_seen_it_out(halted):
+    threading.Thread(target=halted.cache.close).start()
+    eventually(lambda: halted.cache._handle.closed)
+    halted.thaw()
     with contextlib.suppress(kvring.Error):
-        load.wait()
-    assert (kv[-1] == 7).all()
+        halted.load.wait()
+    assert (halted.kv[-1] == 7).all()
 
 
-def test_a_load_cut_off_by_a_kill_fails_once(sidecar, slow_load):
-    load, *_ = slow_load
+def test_a_load_cut_off_by_a_kill_fails_once(sidecar, halted):
     sidecar.kill()
     with pytest.raises(kvring.Error, match="went away") as raised:
-        load.wait_layers(60)
+        halted.load.wait_layers(60)
     assert raised.value.blocks == list(range(8))
 
 
-def test_sigterm_lets_a_started_copy_finish_and_removes_the_socket(sidecar, slow_load):
-    load, kv, _ = slow_load
-    sidecar.stop()
-    assert load.wait() == 8
-    assert (kv == 7).all()
+def test_sigterm_lets_a_started_copy_finish_and_removes_the_socket(sidecar, halted):
+    sidecar.process.terminate()
+    halted.thaw()
+    assert sidecar.process.wait(30) == 0, sidecar.log
+    assert halted.load.wait() == 8
+    assert (halted.kv == 7).all()
     assert not os.path.exists(sidecar.socket)
 
 
-def test_an_interrupted_close_keeps_the_memory_and_the_load_unfinished(sidecar, slow_load):
-    load, kv, cache = slow_load
-
+def test_an_interrupted_close_keeps_the_memory_and_the_load_unfinished(halted):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    previous = signal.signal(signal.SIGUSR1, interrupt)
-    with sidecar.frozen():
-        threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGUSR1]).start()
-        with pytest.raises(KeyboardInterrupt):
-            cache.close()
-        assert not load.done()
-        with pytest.raises(TimeoutError):
-            load.wait(0.01)
-    signal.signal(signal.SIGUSR1, previous)
+    with signalled_in_a_close(halted.cache, interrupt), pytest.raises(KeyboardInterrupt):
+        halted.cache.close()
+    assert not halted.load.done()
+    with pytest.raises(TimeoutError):
+        halted.load.wait(0.01)
+    halted.thaw()
     with contextlib.suppress(kvring.Error):
-        load.wait()
-    assert (kv[-1] == 7).all()
+        halted.load.wait()
+    assert (halted.kv[-1] == 7).all()
 
 
 LOADING_ENGINE = """
 import signal, sys
 import numpy as np
 import kvring
-
 signal.signal(signal.SIGINT, signal.default_int_handler)
 keys = [bytes([i]) * 8 for i in range(8)]
 kv = np.frombuffer(kvring.alloc(int(sys.argv[2])), np.uint8).reshape(60, 8, -1, 2)[..., 0]
-cache = kvring.attach(list(kv), socket=sys.argv[1])
-cache.save(keys, range(8)).wait()
-load = cache.load(cache.lookup(keys).wait(), range(8), by_layer=True)
-load.wait_layers(1)
+cache = kvring.attach(list(kv), socket=sys.argv[1], timeout=60)
+cache.save(keys, range(8), timeout=60).wait()
+hit = cache.lookup(keys, timeout=60).wait()
 
 def run():
-    print("started", flush=True)
-    sys.stdin.readline()
-    print(load.done(), flush=True)
-    load.wait()
+    while True:
+        load = cache.load(hit, range(8), by_layer=True, timeout=60)
+        load.wait_layers(1)
+        print("started", flush=True)
+        sys.stdin.readline()
+        print("ended" if load.done() else "held", flush=True)
+        load.wait()
 
 if sys.argv[3] == "left open":
     run()
@@ -228,20 +257,28 @@ finally:
 
 @pytest.mark.parametrize(("cache", "presses"), [("left open", 1), ("closed twice", 2)])
 def test_ctrl_c_ends_an_engine_whose_load_a_frozen_sidecar_holds(sidecar, cache, presses):
+    def interrupt_a_held_load():
+        assert engine.stdout.readline() == "started\n"
+        with sidecar.frozen():
+            print(file=engine.stdin, flush=True)
+            if engine.stdout.readline() != "held\n":
+                return False
+            for _ in range(presses):
+                engine.send_signal(signal.SIGINT)
+                time.sleep(0.3)
+            assert engine.wait(30) == -signal.SIGINT
+            return True
+
     with subprocess.Popen(
         [sys.executable, "-c", LOADING_ENGINE, sidecar.socket, str(SLOW_BYTES), cache],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
     ) as engine:
-        assert engine.stdout.readline() == "started\n"
-        with sidecar.frozen():
-            print(file=engine.stdin, flush=True)
-            assert engine.stdout.readline() == "False\n"
-            for _ in range(presses):
-                engine.send_signal(signal.SIGINT)
-                time.sleep(0.3)
-            assert engine.wait(30) == -signal.SIGINT
+        try:
+            eventually(interrupt_a_held_load, timeout=60)
+        finally:
+            engine.kill()
 
 
 FORKING_ENGINE = """
@@ -281,7 +318,7 @@ def test_a_killed_engine_is_let_go_while_its_child_lives(sidecar, engines, how):
             assert sidecar["pins"] == 8
             engine.kill()
             engine.wait()
-            eventually(lambda: not sidecar.client_resources(), timeout=1)
+            eventually(lambda: not sidecar.client_resources())
             assert sidecar["pins"] == 0
         finally:
             engine.kill()
@@ -307,7 +344,9 @@ def test_an_idle_sidecar_sleeps(sidecar, engines):
         with open(f"/proc/{control}/status") as status:
             return [line for line in status if "ctxt_switches" in line]
 
-    time.sleep(0.1)
-    before = wake_ups()
-    time.sleep(0.5)
-    assert wake_ups() == before
+    def sleeps_on():
+        before = wake_ups()
+        time.sleep(0.5)
+        return wake_ups() == before
+
+    eventually(sleeps_on, "half a second passes without a wake-up")

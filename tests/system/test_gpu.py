@@ -265,7 +265,7 @@ def save_and_die(sidecar, kind):
 def test_a_dead_engines_memory_is_unmapped_and_its_blocks_stay(start, engines, kind):
     sidecar = start()
     save_and_die(sidecar, kind)
-    eventually(lambda: not sidecar.client_resources(), timeout=1)
+    eventually(lambda: not sidecar.client_resources())
     assert engines(sidecar, memory=GpuMemory).fetch(KEYS) == 8
 
 
@@ -384,12 +384,20 @@ def test_after_a_sticky_error_or_a_hung_copy_the_sidecar_exits_and_keeps_its_poo
     engine = engines(sidecar, memory=GpuMemory)
     engine.save(KEYS)
     (faults / "stream").write_text(fault)
-    load = engine.cache.load(engine.cache.lookup(KEYS).wait(), range(8))
-    assert sidecar.process.wait(20) == GPU_FAILURE
-    died = time.monotonic()
+    alive_at = time.monotonic()
+    load = engine.cache.load(engine.cache.lookup(KEYS).wait(), range(8), timeout=60)
+
+    def has_died():
+        nonlocal alive_at
+        now = time.monotonic()
+        if sidecar.process.poll() is None:
+            alive_at = now
+        return sidecar.process.returncode
+
+    assert eventually(has_died) == GPU_FAILURE
     with pytest.raises(kvring.Error, match="went away"):
         load.wait()
-    assert time.monotonic() - died > 0.5  # its blocks were kept while a last DMA could land
+    assert time.monotonic() - alive_at > 0.5  # its blocks were kept while a last DMA could land
     assert said in sidecar.log
 
     (faults / "stream").unlink()

@@ -76,8 +76,9 @@ def test_each_direction_has_a_choice_of_its_own(on_stand_in, engines, faults):
 @stand_in_only
 def test_loads_by_layer_have_a_choice_of_their_own(on_stand_in, faults):
     """Whole, four consecutive blocks of this layout are one plain copy. By layer they are 16."""
-    slow_down(faults, "2d", "plain")
-    (faults / "cuMemcpyBatchAsync").write_text("slow 400")
+    slow_down(faults, "plain")
+    for call in ("cuMemcpyBatchAsync", "cuMemcpy2DAsync"):
+        (faults / call).write_text("slow 400")
     sidecar, kv = on_stand_in(), GpuMemory(4 * 4 * 1024)
     layers = kv.view(lambda flat: list(flat.reshape(4, 4, 1024).swapaxes(0, 1)))
     with kvring.attach(layers, socket=sidecar.socket) as cache:

@@ -39,7 +39,7 @@ def flood(engine, name="flood", prompts=20):
 
 def in_ram(engine, keys):
     """It is no use of the blocks."""
-    return engine.cache.probe(keys).wait().ram_count
+    return engine.cache.probe(keys, timeout=LONG).wait().ram_count
 
 
 def keep(engine, keys, seconds=LONG, **options):
@@ -206,7 +206,8 @@ def test_a_command_removes_kept_blocks(sidecar, engine, command):
 def test_a_time_to_live_ends_a_keep_from_that_block_on(sidecar, engine):
     engine.save(KEYS[:2])
     engine.save(KEYS[:4], ttl=1)
-    save_and_keep(engine, KEYS)
+    engine.save(KEYS[4:], parent=KEYS[3])
+    keep(engine, KEYS)
     eventually(lambda: sidecar["outlived_blocks"] == 2 and kept(sidecar) == (1, 2))
 
 

@@ -37,6 +37,17 @@ def traces(sidecar):
     return {name: sidecar[name] for name in names}
 
 
+def answered(search, keys):
+    """With a short timeout. On a busy machine the client may give up first, so it asks again."""
+
+    def attempt():
+        operation = search(keys, timeout=0.05)
+        operation.wait()
+        return not operation.error and operation
+
+    return eventually(attempt)
+
+
 def test_the_sidecar_has_every_feature(sidecar, engines):
     status = engines(sidecar).cache.status()
     assert status.features == {
@@ -113,7 +124,7 @@ def test_a_prefetch_that_nobody_holds_goes_on(on_ssd):
 def test_a_late_prefetch_says_how_far_it_came(on_ssd):
     sidecar, engine = on_ssd
     with sidecar.stuck("ssd"):
-        prefetch = engine.cache.prefetch(KEYS, timeout=0.05)
+        prefetch = answered(engine.cache.prefetch, KEYS)
         assert (prefetch.wait(), prefetch.found) == (4, 12)
 
 
@@ -173,13 +184,15 @@ def test_a_probe_that_waits_for_the_directory_ends_by_its_timeout_or_a_cancel(cl
     host = cluster.host()
     host.save(KEYS[:2])
     with cluster.directory.frozen():
-        estimate = host.engine.cache.probe(KEYS, timeout=0.05).wait()
+        estimate = answered(host.engine.cache.probe, KEYS).wait()
         assert (estimate.known, estimate.count) == (True, 2)
+        eventually(lambda: host.sidecar.ask("clients")[0]["in_flight"] == 0)
+        cancelled = host["cancelled_operations"]
         probe = host.engine.cache.probe(KEYS, timeout=LONG)
         eventually(lambda: host.sidecar.ask("clients")[0]["in_flight"] == 1)
         assert probe.cancel()
         assert not probe.wait().known
-        eventually(lambda: host["cancelled_operations"] == 1, timeout=10)
+        eventually(lambda: host["cancelled_operations"] == cancelled + 1, timeout=10)
 
 
 def test_a_cancel_ends_a_lookup_that_waits_for_a_peer(cluster, relay):

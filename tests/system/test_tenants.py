@@ -41,20 +41,20 @@ def flood(engine):
 
 
 def test_equal_names_factors_and_keys_share_nothing_across_tenants(start, sockets, engines, folder):
-    sidecar = start("--ssd-dir", folder, "--ssd-size", "4MiB")
+    sidecar = start("--ssd-dir", folder, "--ssd-size", "4MiB").await_recovery()
     ours = engines(sockets["a"], instance="engine")
     assert ours.save(KEYS) == 16
     for other in (sockets["b"], sockets["c"], sidecar.socket):
         theirs = engines(other, instance="engine")
         assert theirs.fetch(KEYS) == 0
-        with ours.cache.lookup(KEYS).wait() as hit:
+        with ours.cache.lookup(KEYS, timeout=60).wait() as hit:
             with pytest.raises(kvring.Error, match="another instance"):
                 theirs.cache.load(hit.token, range(16)).wait()
             kvring.Hit(hit.token, theirs.cache._handle).release()
             assert theirs.fetch(KEYS) == 0
             assert ours.cache.load(hit, range(16)).wait() == 16
         sidecar.ctl("evict")
-    assert engines(sockets["a"]).fetch(KEYS) == 16
+    assert engines(sockets["a"]).fetch(KEYS, timeout=60) == 16
     assert sidecar["duplicate_blocks"] == 0
 
 
@@ -128,7 +128,7 @@ def test_a_tenant_with_many_namespaces_displaces_only_its_own(sidecars, engines,
 
 
 def test_a_tenant_is_shown_nothing_of_another(start, sockets, engines, folder):
-    sidecar = start("--ssd-dir", folder, "--ssd-size", "4MiB")
+    sidecar = start("--ssd-dir", folder, "--ssd-size", "4MiB").await_recovery()
     gone = engines(sockets["a"], instance="secret-0", factors={"model": "secret-old"})
     gone.save(KEYS), gone.cache.close(), sidecar.ctl("evict")
     engines(sockets["a"], instance="secret-1", factors={"model": "secret"}).save(KEYS)
