@@ -226,10 +226,18 @@ def c_text(name: str, value: Any) -> bytes:
     return value.encode(errors="surrogatepass")
 
 
+def check_timeout(seconds: Any) -> None:
+    try:
+        is_time = seconds is None or seconds >= 0
+    except TypeError:
+        is_time = False
+    if not is_time:
+        raise UsageError(f"a timeout is a number of seconds from 0 up, not {seconds!r}")
+
+
 def nanoseconds(seconds: float | None) -> int:
     """For the library's fields, in which 0 means the default."""
     if seconds is None:
         return 0
-    if not seconds >= 0:
-        raise UsageError(f"a timeout is a number of seconds from 0 up, not {seconds!r}")
+    check_timeout(seconds)
     return FOREVER if seconds > 1e9 else max(int(seconds * 1e9), 1)

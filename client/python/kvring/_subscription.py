@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import errno
-import math
 import struct
 import threading
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 from kvring import _arguments, _native
-from kvring._errors import Error, UsageError
+from kvring._errors import Error
 from kvring._handle import CLOSED, Handle, slices
 from kvring._native import lib
 
@@ -72,14 +71,13 @@ class Subscription:
         with EUSERS while it has too many. A later read may succeed.
         """
         limit = min(_native.whole_number("limit", limit, 1, 2**63), _MAX_EVENTS)
-        if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
-            raise UsageError(f"a timeout is a number of seconds from 0 up, not {timeout!r}")
+        _native.check_timeout(timeout)
         if not self._reading.acquire(blocking=False):
             if self.closed:
                 return []
             raise Error("another thread is reading this subscription", errno.EBUSY)
         try:
-            return self._wait(math.inf if timeout is None else timeout, limit)
+            return self._wait(timeout, limit)
         finally:
             self._reading.release()
             self._free_if_stopped()
@@ -104,7 +102,7 @@ class Subscription:
         """Through the handle, since closing the client frees the subscription too."""
         return self._handle.call(lambda _: function(self._pointer) or 0)
 
-    def _wait(self, timeout: float, limit: int) -> list[BlockEvent]:
+    def _wait(self, timeout: float | None, limit: int) -> list[BlockEvent]:
         events: list[BlockEvent] = []
 
         def read(_: object, timeout_ns: int) -> int:
