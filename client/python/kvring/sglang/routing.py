@@ -5,8 +5,6 @@ Only the rank that has SGLang's publisher announces. Any rank may store the toke
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 from sglang.srt.disaggregation.kv_events import uses_dynamo_format
@@ -53,15 +51,13 @@ class Routing:
         name = request.lora_id and self._scheduler.kv_event_lora_names.resolve(key.extra_key)
         return Passages(key[: end * self._page], self._page, name, hashes)  # a slice is a copy
 
-    def saw(self, request: Any, first: int, keys: memoryview) -> Callable[[], None] | None:
-        """These keys, from page `first` on, are stored or being saved. The result says it again."""
+    def saw(self, request: Any, first: int, keys: memoryview) -> None:
+        """These keys, from page `first` on, are stored or being saved."""
         if self._announcer:
             passages = self._passages(request, first + len(keys), [])
             listed = [keys[at : at + 1].tobytes() for at in range(len(keys))]
             sighting = Sighting(listed, lambda a, b: passages.between(first + a, first + b))
             self._announcer.saw(sighting)
-            return functools.partial(self._announcer.saw, sighting)
-        return None
 
     def annexes(self, request: Any, first: int, hashes: list[str]) -> list[bytes | None] | None:
         """What is stored beside the pages from `first` on. SGLang's `hashes` begin at page 0."""

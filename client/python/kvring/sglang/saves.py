@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections import deque
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -30,7 +29,6 @@ class Saves:
         self._routing, self._recorder = routing, recorder
         self._pending: deque[Copy | bool] = deque()  # a result, where there is nothing to copy
         self._results: deque[bool] = deque()
-        self._at_end: dict[Copy, Callable[[], None]] = {}
 
     def skip(self, counts_as_stored: bool) -> None:
         self._pending.append(counts_as_stored)
@@ -59,7 +57,7 @@ class Saves:
         keys = self._keys.of(request, start, hashes[start:])
         parent = bytes.fromhex(keys.pop(0)) if first else None
         table = packed(keys)
-        see_again = self._routing.saw(request, first, table)
+        self._routing.saw(request, first, table)
         if cache is None:
             self.skip(True)
             return
@@ -73,8 +71,6 @@ class Saves:
 
         copy = Copy(self._copier, slots, len(keys), submit)
         self._pending.append(copy)
-        if see_again:  # a block that is evicted before the save stores it loses its description
-            self._at_end[copy] = see_again
         if len(self._pending) <= _MAX_IN_FLIGHT:
             copy.start()
 
@@ -95,8 +91,6 @@ class Saves:
         return self._results.popleft()
 
     def _end(self, copy: Copy) -> bool:
-        if see_again := self._at_end.pop(copy, None):
-            see_again()
         if copy.problem:
             self._recorder.add("failed_saves", "", 1)
         else:
