@@ -7,9 +7,11 @@ import pytest
 
 import kvring
 from harness.held_copies import HeldCopies
+from harness.punctual import PunctualSidecars
 from harness.vllm_process import ENVIRONMENT
 
-os.environ |= ENVIRONMENT
+# torch's threads spin for each other, which is many times slower wherever the cores are shared.
+os.environ |= ENVIRONMENT | {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
 
 
 @pytest.fixture
@@ -19,6 +21,7 @@ def rigs(sidecars, monkeypatch):
 
     made, clock = [], Clock()
     monkeypatch.setattr("kvring.connector.clock.now", clock)
+    PunctualSidecars(monkeypatch)
 
     def make(sidecar, *specs, **options):
         made.append(Rig(sidecar.socket, clock, *specs, **options))
@@ -47,7 +50,7 @@ def said():
 
 @pytest.fixture
 def ssd(sidecars, folder):
-    return sidecars("--ssd-dir", folder / "ssd", "--ssd-size", "16MiB")
+    return sidecars("--ssd-dir", folder / "ssd", "--ssd-size", "16MiB").await_recovery()
 
 
 @pytest.fixture

@@ -39,9 +39,8 @@ def test_a_hit_in_ram_waits_only_until_its_load_can_be_reported(sidecar, rigs, a
     options = GPU | {"as_on_a_gpu": as_on_a_gpu, "step_seconds": 0.1, "token_seconds": 0.001}
     rig = warmed(rigs(sidecar, **options))
     miss, _ = first_token(rig, prompt("b", len(TEXT)), busy)
-    # The best of a few, since the sidecar may lose the processor at any moment.
-    hit = min(first_token(rig, TEXT, busy)[0] for _ in range(5))
-    assert hit - miss == rig.config.max_concurrent_batches
+    hits = {first_token(rig, TEXT, busy)[0] for _ in range(5)}
+    assert hits == {miss + rig.config.max_concurrent_batches}
     assert rig.count("hit_tokens") == {"ram": 5 * 100 * BLOCK}
 
 

@@ -181,17 +181,17 @@ def test_an_answer_to_a_longer_question_is_cut_to_the_present_one(sidecar, rigs,
     assert is_right(request)
 
 
-def test_a_slow_lookup_holds_up_no_other_request(sidecars, rigs, folder):
-    sidecar = sidecars("--ssd-dir", folder / "ssd", "--ssd-size", "3MiB")
-    rig = rigs(sidecar, settings={"lookup_timeout": "30s", "always_load": True})
+def test_a_slow_lookup_holds_up_no_other_request(ssd, rigs, prefetches):
+    rig = rigs(ssd, settings={"lookup_timeout": "30s", "always_load": True})
     rig.ask(TEXT)
-    sidecar.ctl("evict")
-    with sidecar.stuck("ssd"):
+    ssd.ctl("evict")
+    with ssd.stuck("ssd"):
         slow, quick = rig.add(TEXT), rig.add(prompt("b", 60))
         rig.run(quick.is_finished)
         assert slow.status == RequestStatus.WAITING
+    prefetches[0][0].wait()
     rig.run()
-    assert (is_right(slow), sidecar["ssd_hit_blocks"]) == (True, 5)
+    assert (is_right(slow), ssd["ssd_hit_blocks"]) == (True, 5)
 
 
 def test_a_long_queue_is_not_all_probed_at_once(sidecar, rigs, copies, monkeypatch):

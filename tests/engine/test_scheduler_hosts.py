@@ -14,7 +14,8 @@ HIT = 7 * BLOCK
 
 @pytest.fixture
 def nodes(sidecars, folder):
-    return [sidecars("--ssd-dir", folder / f"ssd{n}", "--ssd-size", "16MiB") for n in range(2)]
+    flags = [("--ssd-dir", folder / f"ssd{n}", "--ssd-size", "16MiB") for n in range(2)]
+    return [sidecars(*each).await_recovery() for each in flags]
 
 
 @pytest.fixture(params=[False, True], ids=["V1", "V2, asynchronous"])
@@ -30,7 +31,7 @@ def empty(node):
 
 
 def await_no_pins(nodes):
-    eventually(lambda: [node["leases"] for node in nodes] == [0] * len(nodes), timeout=5)
+    eventually(lambda: [node["leases"] for node in nodes] == [0] * len(nodes))
 
 
 @pytest.mark.parametrize(
@@ -96,8 +97,7 @@ def test_a_dead_sidecar_on_another_host_is_named_once_and_costs_only_hits(spread
     nodes[1].kill()
     assert [rig.ask(TEXT), rig.ask(TEXT)] == [0, 0]
     assert ["nothing hits for now, since on node 1" in text for text in said] == [True]
-    nodes[1].start().await_recovery()
-    eventually(lambda: nodes[1]["clients"] == 2)
+    nodes[1].start().await_recovery().await_clients(2)
     eventually(lambda: rig.ask(TEXT) == HIT)
     await_no_pins(nodes)
 

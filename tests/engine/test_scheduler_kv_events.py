@@ -201,8 +201,7 @@ def test_they_go_with_a_killed_sidecar_and_return_with_it(sidecars, shm, start, 
     index.await_blocks(CPU=OF_TEXT)
     sidecar.kill()
     index.await_blocks(GPU=OF_TEXT, CPU=[])
-    sidecar.start()
-    eventually(lambda: sidecar["clients"] == 2)
+    sidecar.start().await_clients(2)
     rig.ask(OTHER)
     index.await_blocks(GPU=OF_TEXT + OF_OTHER, CPU=OF_TEXT * keeps + OF_OTHER)
 
@@ -218,6 +217,8 @@ def test_under_eviction_from_both_tiers_the_router_ends_with_what_can_be_loaded(
         name = chance.randrange(turn // 2 + 1)
         chats[name] = chats.get(name, TEXT[:BLOCK])[: 10 * BLOCK] + prompt(turn, 5 * BLOCK)
         rig.ask([*chats[name], 2], count=1)
+        if turn % 25 == 0:  # so that the SSD gets blocks however far its writes lag
+            sidecar.ask("flush")
     sidecar.ask("flush")
     assert sidecar["evicted_blocks"]
     cache, rows = rig.scheduler.connector._scheduler._cache, []

@@ -37,12 +37,8 @@ def test_inside_multiconnector_it_loads_when_chosen_and_saves_what_another_loade
     rigs(second).ask(TEXT)
     rig = rigs(first, transfer=inside_multi([child(first), child(second)]))
     assert (rig.ask(TEXT), first["loads"], second["loads"], first["blocks"]) == (5 * BLOCK, 0, 1, 5)
-    assert (rig.ask(TEXT), first["loads"], second["loads"], second["leases"]) == (
-        5 * BLOCK,
-        1,
-        1,
-        0,
-    )
+    assert (rig.ask(TEXT), first["loads"], second["loads"]) == (5 * BLOCK, 1, 1)
+    eventually(lambda: second["leases"] == 0)
     assert said == []
 
 

@@ -11,7 +11,8 @@ TEXT = prompt("a", 8 * BLOCK + 9)
 
 @pytest.fixture
 def old(sidecars, folder):
-    return sidecars("--ssd-dir", folder / "ssd", "--ssd-size", "3MiB", build=release.built())
+    flags = ("--ssd-dir", folder / "ssd", "--ssd-size", "3MiB")
+    return sidecars(*flags, build=release.built()).await_recovery()
 
 
 def test_hits_come_from_ram_and_ssd_with_one_lookup_each_and_no_warning(old, rigs, said):

@@ -1,6 +1,7 @@
 """Holds a connector's real operations back, so that a test decides when each one happens."""
 
 import contextlib
+import weakref
 
 import kvring
 
@@ -13,10 +14,16 @@ class HeldCopies:
 
     def __init__(self, monkeypatch):
         self.held, self.waiting = set(), {"load": [], "save": []}
+        self.fenced = weakref.WeakSet()
+        monkeypatch.setattr(kvring.Operation, "wait", self.hurry(kvring.Operation.wait))
         for kind in self.waiting:
             monkeypatch.setattr(kvring.Cache, kind, self.wrap(kind, getattr(kvring.Cache, kind)))
         for kind in (kvring.Probe, kvring.Prefetch, kvring.Lookup):
             monkeypatch.setattr(kind, "done", self.hide(kind.__name__.lower(), kind.done))
+
+    def hurry(self, wait):
+        """Nothing ends a held copy while the test's own thread waits for it."""
+        return lambda it, timeout=None: wait(it, 0 if timeout and it in self.fenced else timeout)
 
     def hide(self, kind, done):
         return lambda operation: kind not in self.held and done(operation)
@@ -25,8 +32,11 @@ class HeldCopies:
         def submit_fenced(cache, *arguments, **options):
             if kind not in self.held:
                 return submit(cache, *arguments, **options)
-            self.waiting[kind].append(submit(cache, *arguments, **options | {"fenced": True}))
-            return self.waiting[kind][-1]
+            options |= {"fenced": True, "timeout": options.get("timeout") or 600}
+            operation = submit(cache, *arguments, **options)
+            self.fenced.add(operation)
+            self.waiting[kind].append(operation)
+            return operation
 
         return submit_fenced
 

@@ -331,7 +331,7 @@ class Rig:
                 self.stats.append(outputs.scheduler_stats)
 
     def run(self, until=None):
-        deadline = time.monotonic() + 20
+        deadline = time.monotonic() + 100
         while not until() if until else self.scheduler.has_requests():
             assert time.monotonic() < deadline, "the engine hangs"
             self.step()
