@@ -17,7 +17,6 @@ pytestmark = pytest.mark.timeout(600)
 
 TEXT = random.Random(0).choices(range(3, VOCABULARY), k=300)
 SMALL = {"skip_tokenizer_init": True, "kv_cache_memory_bytes": 16 << 20}
-TWO_WORKERS = {"env": {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}}
 TENSORIZER = {"load_format": "tensorizer", "worker_cls": "harness.vllm_workers.RepackingWorker"}
 
 
@@ -119,7 +118,7 @@ def test_a_difference_that_only_the_second_rank_holds_splits(sidecar, start, fol
     model = make_model(folder / "model", "llama")
     other = copy_with_one_other_bit(model, folder / "other", "layers.2.mlp.up")
     for weights in (model, other):
-        with start(weights, tensor_parallel_size=2, **TWO_WORKERS) as engine:
+        with start(weights, tensor_parallel_size=2) as engine:
             assert loads(engine, sidecar)[1] == 0
             assert "cannot be identified" not in engine.log
     eventually(lambda: [space["blocks"] for space in sidecar.ask("namespaces")] == [2, 2])

@@ -26,7 +26,7 @@ PROMPTS = [random.Random(seed).choices(range(3, VOCABULARY), k=800) for seed in 
 TEXT = PROMPTS[0]
 BLOCKS = 6  # of 128 tokens
 SMALL = {"skip_tokenizer_init": True, "kv_cache_memory_bytes": 64 << 20}
-TWO_WORKERS = {"env": {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}}
+PATIENT = {"lookup_timeout": 60}  # so that a slow disk is waited for
 
 
 @pytest.fixture(scope="module")
@@ -44,9 +44,9 @@ def expected(llama, tmp_path_factory):
 def start(sidecar, folder, llama):
     numbers = itertools.count()
 
-    def start(model=llama, settings=None, transfer=None, cached=True, **options):
+    def start(model=llama, settings=None, transfer=None, cached=True, at=sidecar, **options):
         settings = ALWAYS_LOAD | (settings or {})
-        connector = with_connector(sidecar.socket, settings, **transfer or {}) if cached else {}
+        connector = with_connector(at.socket, settings, **transfer or {}) if cached else {}
         return Vllm(folder / f"log{next(numbers)}", model=model, **SMALL | connector | options)
 
     return start
@@ -63,8 +63,8 @@ def computed_then_loaded(engine, sidecar, **options):
 @pytest.mark.parametrize(
     ("options", "loads"),
     [
-        (TWO_WORKERS | {"tensor_parallel_size": 2}, 2 * BLOCKS),
-        (TWO_WORKERS | {"pipeline_parallel_size": 2}, 2 * BLOCKS),
+        ({"tensor_parallel_size": 2}, 2 * BLOCKS),
+        ({"pipeline_parallel_size": 2}, 2 * BLOCKS),
         ({"settings": {"layer_by_layer": True}}, BLOCKS),
     ],
     ids=["tensor parallel", "pipeline parallel", "layer by layer"],
@@ -81,7 +81,7 @@ def test_the_same_tokens_as_without_the_connector(sidecar, start, expected, opti
 def test_engines_of_other_tp_sizes_load_each_others_blocks(sidecar, start, expected):
     """The model has two KV heads, and is known by its tensors alone."""
     by_head = {"settings": {"share_across_tp": True}}
-    one, two = start(**by_head), start(tensor_parallel_size=2, **by_head, **TWO_WORKERS)
+    one, two = start(**by_head), start(tensor_parallel_size=2, **by_head)
     with one, two:
         for number, (saver, loader) in enumerate([(one, two), (two, one)]):
             assert saver.generate(PROMPTS[number]) == [expected[number]]
@@ -95,7 +95,7 @@ def test_an_engine_on_two_nodes_hits_what_both_of_their_sidecars_hold(
     sidecar, sidecars, start, expected
 ):
     far = sidecars()
-    spread = {"tensor_parallel_size": 2, "nnodes": 2, "master_port": free_port(), **TWO_WORKERS}
+    spread = {"tensor_parallel_size": 2, "nnodes": 2, "master_port": free_port()}
     later = start(node_rank=1, settings={"socket": far.socket}, **spread)
     with start(**spread) as engine, later:
 
@@ -109,10 +109,68 @@ def test_an_engine_on_two_nodes_hits_what_both_of_their_sidecars_hold(
             assert engine.generate(TEXT) == expected[:1]
         far.kill()
         assert engine.generate(TEXT) == expected[:1]
-        far.start()
-        eventually(lambda: far["clients"] == 2, "the worker and its relay attach again")
+        far.start().await_clients(2)  # the worker and its relay
         engine.generate(TEXT[: 2 * 128 + 1])
         assert [loads(), loads()] == [[2, 2], [BLOCKS] * 2]
+
+
+def test_requests_succeed_whatever_becomes_of_the_sidecar(sidecar, start, expected):
+    """With default settings. Whether a hit is loaded then depends on the pace, so it asks again."""
+
+    def await_load():
+        def is_loaded():
+            assert engine.generate(TEXT) == expected[:1]
+            return sidecar["loaded_blocks"] >= before + BLOCKS
+
+        before = sidecar["loaded_blocks"]
+        eventually(is_loaded, timeout=120)
+
+    sidecar.stop()
+    with start(settings={"always_load": None}) as engine:
+        assert engine.generate(TEXT) == expected[:1]
+        assert "serving without the cache" in engine.log
+        sidecar.start().await_clients(2)
+        await_load()
+        with sidecar.frozen():
+            assert engine.generate(TEXT) == expected[:1]
+        await_load()
+
+
+def test_a_kill_fails_no_request_and_hits_come_back_from_the_pool_file_and_from_ssd(
+    sidecars, start, folder, shm, expected
+):
+    tiers = ("--pool-file", shm / "pool", "--ssd-dir", folder / "ssd", "--ssd-size", "64MiB")
+    sidecar = sidecars(*tiers).await_recovery()
+    with start(at=sidecar, settings=PATIENT) as engine:
+        assert engine.generate(TEXT) == expected[:1]
+        eventually(lambda: sidecar["blocks"] == BLOCKS)
+        sidecar.ask("flush")
+        with sidecar.stuck("copy"):
+            engine.ask([TEXT])
+            eventually(lambda: sidecar["loads"], timeout=120)
+            sidecar.process.kill()
+        sidecar.kill()
+        assert engine.answer()["tokens"] == expected[:1]
+        assert "recomputing request" in engine.log
+        for source in ("ram_hit_blocks", "ssd_hit_blocks"):
+            sidecar.start().await_recovery().await_clients(2)
+            assert engine.generate(TEXT) == expected[:1]
+            assert (sidecar[source], sidecar["loaded_blocks"]) == (BLOCKS, BLOCKS)
+            engine.ask(PROMPTS[1:])
+            sidecar.kill()
+            assert engine.answer()["tokens"] == expected[1:]
+            (shm / "pool").unlink()
+
+
+def test_an_engine_on_another_host_answers_from_the_first_ones_ssd(cluster, start, expected):
+    a, b = cluster.host(ssd="64MiB"), cluster.host()
+    with start(at=a.sidecar.await_recovery()) as engine:
+        engine.generate(TEXT, tokens=1)
+        eventually(lambda: a["blocks"] == BLOCKS)
+    a.evict()
+    with start(at=b.sidecar, settings=PATIENT) as engine:
+        assert engine.generate(TEXT) == expected[:1]
+        assert (b["peer_ssd_hit_blocks"], b["loaded_blocks"], a["blocks"]) == (BLOCKS, BLOCKS, 0)
 
 
 def test_a_drafters_layer_is_cached_with_the_models(sidecar, start, folder, expected):

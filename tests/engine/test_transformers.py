@@ -28,15 +28,6 @@ PROMPT = text(100)  # three blocks and a bit
 SETTINGS = {"always_load": True, "lookup_timeout": 30}  # so that no test depends on the pace
 
 
-@pytest.fixture(autouse=True)
-def one_thread():
-    """torch's threads spin for each other, which is slow on a busy machine."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
-
-
 @pytest.fixture
 def attach(sidecars):
     caches = []
@@ -83,7 +74,7 @@ def test_the_model_of_gpu_check_is_warm_in_a_new_process():
     path = os.pathsep.join([os.environ["PYTHONPATH"], str(ROOT / "tests")])
     printed = subprocess.check_output(
         [sys.executable, "-m", "harness.first_token", "cpu"],
-        env=os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"},
+        env=os.environ | {"PYTHONPATH": path},
         text=True,
     )
     cold, warm, verdict = printed.splitlines()

@@ -88,23 +88,25 @@ def answers_and_loads(engine, sidecar, *prompts, **options):
 
 
 @contextlib.contextmanager
-def load_held_while_another_decodes(engine, sidecar):
-    """Asks for SHORT and TEXT. The first saves a block only once it has decoded enough."""
+def load_held_while_another_decodes(engine, sidecar, other):
+    """Asks for `other` and TEXT. The first saves a block only once it has decoded enough."""
     forget(engine)
     loads, saves = sidecar["loads"], sidecar["saves"]
     with sidecar.stuck("copy"):
-        engine.ask([SHORT, TEXT], tokens=TOKENS)
+        engine.ask([other, TEXT], tokens=TOKENS)
         eventually(lambda: sidecar["loads"] > loads and sidecar["saves"] > saves, timeout=120)
         yield
 
 
-def test_hits_give_the_same_tokens_alone_beside_others_and_in_the_next_turn(sidecar, start, llama):
+def test_hits_give_the_same_tokens_alone_beside_others_in_the_next_turn_and_after_a_failed_load(
+    sidecar, start, llama
+):
     answer = computed(llama, TEXT)
     with start(llama) as engine:
         assert answers_and_loads(engine, sidecar, TEXT) == ([answer], 0)
         assert answers_and_loads(engine, sidecar, TEXT) == ([answer], BLOCKS)
 
-        with load_held_while_another_decodes(engine, sidecar):
+        with load_held_while_another_decodes(engine, sidecar, SHORT):
             assert sidecar["loaded_blocks"] == BLOCKS
         assert engine.answer()["tokens"] == [computed(llama, SHORT), answer]
         assert sidecar["loaded_blocks"] == 2 * BLOCKS
@@ -113,15 +115,10 @@ def test_hits_give_the_same_tokens_alone_beside_others_and_in_the_next_turn(side
         expected = [computed(llama, turn) for turn in turns]
         assert answers_and_loads(engine, sidecar, *turns) == (expected, 1 + BLOCKS + 1)
 
-
-def test_a_failed_load_is_recomputed(sidecar, start, llama):
-    answer = computed(llama, TEXT)
-    with start(llama) as engine:
-        assert answers_and_loads(engine, sidecar, TEXT) == ([answer], 0)
-        with load_held_while_another_decodes(engine, sidecar):
+        with load_held_while_another_decodes(engine, sidecar, other := prompt(2, 0)):
             sidecar.process.kill()
         sidecar.kill()
-        assert engine.answer()["tokens"] == [computed(llama, SHORT), answer]
+        assert engine.answer()["tokens"] == [computed(llama, other), answer]
         assert engine.log.count("kvring: recomputing") == 1
 
 
