@@ -20,8 +20,9 @@ ENVIRONMENT = {
     "DO_NOT_TRACK": "1",
     "OMP_NUM_THREADS": "1",
 }
+_CORES = sorted(os.sched_getaffinity(0))
 TWO_RANKS = {
-    "SGLANG_CPU_OMP_THREADS_BIND": "0|1",
+    "SGLANG_CPU_OMP_THREADS_BIND": f"{_CORES[0]}|{_CORES[-1]}",
     "SGLANG_NCCL_SO_PATH": "/nonexistent",  # PyPI's torch brings one, which needs a GPU
 }
 ADMIN_KEY = "test"  # SGLang changes no weights for a caller without one

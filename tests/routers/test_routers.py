@@ -46,7 +46,7 @@ def fleet():
         for name in ("a", "b"):
             flags = ["--pool-size", "6MiB", "--pool-file", shm / name, "--ssd-write", "at-once"]
             flags += ["--ssd-dir", folder / f"ssd-{name}", "--ssd-size", "64MiB"]
-            host = Host(folder / name, model, flags, {"store_tokens": True})
+            host = Host(folder / name, model, flags, {"store_tokens": True, "lookup_timeout": 30})
             hosts.append(stack.enter_context(host))
         indexer = stack.enter_context(DynamoIndexer(folder / "indexer", hosts, replay=False))
         router = stack.enter_context(VllmRouter(folder / "router", hosts, replay=False))
@@ -140,8 +140,7 @@ def test_the_indexer_follows_a_sidecars_kill_and_return(fleet):
     host = fleet.hosts[1]
     host.sidecar.kill()
     assert {view.disk for view in await_equal_views(fleet, "a kill", [host])[1::2]} == {0}
-    host.sidecar.start().await_recovery()
-    eventually(lambda: host.sidecar["clients"] == 2)
+    host.sidecar.start().await_recovery().await_clients(2)
     views = await_equal_views(fleet, "the sidecar's return")
     assert min(view.disk for view in views) >= 8 * BLOCK_TOKENS
 

@@ -35,7 +35,7 @@ def start(rigs, routers, folder):
 
 @pytest.fixture
 def ssd(sidecars, folder):
-    return sidecars("--ssd-dir", folder / "ssd", "--ssd-size", "16MiB")
+    return sidecars("--ssd-dir", folder / "ssd", "--ssd-size", "16MiB").await_recovery()
 
 
 @WITH_AND_WITHOUT

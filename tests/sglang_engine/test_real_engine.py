@@ -110,7 +110,7 @@ def test_output_is_equal_across_a_restart_a_kill_and_new_weights(
     assert server.generate(PROMPT) == (plain, 0)
     server.flush()
     server.call("unified-cache/external-linker", method="PUT")
-    eventually(lambda: sidecar["clients"] == 1)
+    sidecar.await_clients(1)
     assert server.generate(PROMPT) == (plain, WHOLE_PAGES)
 
     server.flush()
@@ -119,7 +119,7 @@ def test_output_is_equal_across_a_restart_a_kill_and_new_weights(
     router.await_blocks(CPU_PINNED=[])
     assert server.generate(later) == (went_on, 0)
     sidecar.start()
-    eventually(lambda: sidecar["clients"] == 1)
+    sidecar.await_clients(1)
     server.flush()
     assert server.generate(PROMPT) == (plain, 0)
     server.flush()

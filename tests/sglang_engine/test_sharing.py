@@ -239,5 +239,5 @@ def test_released_memory_stays_unmapped_and_keeps_its_namespace(sidecar, rigs):
     eventually(lambda: not sidecar.client_resources())
     rig.weight_updater.offload_tags.clear()
     rig.serve(prompt(5))
-    eventually(lambda: sidecar["clients"] == 1)
+    sidecar.await_clients(1)
     assert rig.serve(PROMPT) == HIT
