@@ -111,7 +111,6 @@ def engines(sidecars):
     made = []
 
     def attach(sidecar, **options):
-        options.setdefault("timeout", 30)  # or a slow sidecar would leave the engine unattached
         made.append(Engine(getattr(sidecar, "socket", sidecar), **options))
         return made[-1]
 

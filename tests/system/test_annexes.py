@@ -12,6 +12,8 @@ from harness.ring_file import PAGE, RingFile
 from harness.sidecar import eventually
 from harness.subscriber import View, annex_of, annexes_of
 
+pytestmark = pytest.mark.usefixtures("patient")
+
 SIZES = [1, 0, 200, 1800, 1801, 4096, 4097, 5896, 5897, 16384]
 KEYS = chain("a", len(SIZES))
 ANNEXES = list(map(annex_of, KEYS, SIZES))
@@ -39,7 +41,7 @@ def test_annexes_of_every_size_survive_a_kill_and_the_ssd(sidecars, engines, las
     sidecar.ask("evict")
     assert sidecar["annex_bytes"] == sidecar["used_bytes"] == 0
     view = View(engine.cache).reach(ssd=KEYS)
-    assert engine.fetch(KEYS, timeout=60) == len(KEYS)
+    assert engine.fetch(KEYS) == len(KEYS)
     view.reach(ram=KEYS, ssd=KEYS)
     assert view.annexes("ram", KEYS) == view.annexes("ssd", KEYS) == ANNEXES
     unasked = View(engine.cache, annexes=False).sync()
@@ -62,7 +64,7 @@ def test_annexes_move_when_the_pool_and_the_ring_shrink(sidecars, engines, lasti
     assert View(engine.cache).reach(ram=KEYS, ssd=KEYS).annexes("ram", KEYS) == ANNEXES
     sidecar.ask("evict")
     assert View(engine.cache).reach(ssd=KEYS).annexes("ssd", KEYS) == ANNEXES
-    assert engine.fetch(KEYS, timeout=60) == len(KEYS)
+    assert engine.fetch(KEYS) == len(KEYS)
 
 
 def test_a_staged_save_gives_each_chunk_its_own_annexes(sidecars, engines):
@@ -159,7 +161,7 @@ def test_a_damaged_annex_is_never_delivered_and_costs_no_block(sidecars, engines
     lost = [got != saved for got, saved in zip(view.annexes("ram", KEYS), annexes, strict=True)]
     assert lost[:3] == [True] * 3
     assert view.annexes("ram", KEYS).count(b"") == sum(lost) == sidecar["damaged_annexes"] <= 4
-    assert engine.fetch(KEYS, timeout=60) == len(KEYS)
+    assert engine.fetch(KEYS) == len(KEYS)
 
 
 def test_a_damaged_annex_on_ssd_is_left_out(sidecars, engines, lasting, folder):
@@ -170,7 +172,7 @@ def test_a_damaged_annex_on_ssd_is_left_out(sidecars, engines, lasting, folder):
     file = RingFile(folder / "ssd")
     file.flip_bit(file.path.read_bytes().index(ANNEXES[-1][-100:]))
     view = View(engine.cache).reach(ssd=KEYS)
-    assert engine.fetch(KEYS, timeout=60) == len(KEYS)
+    assert engine.fetch(KEYS) == len(KEYS)
     view.reach(ram=KEYS, ssd=KEYS)
     assert view.annexes("ram", KEYS) == view.annexes("ssd", KEYS) == [*ANNEXES[:-1], b""]
 

@@ -15,6 +15,8 @@ from harness.engine import chain
 from harness.raw_client import CLIENT_SLEEPS
 from harness.sidecar import eventually
 
+pytestmark = pytest.mark.usefixtures("patient")
+
 
 def test_blocks_outlive_the_engine_that_saved_them(sidecar, engines, memory):
     keys = chain("a", 20)

@@ -7,6 +7,8 @@ import kvring
 from harness.engine import chain
 from harness.sidecar import eventually
 
+pytestmark = pytest.mark.usefixtures("patient")
+
 PIECE = 4096
 BLOCK = 4 * PIECE
 POOL = 128  # blocks

@@ -17,6 +17,8 @@ import kvring
 from harness.engine import chain
 from harness.sidecar import BUILD, ROOT, eventually
 
+pytestmark = pytest.mark.usefixtures("patient")
+
 KEYS = chain("a", 8)
 # A sanitizer makes each piece's copy many times slower, and a stop waits only so long.
 SLOW_BYTES = 120 << {"asan": 18, "tsan": 16}.get(BUILD.name, 20)

@@ -20,6 +20,8 @@ from harness.engine import chain
 from harness.gpu import GpuMemory, Stream, VmmMemory, calls, stand_in_only
 from harness.sidecar import ROOT, eventually, run
 
+pytestmark = pytest.mark.usefixtures("patient")
+
 KEYS = chain("a", 8)
 GPU_FAILURE = 3
 

@@ -13,6 +13,8 @@ from harness.engine import chain
 from harness.gpu import GpuMemory, VmmMemory, calls, copies, stand_in_only
 from harness.sidecar import eventually, run
 
+pytestmark = pytest.mark.usefixtures("patient")
+
 KEYS = chain("a", 4)
 GPU_FAILURE = 3
 SMALL = {"blocks": 4, "layers": 4, "memory": GpuMemory}

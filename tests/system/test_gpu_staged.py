@@ -8,7 +8,7 @@ from harness.engine import chain
 from harness.gpu import UnexportableMemory, copies, stand_in_only
 from harness.sidecar import eventually
 
-pytestmark = stand_in_only
+pytestmark = [stand_in_only, pytest.mark.usefixtures("patient")]
 
 BATCH = "cuMemcpyBatchAsync"
 CHUNK_KEYS, CHUNK_BYTES = 4, 16 << 20

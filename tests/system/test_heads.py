@@ -13,6 +13,8 @@ from harness.memory import SharedMemory
 from harness.sidecar import eventually
 from kvring.connector import heads
 
+pytestmark = pytest.mark.usefixtures("patient")
+
 BLOCKS, KEYS = 5, chain("a", 3)
 SOURCES, TARGETS = [4, 0, 1], [2, 3, 0]
 MARGIN = 64

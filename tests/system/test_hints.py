@@ -11,6 +11,8 @@ from harness.engine import chain
 from harness.raw_client import HINT, RawClient
 from harness.sidecar import eventually, run
 
+pytestmark = pytest.mark.usefixtures("patient")
+
 POOL = ("--pool-size", "256KiB")
 PAGE = 4096
 KEYS = chain("a", 8)

@@ -9,6 +9,8 @@ import pytest
 from harness.engine import chain
 from harness.sidecar import eventually
 
+pytestmark = pytest.mark.usefixtures("patient")
+
 KEYS = chain("shared", 2)
 SMALL = {"blocks": 4, "layers": 1, "piece": 4096}
 IDLE = 150  # more than one look at the doorbells reports
@@ -53,10 +55,10 @@ def test_every_idle_client_is_served_when_it_wakes(sidecars, engines, is_busy):
 
     with kept_busy(bystander) if is_busy else contextlib.nullcontext():
         await_idling()
-        assert [engine.fetch(KEYS, timeout=60) for engine in idle] == [2] * IDLE
+        assert [engine.fetch(KEYS) for engine in idle] == [2] * IDLE
         await_idling()
         with sidecar.stuck("control"):
-            lookups = [engine.cache.lookup(KEYS, timeout=60) for engine in idle]
+            lookups = [engine.cache.lookup(KEYS) for engine in idle]
         for lookup in lookups:
             with lookup.wait() as hit:
                 assert hit.count == 2

@@ -9,6 +9,8 @@ import kvring
 from harness.engine import chain
 from harness.gpu import GpuMemory
 
+pytestmark = pytest.mark.usefixtures("patient")
+
 BLOCKS, SIZE = 6, 1 << 18
 
 

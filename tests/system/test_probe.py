@@ -13,6 +13,8 @@ from harness.engine import chain
 from harness.sidecar import BUILD, eventually
 from kvring import Estimate, Sources
 
+pytestmark = pytest.mark.usefixtures("patient")
+
 KEYS = chain("a", 12)
 PIECE = 4096
 BLOCK = 4 * PIECE

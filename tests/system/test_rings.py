@@ -14,6 +14,8 @@ from harness.engine import chain
 from harness.raw_client import RawClient
 from harness.sidecar import eventually
 
+pytestmark = pytest.mark.usefixtures("patient")
+
 KEYS = chain("bystander", 8)
 SAVE_BLOCK_0 = struct.pack("I", 0) + b"12345678"
 

@@ -10,6 +10,8 @@ import kvring
 from harness.engine import chain
 from harness.sidecar import run
 
+pytestmark = pytest.mark.usefixtures("patient")
+
 KEYS = chain("a", 16)  # a block is one page
 
 
@@ -47,14 +49,14 @@ def test_equal_names_factors_and_keys_share_nothing_across_tenants(start, socket
     for other in (sockets["b"], sockets["c"], sidecar.socket):
         theirs = engines(other, instance="engine")
         assert theirs.fetch(KEYS) == 0
-        with ours.cache.lookup(KEYS, timeout=60).wait() as hit:
+        with ours.cache.lookup(KEYS).wait() as hit:
             with pytest.raises(kvring.Error, match="another instance"):
                 theirs.cache.load(hit.token, range(16)).wait()
             kvring.Hit(hit.token, theirs.cache._handle).release()
             assert theirs.fetch(KEYS) == 0
             assert ours.cache.load(hit, range(16)).wait() == 16
         sidecar.ctl("evict")
-    assert engines(sockets["a"]).fetch(KEYS, timeout=60) == 16
+    assert engines(sockets["a"]).fetch(KEYS) == 16
     assert sidecar["duplicate_blocks"] == 0
 
 
@@ -64,8 +66,8 @@ def test_tenants_of_one_name_share_across_hosts_and_others_do_not(cluster, folde
     ]
     engines(f"{folder}/a0").save(KEYS)
     hosts[0].sidecar.ctl("flush")
-    assert engines(f"{folder}/b1").fetch(KEYS, timeout=60) == 0
-    assert engines(f"{folder}/a1").fetch(KEYS, timeout=60) == 16
+    assert engines(f"{folder}/b1").fetch(KEYS) == 0
+    assert engines(f"{folder}/a1").fetch(KEYS) == 16
 
 
 def test_a_quota_is_kept_from_others_and_cannot_be_passed(start, sockets, engines):
