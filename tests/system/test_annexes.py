@@ -12,6 +12,8 @@ from harness.ring_file import PAGE, RingFile
 from harness.sidecar import eventually
 from harness.subscriber import View, annex_of, annexes_of
 
+pytestmark = pytest.mark.usefixtures("patient")
+
 SIZES = [1, 0, 200, 1800, 1801, 4096, 4097, 5896, 5897, 16384]
 KEYS = chain("a", len(SIZES))
 ANNEXES = list(map(annex_of, KEYS, SIZES))

@@ -9,6 +9,8 @@ import pytest
 from harness.engine import chain
 from harness.sidecar import eventually
 
+pytestmark = pytest.mark.usefixtures("patient")
+
 KEYS = chain("shared", 2)
 SMALL = {"blocks": 4, "layers": 1, "piece": 4096}
 IDLE = 150  # more than one look at the doorbells reports
