@@ -1,18 +1,16 @@
 #include "sidecar/admin/subscription.h"
 
 #include <errno.h>
-#include <sched.h>
 #include <sodium.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
+#include "base/background.h"
 #include "base/json.h"
 #include "sidecar/admin/naming.h"
 
 #define MESSAGE_NS (5 * SECOND)
-#define IDLE_NS                                                                                    \
-    (10 * MILLISECOND) /* nothing wakes this thread, so a change costs no system call              \
-                        */
+/* Nothing wakes this thread, so that a change costs no system call. */
+#define IDLE_NS (10 * MILLISECOND)
 #define DISK_NS (100 * MICROSECOND)
 #define SNAPSHOT_PAUSE_NS (300 * MICROSECOND)
 #define MAX_WANTED 2048U
@@ -185,14 +183,6 @@ static int converse(struct subscription *subscription, struct error *error)
     return code;
 }
 
-/* Where it shares a processor with the control thread or an engine, they go first. */
-static void give_way(void)
-{
-    id_t self = (id_t)gettid();
-    sched_setscheduler(0, SCHED_BATCH, &(struct sched_param){0});
-    setpriority(PRIO_PROCESS, self, getpriority(PRIO_PROCESS, self) + NICENESS);
-}
-
 static int follow(struct subscription *subscription, struct error *error)
 {
     for (int code; !subscription->is_named;) {
@@ -214,7 +204,7 @@ static int follow(struct subscription *subscription, struct error *error)
 static int serve(struct subscription *subscription, struct error *error)
 {
     _Atomic uint32_t *count = &subscription->admin->subscriptions[subscription->viewer];
-    give_way();
+    background_give_way(NICENESS);
     sem_init(&subscription->ended, 0, 0);
     int code = ++*count <= MAX_SUBSCRIPTIONS
                    ? follow(subscription, error)

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from harness.process import ServerProcess
-from harness.raw_client import RawClient
+from harness.raw_client import SUPPORTS, RawClient
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("TEST_BUILD", ROOT / "build"))
@@ -112,6 +112,21 @@ class Sidecar(ServerProcess):
                 found[fd] = os.readlink(fd)
         return found
 
+    def await_clients(self, count):
+        """Until so many have attached, and know it: each then writes its version in its channel."""
+
+        def knows(channel):
+            with contextlib.suppress(FileNotFoundError), channel.open("rb") as file:
+                return any(os.pread(file.fileno(), 4, SUPPORTS + 12))
+            return False
+
+        def have_attached():
+            channels = [fd for fd, name in self.descriptors().items() if "kvring-channel" in name]
+            return len(channels) == count and all(map(knows, channels))
+
+        eventually(have_attached, f"{count} clients attach", timeout=60)
+        return self
+
     def client_resources(self):
         """The mappings and descriptors that the process holds for clients."""
         proc = Path(f"/proc/{self.process.pid}")
@@ -131,21 +146,14 @@ class Sidecar(ServerProcess):
         eventually(lambda: not any(map(self.ask("status").get, held)), "no pins")
         eventually(lambda: not self.client_resources(), "no mappings or descriptors")
 
-    def threads(self, name):
-        found = []
-        for task in Path(f"/proc/{self.process.pid}/task").iterdir():
-            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-                if (task / "comm").read_text().strip() == name:
-                    found.append(int(task.name))
-        return found
-
     @contextlib.contextmanager
-    def stuck(self, *names):
+    def stuck(self, *names, which=slice(None)):
         """Stops only the threads of these names, as a debugger would."""
         ptrace = ctypes.CDLL(None, use_errno=True).ptrace
-        threads = [thread for name in names for thread in self.threads(name)]
+        threads = [thread for name in names for thread in self.threads(name)][which]
         assert threads
         for thread in threads:
+            self.await_sleep(thread)  # in the middle of its work it may hold what others need
             if ptrace(PTRACE_SEIZE, thread, None, None) != 0:
                 pytest.skip(f"cannot trace a child here: {os.strerror(ctypes.get_errno())}")
             ptrace(PTRACE_INTERRUPT, thread, None, None)

@@ -9,9 +9,12 @@ import tempfile
 from pathlib import Path
 
 import kvring
+import kvring.transformers
 import kvring.vllm
-from harness.sidecar import BUILD, run
+from harness import web
+from harness.sidecar import BUILD, Sidecar, run
 from kvring.vllm.settings import Settings
+from released.files import Engine
 
 LIBRARY = BUILD / "lib/libkvring.so"
 INCLUDE = BUILD / "include"
@@ -48,7 +51,11 @@ def header():
     """Expressions in C. A limit may widen, and a struct that states its own size may grow."""
     text = re.sub(r"/\*.*?\*/", "", (INCLUDE / "kvring.h").read_text(), flags=re.S)
     numbers, types = {}, []
+    strings = dict(re.findall(r'^#define (KVR_\w+) (".*")', text, re.M))
     for name in re.findall(r"\bKVR_\w+", text):
+        if name in strings:
+            numbers[f"__builtin_strcmp({name}, {strings[name]})"] = "=="
+            continue
         may_rise = name.startswith("KVR_MAX_") or name == "KVR_SOURCES"
         numbers[name] = ">=" if may_rise else "<=" if name.startswith("KVR_MIN_") else "=="
     for struct, body in re.findall(r"^(struct \w+) \{(.*?)^\};", text, re.M | re.S):
@@ -107,6 +114,7 @@ def _members(name, kind):
 def python():
     yield f"__version__ is a {type(kvring.__version__).__name__}"
     yield from _parameters("vllm.register", kvring.vllm.register)
+    yield from _parameters("transformers.attach", kvring.transformers.attach)
     for name in kvring.__all__:
         thing = getattr(kvring, name)
         yield name
@@ -140,4 +148,31 @@ def connector():
             yield f"{setting.name} reads {value!r} as {read!r}"
 
 
-ALL = {describe.__name__: describe for describe in (symbols, header, python, commands, connector)}
+def _fields(path, value):
+    if isinstance(value, dict):
+        for name, inner in value.items():
+            yield from _fields(f"{path}.{name}", inner)
+    elif isinstance(value, list):
+        for inner in value[:1]:
+            yield from _fields(f"{path}[]", inner)
+    else:
+        yield path
+
+
+def outputs():
+    """The metrics and JSON fields of a sidecar that has an SSD, an engine and some blocks."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as name:
+        sidecar = Sidecar(Path(name), *web.FLAGS, "--ssd-dir", name, "--ssd-size", "4MiB")
+        try:
+            with Engine("plain", sidecar.start().await_recovery().socket, None) as engine:
+                engine.save("new", 2)
+                sidecar.ask("flush")
+                metrics = web.get(sidecar, "/metrics")[1]
+                yield from re.findall(r"^# TYPE (.*)", metrics, re.M)
+                for command in ("status", "clients", "tenants", "namespaces", "ssd"):
+                    yield from _fields(command, sidecar.ctl(command))
+        finally:
+            sidecar.kill()
+
+
+ALL = {each.__name__: each for each in (symbols, header, python, commands, connector, outputs)}

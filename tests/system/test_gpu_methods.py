@@ -13,6 +13,8 @@ from harness.engine import chain
 from harness.gpu import GpuMemory, VmmMemory, calls, copies, stand_in_only
 from harness.sidecar import eventually, run
 
+pytestmark = pytest.mark.usefixtures("patient")
+
 KEYS = chain("a", 4)
 GPU_FAILURE = 3
 SMALL = {"blocks": 4, "layers": 4, "memory": GpuMemory}
@@ -76,8 +78,9 @@ def test_each_direction_has_a_choice_of_its_own(on_stand_in, engines, faults):
 @stand_in_only
 def test_loads_by_layer_have_a_choice_of_their_own(on_stand_in, faults):
     """Whole, four consecutive blocks of this layout are one plain copy. By layer they are 16."""
-    slow_down(faults, "2d", "plain")
-    (faults / "cuMemcpyBatchAsync").write_text("slow 400")
+    slow_down(faults, "plain")
+    for call in ("cuMemcpyBatchAsync", "cuMemcpy2DAsync"):
+        (faults / call).write_text("slow 400")
     sidecar, kv = on_stand_in(), GpuMemory(4 * 4 * 1024)
     layers = kv.view(lambda flat: list(flat.reshape(4, 4, 1024).swapaxes(0, 1)))
     with kvring.attach(layers, socket=sidecar.socket) as cache:

@@ -10,6 +10,8 @@ import kvring
 from harness.engine import chain
 from harness.sidecar import run
 
+pytestmark = pytest.mark.usefixtures("patient")
+
 KEYS = chain("a", 16)  # a block is one page
 
 
@@ -41,7 +43,7 @@ def flood(engine):
 
 
 def test_equal_names_factors_and_keys_share_nothing_across_tenants(start, sockets, engines, folder):
-    sidecar = start("--ssd-dir", folder, "--ssd-size", "4MiB")
+    sidecar = start("--ssd-dir", folder, "--ssd-size", "4MiB").await_recovery()
     ours = engines(sockets["a"], instance="engine")
     assert ours.save(KEYS) == 16
     for other in (sockets["b"], sockets["c"], sidecar.socket):
@@ -64,8 +66,8 @@ def test_tenants_of_one_name_share_across_hosts_and_others_do_not(cluster, folde
     ]
     engines(f"{folder}/a0").save(KEYS)
     hosts[0].sidecar.ctl("flush")
-    assert engines(f"{folder}/b1").fetch(KEYS, timeout=60) == 0
-    assert engines(f"{folder}/a1").fetch(KEYS, timeout=60) == 16
+    assert engines(f"{folder}/b1").fetch(KEYS) == 0
+    assert engines(f"{folder}/a1").fetch(KEYS) == 16
 
 
 def test_a_quota_is_kept_from_others_and_cannot_be_passed(start, sockets, engines):
@@ -128,7 +130,7 @@ def test_a_tenant_with_many_namespaces_displaces_only_its_own(sidecars, engines,
 
 
 def test_a_tenant_is_shown_nothing_of_another(start, sockets, engines, folder):
-    sidecar = start("--ssd-dir", folder, "--ssd-size", "4MiB")
+    sidecar = start("--ssd-dir", folder, "--ssd-size", "4MiB").await_recovery()
     gone = engines(sockets["a"], instance="secret-0", factors={"model": "secret-old"})
     gone.save(KEYS), gone.cache.close(), sidecar.ctl("evict")
     engines(sockets["a"], instance="secret-1", factors={"model": "secret"}).save(KEYS)
