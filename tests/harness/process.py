@@ -31,7 +31,10 @@ class ServerProcess:
     def threads(self, name):
         found = []
         if self.process and self.process.returncode is None:
-            for task in Path(f"/proc/{self.process.pid}/task").iterdir():
+            tasks = []
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                tasks = list(Path(f"/proc/{self.process.pid}/task").iterdir())
+            for task in tasks:
                 with contextlib.suppress(FileNotFoundError, ProcessLookupError):
                     if (task / "comm").read_text().strip() == name:
                         found.append(int(task.name))

@@ -138,7 +138,9 @@ class Sidecar(ServerProcess):
         threads = [thread for name in names for thread in self.threads(name)][which]
         assert threads
         for thread in threads:
-            self.await_sleep(thread)  # in the middle of its work it may hold what others need
+            # In the middle of its work a thread may hold what others need. This one never sleeps.
+            if "prefault" not in names:
+                self.await_sleep(thread)
             if ptrace(PTRACE_SEIZE, thread, None, None) != 0:
                 pytest.skip(f"cannot trace a child here: {os.strerror(ctypes.get_errno())}")
             ptrace(PTRACE_INTERRUPT, thread, None, None)
