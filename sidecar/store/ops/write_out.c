@@ -16,11 +16,22 @@ static uint32_t age_on_ssd(const struct store *store, const struct block_name *n
     return tier && tier->find(tier, name, &copy) && copy.holder ? copy.age_ticks : UINT32_MAX;
 }
 
+/*
+ * Before the first write. A valuable block whose copy that write went over would else be written
+ * in the first pass, and then be written over by lesser ones in the second.
+ */
+static void survey(struct store *store, struct write_out *out, uint32_t at)
+{
+    struct block_name name = inventory_name(out->inventory, at);
+    if (out->inventory->items[at].state == ITEM_PENDING && age_on_ssd(store, &name) != UINT32_MAX)
+        inventory_set_state(out->inventory, at, ITEM_PRESENT);
+}
+
 /* A later pass is needed if the first wrote over old copies. It renews the next oldest too. */
 static void queue(struct store *store, struct write_out *out, uint32_t at)
 {
     enum item_state state = out->inventory->items[at].state;
-    if (state != ITEM_PENDING && state != ITEM_PRESENT)
+    if (state != ITEM_PENDING && (state != ITEM_PRESENT || out->pass == 0))
         return;
     struct block_name name = inventory_name(out->inventory, at);
     uint32_t id = block_find_named(store, &name), age = age_on_ssd(store, &name);
@@ -73,7 +84,9 @@ enum step store_write_out(struct store *store, struct write_out *out)
 {
     uint32_t count = out->inventory->count;
     for (unsigned i = 0; i < ITEMS_PER_STEP; i++) {
-        if (out->queued < count && out->queued - out->settled < QUEUED_ITEMS) {
+        if (out->pass == 0 && out->surveyed < count) {
+            survey(store, out, out->surveyed++);
+        } else if (out->queued < count && out->queued - out->settled < QUEUED_ITEMS) {
             queue(store, out, count - ++out->queued);
         } else if (out->settled < count) {
             if (!settle(store, out, count - 1 - out->settled))

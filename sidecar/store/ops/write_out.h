@@ -14,6 +14,7 @@ struct write_out {
     uint64_t stuck_writes;  /* at disks that are down; the caller keeps it current */
     uint64_t failed_writes; /* of the failed items; the SSD has written over the others again */
     uint32_t pass;
+    uint32_t surveyed;                 /* items, before the first pass */
     uint32_t queued, settled, checked; /* items of this pass, from the end */
     bool needs_pass;
 };
