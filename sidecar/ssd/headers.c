@@ -111,7 +111,8 @@ enum header_state header_read_state(const struct header_read *read,
     enum header_state state = read->state;
     if (state == HEADER_READ)
         *contents = read->contents;
-    return state == HEADER_PENDING && !ssd_ring_serves_reads(read->ring) ? HEADER_UNREADABLE : state;
+    return state == HEADER_PENDING && !ssd_ring_serves_reads(read->ring) ? HEADER_UNREADABLE
+                                                                         : state;
 }
 
 bool ssd_ring_is_readable(const struct ssd *ssd, uint32_t ring)

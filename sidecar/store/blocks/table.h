@@ -12,7 +12,7 @@
 
 /* The table is sized for a pool of one-page blocks, and takes memory only as it fills. */
 struct table_memory {
-    struct table_image *image; /* table_bytes() long */
+    struct table_image *image;                                    /* table_bytes() long */
     bool (*back)(void *context, uint64_t offset, uint64_t bytes); /* NULL if a touch does that */
     void *context;
     bool is_sealed; /* it is a file, so its entries carry seals */
