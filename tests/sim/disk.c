@@ -365,6 +365,7 @@ void disks_open(struct host *host)
     namespaces_init(&host->ssd.namespaces, host->tenants, TENANTS, 0);
     struct generation_listener listener = {note_generation, host, repeat_generation};
     if (!generations_init(&host->ssd.generations, chain_key(below(CHAINS), 2), listener) ||
+        !generations_add_filter(&host->ssd.generations, 256) ||
         !ssd_erasing_init(&host->ssd, &host->erasures))
         abort();
     for (uint32_t i = 0; i < world.ring_count; i++)

@@ -123,7 +123,7 @@ void eraser_erase(struct host *host)
     struct order order = choose_order(host);
     memcpy(order.erasure.id, &world.events, sizeof world.events);
     order.erasure.made_ms = host_date_ms(host);
-    order.erasure.flags = below(4) ? 0 : ERASURE_OVERWRITES;
+    order.erasure.flags = below(2) ? 0 : ERASURE_OVERWRITES;
     /* Only from the slowest clock. A faster one would bar the others' blocks for hours. */
     if (host == hosts && below(2)) {
         spread[world.spread_erasures++] = order;

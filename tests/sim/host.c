@@ -166,6 +166,8 @@ static void inject_fault(struct sim_event *event)
     if (!host->store) {
         bool resizes = world.has_pool_file && world.resizes && strikes(2);
         host_boot(host, resizes ? choose_page_count() : host->page_count);
+        if (world.odds.drop && strikes(2)) /* while the rings have what a crash left */
+            eraser_erase(host);
     } else if (strikes(4 * world.odds.crash)) {
         crash(host);
     } else if (strikes(4 * world.odds.drop)) {

@@ -51,7 +51,7 @@ static bool always_backed(void *context, uint64_t offset, uint64_t bytes)
 
 static struct table_memory memory_of(struct table_image *image)
 {
-    return (struct table_memory){image, always_backed, NULL, world.has_pool_file};
+    return (struct table_memory){image, .is_sealed = world.has_pool_file};
 }
 
 struct store_config pool_config(struct host *host)

@@ -17,7 +17,7 @@ from harness.sidecar import BUILD, eventually
 
 HANG_SECONDS = 60
 SPARED_CLIENTS = HOSTS
-POOL_MIB, SSD_MIB = (8, 12, 16, 24), (12, 20, 32, 48)
+POOL_MIB, SSD_MIB = (4, 6, 8, 12), (8, 12, 20, 32)
 
 
 def flag(host, name):

@@ -23,6 +23,7 @@ from harness.sidecar import BUILD, ROOT
 
 CLIENTS = 16
 OLD_LIBRARY_CLIENTS = (9, 15)  # on a new host, and on the old one
+WRITE_LIMIT = ("--ssd-daily-writes", "5GiB")  # so that a drain always finds blocks to write
 SLACK_KIB, SLACK_FDS = 2048, 4
 SETTLING_SECONDS = 150  # in which a sidecar touches all of its fixed queues
 OUTCOMES = (
@@ -69,11 +70,12 @@ def footprint(server):
 def hosts(cluster, sidecars, disk, shm, folder):
     def start(number):
         return sidecars(
-            *("--pool-size", "16MiB", "--pool-file", shm / str(number), "--nics", "none"),
+            *("--pool-size", "8MiB", "--pool-file", shm / str(number), "--nics", "none"),
             *("--ssd-dir", folder / f"ssd{number}" if number else disk.path),
-            *("--ssd-size", "32MiB", "--ssd-timeout", "2s"),
+            *("--ssd-size", "20MiB", "--ssd-timeout", "2s"),
             *("--meta", cluster.directory.url, "--secret-file", cluster.secret_file),
             *("--listen", f"127.0.0.1:{free_port()}"),
+            *(WRITE_LIMIT if number == 2 else ()),
             env={"KVRING_ERASURE_WAIT": "10m"},  # after which it would serve erased blocks
             build=release.built() if number == OLD_HOST else BUILD,
         )

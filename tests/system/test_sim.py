@@ -360,6 +360,11 @@ def test_a_planted_fault_is_caught_and_its_seed_replays_it(folder, fault):
     parts += [BUILD / "obj/libparts.a", *LIBRARIES, "-pthread", "-o", folder / "sim"]
     compiler = os.environ.get("CC", "cc")
     subprocess.run([compiler, "-D_GNU_SOURCE", "-I", ROOT, folder / "faulty.c", *parts], check=True)
-    found = simulate("--seeds", 1000, program=folder / "sim").stdout
+    seed = 1
+    for _ in range(30):  # in some seeds another rule is the first to break
+        found = simulate("--seed", seed, "--seeds", 1000, program=folder / "sim").stdout
+        if re.search(verdict, found) or "is broken" not in found:
+            break
+        seed = int(found.split()[-5]) + 1
     assert re.search(verdict, found)
     assert simulate(*found.split()[-6:], program=folder / "sim").stdout == found
