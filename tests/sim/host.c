@@ -77,12 +77,15 @@ void host_boot(struct host *host, uint32_t page_count)
 
 static void wind_down(struct host *host)
 {
-    host->is_dying = host->ssd.is_stopping = true;
+    host->is_dying = true;
+    host->ssd.is_stopping = true;
     host->store->blocks.bytes = NULL; /* it writes no annex either */
     subscriber_stop(host);
     network_stop(host);
-    for (struct disk *disk = host->disks; disk < host->disks + world.ring_count; disk++)
-        disk->ring->stopping = disk->ring->refuses_transfers = true;
+    for (struct disk *disk = host->disks; disk < host->disks + world.ring_count; disk++) {
+        disk->ring->stopping = true;
+        disk->ring->refuses_transfers = true;
+    }
     for (uint32_t round = 0, quiet = 0; quiet < 3; round++) {
         PROMISE(6, round < 10000, "work goes on waiting when everything around it has failed");
         for (struct disk *disk = host->disks; disk < host->disks + world.ring_count; disk++)

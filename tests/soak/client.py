@@ -87,7 +87,7 @@ class Visitor:
         return chain(("user", user, self.random.randrange(4)), 6)
 
     def serve_user(self):
-        """The era is read first, so a save that comes after the user's erasure is from before it."""
+        """The era is read first, so a save that is later than the user's erasure is refused."""
         era = self.cache.status().era if self.is_modern else 0
         user = int(self.board[USER])
         keys = self.keys_of(user)
