@@ -13,7 +13,7 @@ MAKEFLAGS += --no-print-directory
 
 BUILD_PACKAGES := gcc libc6-dev pkg-config libxxhash-dev libsodium-dev libjansson-dev \
 	libnuma-dev libhiredis-dev liburing-dev liburcu-dev libibverbs-dev libmicrohttpd-dev \
-	libncurses-dev libarchive-dev libssl-dev libuv1-dev python3
+	libncurses-dev libarchive-dev libssl-dev libuv1-dev python3 gnuplot-nox
 TEST_PACKAGES := check python3-venv fuse3 redis-server tmux spin bzip2 xz-utils zstd openssl
 RDMA_PACKAGES := qemu-system-x86 busybox-static cpio kmod xz-utils iproute2 ibverbs-providers
 LINT_PACKAGES := clang-format clang-tidy
@@ -233,7 +233,7 @@ WITH_PEERS = $(WITH_BUILD):$(CURDIR)/bench:$(abspath $(PEERS)) PATH="$(abspath $
 BENCH_ARGUMENTS = $(if $(TRACE),--trace '$(TRACE)') $(BENCH_FLAGS)
 
 bench: $(PEERS)/ready ## measure beside the limits and the peers, and rewrite docs/performance.md
-	@scripts/install-packages redis-server iproute2
+	@scripts/install-packages redis-server iproute2 fio
 	@$(MAKE) all
 	@$(WITH_PEERS) scripts/on-loopback $(VLLM_VENV)/bin/python -m report $(BENCH_ARGUMENTS) \
 		$(addprefix --trace ,$(TRACES))

@@ -1,5 +1,4 @@
-/* A lookup of a key that is nowhere, with many SSD records and with none, at each of many starts.
- */
+/* A lookup of a key that is nowhere, with many SSD records and with none, at many starts. */
 #include <inttypes.h>
 #include <stdio.h>
 
@@ -31,8 +30,7 @@ static struct host host_start(const struct bench_options *options, uint64_t reco
                                           records * RECORD_BYTES + SPARE_RING_BYTES);
     host.engine = engine_attach(&host.sidecar, engine_shape_of(1, BLOCK_BYTES, 1), 0);
     for (uint64_t chain = 0; chain < records / CHAIN_KEYS; chain++) {
-        for (uint32_t i = 0; i < CHAIN_KEYS; i++)
-            keys[i] = key_of(chain * CHAIN_KEYS + i);
+        keys_from(keys, chain * CHAIN_KEYS, CHAIN_KEYS);
         engine_save(&host.engine, keys, CHAIN_KEYS, blocks, false);
         if (chain % CHAINS_PER_FLUSH == 0)
             sidecar_tell(&host.sidecar, "flush");

@@ -2,6 +2,7 @@
 
 #include <stdarg.h>
 #include <stdlib.h>
+#include <sys/resource.h>
 
 #include "base/text.h"
 #include "base/thread.h"
@@ -21,6 +22,21 @@ void *must_allocate(size_t count, size_t item_bytes)
     if (!memory)
         die("out of memory");
     return memory;
+}
+
+FILE *must_open_temporary(void)
+{
+    FILE *file = tmpfile();
+    if (!file)
+        die("cannot create a file in /tmp: %m");
+    return file;
+}
+
+void allow_all_descriptors(void)
+{
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit) == 0)
+        setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max});
 }
 
 void must_start_thread(pthread_t *thread, const char *name, void *(*run)(void *), void *argument)

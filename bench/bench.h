@@ -8,6 +8,7 @@
 #include <kvring.h>
 #include <pthread.h>
 #include <stdbool.h>
+#include <stdio.h>
 
 #include "base/clock.h"
 #include "base/options.h"
@@ -42,7 +43,10 @@ __attribute__((noreturn, format(printf, 1, 2))) void die(const char *format, ...
 
 /* Zeroed. */
 void *must_allocate(size_t count, size_t item_bytes);
+/* It has no name, and is gone once it is closed. */
+FILE *must_open_temporary(void);
 
+void allow_all_descriptors(void);
 void must_start_thread(pthread_t *thread, const char *name, void *(*run)(void *), void *argument);
 /* 0 to count - 1 in a random order. The caller frees it. */
 uint32_t *shuffled(uint32_t count, uint64_t *random);

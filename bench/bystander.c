@@ -1,9 +1,7 @@
-/* What a large drop, a snapshot, idle clients and a huge SSD hit cost another engine's small hits.
- */
+/* What a large drop, a snapshot, idle clients and a huge SSD hit cost another engine's hits. */
 #include <inttypes.h>
 #include <stdatomic.h>
 #include <stdlib.h>
-#include <sys/resource.h>
 
 #include "base/json.h"
 #include "bench/subscriber.h"
@@ -152,8 +150,7 @@ static struct engine attach_and_fill(const struct server *sidecar, uint64_t coun
     static struct bench_key keys[CHAIN_KEYS];
     struct engine engine = engine_attach(sidecar, engine_shape_of(1, SMALL_BLOCK_BYTES, 1), 0);
     for (uint64_t first = 0; first < count; first += CHAIN_KEYS) {
-        for (uint32_t i = 0; i < CHAIN_KEYS; i++)
-            keys[i] = key_of(first + i);
+        keys_from(keys, first, CHAIN_KEYS);
         engine_save(&engine, keys, CHAIN_KEYS, blocks, false);
     }
     return engine;
@@ -235,13 +232,6 @@ void bench_snapshot(const struct bench_options *options, json_t *report)
 
 /* ---- Idle clients ---- */
 
-static void allow_all_descriptors(void)
-{
-    struct rlimit limit;
-    if (getrlimit(RLIMIT_NOFILE, &limit) == 0)
-        setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max});
-}
-
 static json_t *beside_idle_clients(const struct bench_options *options)
 {
     allow_all_descriptors();
@@ -282,8 +272,7 @@ static void store_prompt(struct large_hit *hit, const struct server *sidecar)
 {
     uint32_t step = (uint32_t)divide_up(hit->count, 8);
     uint32_t *blocks = must_allocate(step, sizeof *blocks);
-    for (uint32_t i = 0; i < hit->count; i++)
-        hit->keys[i] = key_of(i);
+    keys_from(hit->keys, 0, hit->count);
     for (uint32_t i = 0; i < hit->count; i += step) {
         engine_save(&hit->engine, hit->keys + i, MIN(step, hit->count - i), blocks, false);
         sidecar_tell(sidecar, "flush");

@@ -100,8 +100,8 @@ static void save_without_pause(struct copy_bench *bench, uint64_t first_id)
     uint32_t *from = shuffled(count, &bench->random);
     int64_t start_ns = clock_now_ns();
     for (unsigned save = 0; save < SUSTAINED_SAVES; save++) {
-        for (uint32_t i = 0; i < count; i++)
-            bench->keys[i] = key_of(first_id++);
+        keys_from(bench->keys, first_id, count);
+        first_id += count;
         if (engine_save(&bench->engine, bench->keys, count, from, false) != count)
             die("a save was cut short");
     }

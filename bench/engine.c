@@ -75,6 +75,12 @@ struct bench_key key_of(uint64_t id)
     return (struct bench_key){{mix64(id), mix64(id + 1), mix64(~id), id}};
 }
 
+void keys_from(struct bench_key *keys, uint64_t first_id, uint32_t count)
+{
+    for (uint32_t i = 0; i < count; i++)
+        keys[i] = key_of(first_id + i);
+}
+
 void engine_fill(const struct engine *engine, uint32_t block, uint64_t id)
 {
     uint64_t word = mix64(id + 1);

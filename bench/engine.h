@@ -38,6 +38,8 @@ static inline char *engine_piece(const struct engine *engine, uint32_t block, ui
 }
 
 struct bench_key key_of(uint64_t id);
+/* The keys of `count` ids in a row. */
+void keys_from(struct bench_key *keys, uint64_t first_id, uint32_t count);
 
 /* Every word of a block depends on `id` and on its place. */
 void engine_fill(const struct engine *engine, uint32_t block, uint64_t id);

@@ -5,7 +5,6 @@
 #include <netinet/tcp.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
-#include <sys/resource.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -61,9 +60,7 @@ __attribute__((noreturn)) static void forward(int events_fd, const char *target)
 
 pid_t forwarder_start(const char *target, struct address *addresses, uint32_t count)
 {
-    struct rlimit files;
-    if (getrlimit(RLIMIT_NOFILE, &files) == 0)
-        setrlimit(RLIMIT_NOFILE, &(struct rlimit){files.rlim_max, files.rlim_max});
+    allow_all_descriptors();
     int events_fd = epoll_create1(EPOLL_CLOEXEC);
     int *listeners = must_allocate(count, sizeof *listeners);
     for (uint32_t i = 0; i < count; i++) {

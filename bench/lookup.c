@@ -19,8 +19,7 @@ struct lookup_bench {
 
 static void choose_chain(struct lookup_bench *bench, uint64_t chain)
 {
-    for (uint32_t i = 0; i < CHAIN_KEYS; i++)
-        bench->keys[i] = key_of(chain * CHAIN_KEYS + i);
+    keys_from(bench->keys, chain * CHAIN_KEYS, CHAIN_KEYS);
 }
 
 /* Keys that were saved apart, so that their blocks share nothing: the store's worst case. */

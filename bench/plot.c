@@ -5,86 +5,94 @@
 
 #include "base/json.h"
 #include "base/show.h"
-#include "bench/bench.h"
+#include "bench/server.h"
 
-#define LEFT 60
-#define RIGHT 540
-#define TOP 30
-#define BOTTOM 330
-#define GRID_LINES 5
+/* The colours can be told apart by the colour-blind. */
+static const char style[] =
+    "set terminal svg size 720,400 font 'sans-serif,13' background 'white' noenhanced\n"
+    "set linetype 1 linecolor '#0072b2'\n"
+    "set linetype 2 linecolor '#d55e00'\n"
+    "set linetype 3 linecolor '#009e73'\n"
+    "set linetype 4 linecolor '#cc79a7'\n"
+    "set linetype 5 linecolor '#e69f00'\n"
+    "set style data linespoints\n"
+    "set border 3\n"
+    "set tics nomirror out\n"
+    "set grid ytics linetype 1 linecolor '#dddddd'\n"
+    "set key outside right top reverse Left invert\n"
+    "set logscale x 2\n"
+    "set xlabel 'RAM'\n"
+    "set ylabel 'Blocks that hit'\n"
+    "set format y '%.0f%%'\n";
 
-struct frame {
-    FILE *out;
-    double min_bytes, doublings, top_percent;
-};
-
-static double x_of(const struct frame *frame, const json_t *row)
+/* Closes the script. The picture is in the file that it returns. */
+static FILE *run_gnuplot(FILE *script)
 {
-    return LEFT + (RIGHT - LEFT) * log2((double)json_count(row, "ram_bytes") / frame->min_bytes) /
-                      frame->doublings;
+    FILE *picture = must_open_temporary();
+    rewind(script);
+    int status = child_run((const char *[]){"gnuplot", "--default-settings", NULL}, fileno(script),
+                           fileno(picture));
+    if (status == NOT_INSTALLED)
+        die("--plot needs gnuplot on the PATH; on Debian, run: apt-get install gnuplot-nox");
+    if (status != 0)
+        die("--plot: gnuplot failed with status %d", status);
+    fclose(script);
+    rewind(picture);
+    return picture;
 }
 
-static double y_of(const struct frame *frame, double percent)
+void plot_require_gnuplot(void)
 {
-    return BOTTOM - (BOTTOM - TOP) * percent / frame->top_percent;
+    fclose(run_gnuplot(must_open_temporary()));
 }
 
-static void draw_level(const struct frame *frame, double percent, const char *style)
+static double ram_bytes_of(const json_t *rows, size_t index)
 {
-    fprintf(frame->out, "<path d='M%d %.1fH%d' %s/>\n", LEFT, y_of(frame, percent), RIGHT, style);
+    return (double)json_count(json_array_get(rows, index), "ram_bytes");
 }
 
-static void draw_axes(const struct frame *frame, const json_t *rows, size_t width)
+static void write_axes(FILE *script, const json_t *rows, size_t width, double most_percent)
 {
-    for (int line = 0; line <= GRID_LINES; line++) {
-        double percent = frame->top_percent * line / GRID_LINES;
-        draw_level(frame, percent, "stroke='#ddd'");
-        fprintf(frame->out, "<text x='%d' y='%.1f' text-anchor='end'>%.0f%%</text>\n", LEFT - 8,
-                y_of(frame, percent) + 4, percent);
-    }
+    fprintf(script, "set xrange [%f:%f]\nset yrange [0:%f]\nset xtics (",
+            ram_bytes_of(rows, 0) / 1.2, ram_bytes_of(rows, width - 1) * 1.2,
+            10 * floor(most_percent / 10) + 10);
     for (size_t i = 0; i < width; i++)
-        fprintf(frame->out, "<text x='%.1f' y='%d' text-anchor='middle'>%s</text>\n",
-                x_of(frame, json_array_get(rows, i)), BOTTOM + 20,
-                show_field(json_array_get(rows, i), "ram_bytes").text);
-    fprintf(frame->out, "<text x='%d' y='%d'>Blocks that hit, by the size of RAM</text>\n", LEFT,
-            TOP - 12);
+        fprintf(script, "%s'%s' %f", i ? ", " : "",
+                show_field(json_array_get(rows, i), "ram_bytes").text, ram_bytes_of(rows, i));
+    fputs(")\n", script);
 }
 
-static void draw_series(const struct frame *frame, const json_t *rows, size_t number, size_t width)
+static void write_curves(FILE *script, const json_t *rows, size_t width, double most_percent)
 {
-    static const char *const colours[] = {"#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00"};
-    const char *colour = colours[number % COUNT_OF(colours)];
-    const json_t *row = NULL;
-    fprintf(frame->out, "<polyline fill='none' stroke='%s' stroke-width='2' points='", colour);
-    for (size_t i = 0; i < width; i++) {
-        row = json_array_get(rows, number * width + i);
-        double y = y_of(frame, json_real_value(json_object_get(row, "hit_percent")));
-        fprintf(frame->out, "%.1f,%.1f ", x_of(frame, row), y);
-        if (width == 1)
-            fprintf(frame->out, "%d,%.1f", RIGHT, y);
+    fputs("plot ", script);
+    for (size_t first = 0; first < json_array_size(rows); first += width) {
+        const json_t *row = json_array_get(rows, first);
+        fprintf(script, "'-' linewidth 2 pointtype 7 pointsize 0.5 title 'SSD: %s', ",
+                json_count(row, "ssd_bytes") ? show_field(row, "ssd_bytes").text : "none");
     }
-    fprintf(frame->out, "'/>\n<text x='%d' y='%zu' fill='%s'>SSD: %s</text>\n", RIGHT + 16,
-            BOTTOM - 18 * number, colour,
-            json_count(row, "ssd_bytes") ? show_field(row, "ssd_bytes").text : "none");
+    fprintf(script, "%f dashtype 2 linecolor '#555555' title 'Without limit'\n", most_percent);
+    for (size_t i = 0; i < json_array_size(rows); i++)
+        fprintf(script, "%f %f\n%s", ram_bytes_of(rows, i),
+                json_real_value(json_object_get(json_array_get(rows, i), "hit_percent")),
+                (i + 1) % width ? "" : "e\n");
+}
+
+/* gnuplot would not report a full disk, so it is not given the file itself. */
+static void save(FILE *picture, const char *path)
+{
+    FILE *file = fopen(path, "we");
+    for (int byte; file && (byte = getc(picture)) != EOF;)
+        putc(byte, file);
+    if (!file || ferror(file) || fclose(file) != 0)
+        die("--plot: cannot write %s: %m", path);
+    fclose(picture);
 }
 
 void plot_sizes(const char *path, const json_t *rows, size_t width, double most_percent)
 {
-    double min_bytes = (double)json_count(json_array_get(rows, 0), "ram_bytes");
-    double max_bytes = (double)json_count(json_array_get(rows, width - 1), "ram_bytes");
-    struct frame frame = {fopen(path, "we"), min_bytes, fmax(log2(max_bytes / min_bytes), 1),
-                          10 * ceil(fmax(most_percent, 1) / 10)};
-    if (!frame.out)
-        die("--plot: cannot write %s: %m", path);
-    fputs("<svg xmlns='http://www.w3.org/2000/svg' width='680' height='365' font-size='13' "
-          "font-family='sans-serif'>\n<rect width='680' height='365' fill='white'/>\n",
-          frame.out);
-    draw_axes(&frame, rows, width);
-    draw_level(&frame, most_percent, "stroke='#555' stroke-dasharray='4'");
-    fprintf(frame.out, "<text x='%d' y='%.1f'>without limit</text>\n", RIGHT + 16,
-            y_of(&frame, most_percent) + 4);
-    for (size_t number = 0; number < json_array_size(rows) / width; number++)
-        draw_series(&frame, rows, number, width);
-    if (fputs("</svg>\n", frame.out) < 0 || fclose(frame.out) != 0)
-        die("--plot: cannot write %s: %m", path);
+    FILE *script = must_open_temporary();
+    fputs(style, script);
+    write_axes(script, rows, width, most_percent);
+    write_curves(script, rows, width, most_percent);
+    save(run_gnuplot(script), path);
 }

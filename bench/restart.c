@@ -9,8 +9,7 @@
 static const struct bench_key *chain_keys(uint64_t chain)
 {
     static struct bench_key keys[CHAIN_KEYS];
-    for (uint32_t i = 0; i < CHAIN_KEYS; i++)
-        keys[i] = key_of(chain * CHAIN_KEYS + i);
+    keys_from(keys, chain * CHAIN_KEYS, CHAIN_KEYS);
     return keys;
 }
 

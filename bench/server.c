@@ -17,7 +17,6 @@
 #include "shmipc/endpoint.h"
 
 #define MAX_ARGUMENTS 48
-#define NOT_INSTALLED 127
 
 pid_t child_fork(void)
 {
@@ -34,6 +33,20 @@ void child_stop(pid_t pid)
 {
     kill(pid, SIGTERM);
     waitpid(pid, NULL, 0);
+}
+
+int child_run(const char *const *arguments, int input_fd, int output_fd)
+{
+    pid_t pid = child_fork();
+    if (pid == 0) {
+        dup2(input_fd, STDIN_FILENO);
+        dup2(output_fd, STDOUT_FILENO);
+        execvp(arguments[0], (char *const *)arguments);
+        _exit(NOT_INSTALLED);
+    }
+    int status;
+    return waitpid(pid, &status, 0) == pid && WIFEXITED(status) ? WEXITSTATUS(status)
+                                                                : EXIT_FAILURE;
 }
 
 static void add_arguments(struct server *server, const char *const *arguments)

@@ -7,6 +7,8 @@
 #include "bench/bench.h"
 #include "bench/scratch.h"
 
+#define NOT_INSTALLED 127 /* an exit status, as in the shell */
+
 struct server {
     pid_t pid;        /* 0 for a sidecar that was already running */
     char socket[108]; /* a path, or HOST:PORT */
@@ -17,6 +19,11 @@ struct server {
 /* A child that is killed when this process ends. */
 pid_t child_fork(void);
 void child_stop(pid_t pid);
+/*
+ * Runs a program from the PATH to its end, with these as its standard input and output.
+ * `arguments` ends with NULL. Returns its exit status, which may be NOT_INSTALLED.
+ */
+int child_run(const char *const *arguments, int input_fd, int output_fd);
 
 /* `flags` ends with NULL. Returns once the whole pool is ready. */
 struct server sidecar_start(uint64_t pool_bytes, const char *const *flags);

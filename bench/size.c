@@ -160,6 +160,8 @@ void bench_size(const struct bench_options *options, json_t *report)
     struct sizes pools =
         read_sizes("--pool-sizes", &options->pool_sizes, PAGE_BYTES, MAX_POOL_BYTES);
     struct sizes ssds = read_sizes("--ssd-sizes", &options->ssd_sizes, 0, INT64_MAX);
+    if (options->plot)
+        plot_require_gnuplot();
     must_read_trace(&sizing.trace, options);
     survey(&sizing);
     double most = percent(&sizing, sizing.endless_hits);

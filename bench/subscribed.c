@@ -28,8 +28,8 @@ static double save_for_a_spell(struct saver *saver)
     int64_t began_ns = clock_now_ns();
     for (uint64_t done = 0; done < saver->spell_blocks; done += SAVE_KEYS) {
         struct bench_key keys[SAVE_KEYS];
-        for (uint32_t i = 0; i < SAVE_KEYS; i++)
-            keys[i] = key_of(saver->next_id++);
+        keys_from(keys, saver->next_id, SAVE_KEYS);
+        saver->next_id += SAVE_KEYS;
         if (engine_save(&saver->engine, keys, SAVE_KEYS, saver->blocks, false) != SAVE_KEYS)
             die("a save was cut short");
     }
