@@ -1,60 +1,26 @@
 /* The SSD tier beside fio on the same file system; what it costs RAM lookups; and its index. */
-#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
 #include "bench/engine.h"
+#include "bench/fio.h"
 
 #define WORKING_SET_BYTES GIB
 #define SAVE_BYTES (16 * MIB)
-#define FIO_IN_FLIGHT_BYTES (32 * MIB) /* as much as a ring has */
-#define FIO_MAX_DEPTH 256
 #define PROBE_KEYS 64
 #define PROBE_GAP_NS (200 * MICROSECOND)
 #define INDEX_BLOCKS 262144
 
 struct ssd_bench {
-    const struct scratch *scratch;
+    struct fio fio;
     struct server sidecar;
     struct engine engine;
     uint64_t block_bytes;
     uint32_t count;
     struct bench_key *keys;
     uint32_t *blocks;
-    struct samples write, read, fio_write, fio_read, idle_probe, busy_probe;
+    struct samples write, read, idle_probe, busy_probe;
 };
-
-static void run_fio(const struct ssd_bench *bench, const char *direction, struct samples *samples)
-{
-    char file[sizeof bench->scratch->path + 16], mode[32], size[32], block[32], depth[32];
-    snprintf(file, sizeof file, "--directory=%s", bench->scratch->path);
-    snprintf(mode, sizeof mode, "--rw=%s", direction);
-    snprintf(size, sizeof size, "--size=%" PRIu64, bench->count * bench->block_bytes);
-    snprintf(block, sizeof block, "--bs=%" PRIu64, bench->block_bytes);
-    snprintf(depth, sizeof depth, "--iodepth=%" PRIu64,
-             MAX(MIN(FIO_IN_FLIGHT_BYTES / bench->block_bytes, FIO_MAX_DEPTH), 1));
-    int output[2];
-    if (pipe(output) != 0)
-        die("cannot make a pipe: %m");
-    pid_t pid = child_fork();
-    if (pid == 0) {
-        dup2(output[1], STDOUT_FILENO);
-        execlp("fio", "fio", "--name=fio", file, mode, size, block, depth, "--ioengine=io_uring",
-               "--direct=1", "--fixedbufs", "--output-format=json", NULL);
-        _exit(EXIT_FAILURE);
-    }
-    close(output[1]);
-    json_t *result = json_loadfd(output[0], 0, NULL);
-    close(output[0]);
-    waitpid(pid, NULL, 0);
-    double rate = 0;
-    json_unpack(result, "{s[{s{sF}}]}", "jobs", direction, "bw_bytes", &rate);
-    json_decref(result);
-    if (rate > 0)
-        samples_add(samples, rate / 1e9);
-}
 
 static void add_rate(const struct ssd_bench *bench, struct samples *samples, int64_t start_ns)
 {
@@ -66,8 +32,7 @@ static void add_rate(const struct ssd_bench *bench, struct samples *samples, int
 static void write_all(struct ssd_bench *bench, uint64_t round)
 {
     uint32_t step = bench->engine.shape.block_count;
-    for (uint32_t i = 0; i < bench->count; i++)
-        bench->keys[i] = key_of(round << 32 | i);
+    keys_from(bench->keys, round << 32, bench->count);
     int64_t start_ns = clock_now_ns();
     for (uint32_t i = 0; i < bench->count; i += step)
         engine_save(&bench->engine, bench->keys + i, MIN(step, bench->count - i), bench->blocks,
@@ -138,27 +103,23 @@ static void probe_while_reading(struct ssd_bench *bench)
 }
 
 static void report_direction(json_t *report, const char *direction, struct samples *ours,
-                             struct samples *fio)
+                             double fio_rate)
 {
     char name[64];
     snprintf(name, sizeof name, "kvring %s, GB/s", direction);
     double rate = report_samples(report, name, ours);
-    snprintf(name, sizeof name, "fio %s, GB/s", direction);
-    if (fio->count == 0) {
-        json_object_set_new(report, name,
-                            json_string("skipped: fio is missing or cannot run here"));
-        return;
-    }
-    rate /= report_samples(report, name, fio);
     snprintf(name, sizeof name, "%s / fio", direction);
-    report_number(report, name, rate);
+    if (fio_rate > 0)
+        report_number(report, name, rate / fio_rate);
 }
 
 static json_t *report_on(struct ssd_bench *bench)
 {
     json_t *report = json_pack("{sI}", "block_bytes", (json_int_t)bench->block_bytes);
-    report_direction(report, "write", &bench->write, &bench->fio_write);
-    report_direction(report, "read", &bench->read, &bench->fio_read);
+    report_direction(report, "write", &bench->write,
+                     fio_report_best(&bench->fio, FIO_WRITE, report));
+    report_direction(report, "read", &bench->read, fio_report_best(&bench->fio, FIO_READ, report));
+    fio_report_each(&bench->fio, report);
     double idle_us = samples_quantile(&bench->idle_probe, 0.99);
     double busy_us = samples_quantile(&bench->busy_probe, 0.99);
     report_samples(report, "RAM lookup, idle, us", &bench->idle_probe);
@@ -177,7 +138,7 @@ static json_t *measure_size(const struct bench_options *options, uint64_t block_
     /* A hit that is read may hold only 70% of the pool. */
     uint64_t pool_bytes = stored_bytes * 3 / 2 + MIB;
     struct ssd_bench bench = {
-        .scratch = &scratch,
+        .fio = {.folder = scratch.path, .bytes = count * block_bytes, .block_bytes = block_bytes},
         /* Room for two sets, or blocks would grow old, and be written again, as they are read. */
         .sidecar = sidecar_start_with_ssd(pool_bytes, &scratch, 2 * stored_bytes + 2 * MIB),
         .block_bytes = block_bytes,
@@ -193,14 +154,13 @@ static json_t *measure_size(const struct bench_options *options, uint64_t block_
     /* Unmeasured, so that both then write over what was written before. */
     write_all(&bench, options->rounds);
     write_all(&bench, options->rounds + 1);
-    run_fio(&bench, "write", &bench.fio_write);
-    bench.write.count = bench.fio_write.count = 0;
+    fio_prepare(&bench.fio);
+    bench.write.count = 0;
     for (uint64_t round = 0; round < options->rounds; round++) {
         write_all(&bench, round);
         read_all(&bench);
         probe_while_reading(&bench);
-        run_fio(&bench, "write", &bench.fio_write);
-        run_fio(&bench, "read", &bench.fio_read);
+        fio_run_round(&bench.fio);
     }
     engine_close(&bench.engine);
     server_stop(&bench.sidecar);
@@ -226,8 +186,7 @@ static double index_bytes_per_block(const struct bench_options *options)
     for (uint64_t chain = 0; chain < chains; chain++) {
         if (chain == 2)
             before_kib = server_status_number(&sidecar, "VmRSS:");
-        for (uint32_t i = 0; i < CHAIN; i++)
-            keys[i] = key_of(chain * CHAIN + i);
+        keys_from(keys, chain * CHAIN, CHAIN);
         engine_save(&engine, keys, CHAIN, blocks, false);
         sidecar_tell(&sidecar, "flush");
     }
