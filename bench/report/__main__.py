@@ -8,10 +8,20 @@ import platform
 import re
 from pathlib import Path
 
-from report import contention, estimate, eviction, limits, peers, standings, tp_sizes, two_hosts
+from report import (
+    contention,
+    estimate,
+    eviction,
+    limits,
+    peers,
+    ssd,
+    standings,
+    tp_sizes,
+    two_hosts,
+)
 from report.tables import bench, rewrite
 
-_PARTS = ("limits", "contention", "copies", "peers", "eviction", "estimate", "ranks")
+_PARTS = ("limits", "contention", "copies", "ssd", "peers", "eviction", "estimate", "ranks")
 
 
 def _machine() -> str:
@@ -53,6 +63,10 @@ def main() -> None:
         rewrite(page, "contention", contention.latencies(options.rounds))
     if "copies" in options.only:
         rewrite(page, "copies", limits.copies(options.rounds))
+    if "ssd" in options.only:
+        report = bench("ssd", "--rounds", options.rounds)
+        rewrite(page, "ssd", ssd.rates(report))
+        rewrite(page, "fio", ssd.fio_settings(report))
     if "eviction" in options.only:
         rewrite(page, "workloads", eviction.on_workloads())
     if "eviction" in options.only and options.traces:
@@ -66,10 +80,10 @@ def main() -> None:
     if "ranks" in options.only and options.traces:
         rewrite(page, "two-hosts", two_hosts.hits(options.traces))
     if "peers" in options.only:
-        cases = peers.measure(options.rounds)
-        rewrite(page, "leads", standings.leads(cases))
-        rewrite(page, "rates", standings.rates(cases))
-        standings.plot(cases, options.docs / "peers.svg")
+        pairings = peers.measure(options.rounds)
+        rewrite(page, "leads", standings.leads(pairings))
+        rewrite(page, "rates", standings.rates(pairings))
+        standings.plot(pairings, options.docs / "peers.svg")
     print(f"{page} is up to date. Its headline figures are repeated in README.md.")
 
 

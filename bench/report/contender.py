@@ -48,10 +48,16 @@ class ContenderError(Exception):
     pass
 
 
-def _content(prompt: int, piece: int, array: Any) -> Any:
-    """Each word differs, by prompt, piece, place in the prompt and place in the piece."""
-    first = np.uint64(prompt << 44 | piece << 36)
-    return first + np.arange(array.size, dtype=np.uint64).reshape(array.shape)
+def _places(blocks: list[int], piece: Any) -> Any:
+    """For each word of a piece whose prompt lies in `blocks`, its place in the prompt."""
+    places = np.empty_like(piece)
+    places[blocks] = np.arange(piece.size, dtype=np.uint64).reshape(piece.shape)
+    return places
+
+
+def _mark(prompt: int, piece: int) -> np.uint64:
+    """Added to the places, so that no two words are the same."""
+    return np.uint64(prompt << 44 | piece << 36)
 
 
 class _Engine:
@@ -85,18 +91,22 @@ class _Engine:
         count, order = self._case.blocks, random.Random(number)
         sources, targets = order.sample(range(count), count), order.sample(range(count), count)
         prompts = dict(enumerate(self._clients, number * len(self._clients)))
+        places = _places(sources, self._clients[0].pieces[0])
         for prompt, client in prompts.items():
             client.prepare(prompt, sources, targets)
             for piece, array in enumerate(client.pieces):
-                array[sources] = _content(prompt, piece, array)
+                np.add(places, _mark(prompt, piece), out=array)
         save = self._rate("save")
+        self._store.settle()
         for client in self._clients:
             for array in client.pieces:
                 array.fill(0)
         load = self._rate("load")
+        places = _places(targets, self._clients[0].pieces[0])
         for prompt, client in prompts.items():
             for piece, array in enumerate(client.pieces):
-                if not np.array_equal(array[targets], _content(prompt, piece, array)):
+                np.subtract(array, _mark(prompt, piece), out=array)
+                if not np.array_equal(array, places):
                     raise ContenderError(f"piece {piece} came back with wrong bytes")
         self._store.clear()
         return save, load

@@ -1,19 +1,19 @@
-"""The same blocks saved to and loaded from each store, in turns."""
+"""The same blocks saved to and loaded from one peer at a time, in turns with kvring."""
 
 from __future__ import annotations
 
 import contextlib
-import statistics
 import sys
 import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from report.contender import Case, Contender, ContenderError
 from report.shapes import CHUNK_TOKENS, SHAPES, USUAL_PROMPT_BYTES
 
-STORES = {
-    "kvring": "report.store_kvring:Kvring",
+_KVRING = "report.store_kvring:Kvring"
+SETUPS = {
     "LMCache, server copies": "report.store_lmcache:ServerCopies",
     "LMCache, engine copies": "report.store_lmcache:EngineCopies",
     "Mooncake, shared memory": "report.store_mooncake:OverSharedMemory",
@@ -31,49 +31,59 @@ CASES = [
 ]
 
 
-def _spread(values: list[float]) -> list[float]:
-    """As kvring-bench gives it: the median between the 10th and the 90th percentile."""
-    tenths = statistics.quantiles(values, n=10, method="inclusive")
-    return [tenths[0], tenths[4], tenths[8]]
+@dataclass
+class Pairing:
+    """One case of one peer's set-up. Rates are in GB/s: a save's and a load's for each round."""
+
+    case: Case
+    setup: str
+    ours: list[tuple[float, float]] = field(default_factory=list)
+    theirs: list[tuple[float, float]] = field(default_factory=list)
+    versions: dict[str, str] = field(default_factory=dict)
+    error: str = ""
 
 
-def _run_case(contenders: list[Contender], case: Case, rounds: int) -> dict[str, Any]:
-    results: dict[str, dict[str, Any]] = {contender.name: {} for contender in contenders}
-
-    def each(method: str, *arguments: Any, first: int = 0) -> dict[str, Any]:
-        answers = {}
-        for contender in contenders[first:] + contenders[:first]:
-            try:
-                if "error" not in results[contender.name]:
-                    answers[contender.name] = contender.call(method, *arguments)
-            except ContenderError as error:
-                results[contender.name]["error"] = str(error)
-        return answers
-
-    each("begin", case)
-    each("play", 0)  # touches the memory of both sides
+def _play(kvring: Contender, peer: Contender, case: Case, rounds: int) -> Pairing:
+    pairing = Pairing(case, peer.name)
+    sides = [(peer, pairing.theirs), (kvring, pairing.ours)]
     if case.clients * case.blocks * case.shape.block_bytes > 2 * USUAL_PROMPT_BYTES:
         rounds = max(rounds // 3, 2)
-    played = [each("play", 1 + turn, first=turn % len(contenders)) for turn in range(rounds)]
-    for name, version in each("version").items():
-        saves, loads = zip(*(answers[name] for answers in played), strict=True)
-        results[name] = {"version": version, "save": _spread([*saves]), "load": _spread([*loads])}
-    each("end")
-    tokens = case.blocks * case.shape.tokens
-    return {"shape": case.shape.name, "tokens": tokens, "clients": case.clients, "stores": results}
+    try:
+        for contender, _ in sides:
+            pairing.versions[contender.name.split(",")[0]] = contender.call("version")
+            contender.call("begin", case)
+            contender.call("play", 0)  # touches the memory of both sides
+        for turn in range(rounds):
+            for contender, rates in sides[:: -1 if turn % 2 else 1]:
+                rates.append(contender.call("play", 1 + turn))
+        for contender, _ in sides:
+            contender.call("end")
+    except ContenderError as error:
+        # So that neither begins the next case with this one's clients.
+        kvring.stop()
+        peer.stop()
+        return Pairing(case, peer.name, error=f"{contender.name} failed with `{error}`")
+    return pairing
+
+
+@contextlib.contextmanager
+def _running(name: str, path: str) -> Iterator[Contender]:
+    with tempfile.TemporaryDirectory(prefix="kvring-bench-") as folder:
+        contender = Contender(name, path, Path(folder))
+        try:
+            yield contender
+        finally:
+            contender.stop()
 
 
 def measure(
-    rounds: int, stores: dict[str, str] = STORES, cases: list[Case] = CASES
-) -> list[dict[str, Any]]:
-    with contextlib.ExitStack() as stack:
-        contenders = []
-        for name, path in stores.items():
-            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="kvring-bench-"))
-            contenders.append(Contender(name, path, Path(folder)))
-            stack.callback(contenders[-1].stop)
-        results = []
-        for case in cases:
-            results.append(_run_case(contenders, case, rounds))
-            print(f"peers: {len(results)} of {len(cases)} cases", file=sys.stderr)
-        return results
+    rounds: int, setups: dict[str, str] = SETUPS, cases: list[Case] = CASES
+) -> list[Pairing]:
+    """Only one peer runs at a time: all of them together need more than 24 GiB."""
+    pairings = []
+    for name, path in setups.items():
+        with _running("kvring", _KVRING) as kvring, _running(name, path) as peer:
+            for number, case in enumerate(cases, 1):
+                pairings.append(_play(kvring, peer, case, rounds))
+                print(f"{name}: {number} of {len(cases)} cases", file=sys.stderr)
+    return pairings

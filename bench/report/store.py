@@ -45,6 +45,9 @@ class Store:
     def connect(self, shape: Shape, blocks: int) -> Client:
         raise NotImplementedError
 
+    def settle(self) -> None:
+        """Returns once what has been saved can hit. Not timed."""
+
     def clear(self) -> None:
         raise NotImplementedError
 

@@ -45,6 +45,11 @@ class ServerCopies(Store):
         self._last = Client(self._url, self.mode, shape, blocks)
         return self._last
 
+    def settle(self) -> None:
+        """The server answers a save first, and commits it in a thread that wakes every 5 ms."""
+        if self.mode == "lmcache_driven":
+            time.sleep(0.05)
+
     def clear(self) -> None:
         if not self._last.scheduler.reset_cache():
             raise RuntimeError("reset_cache failed")

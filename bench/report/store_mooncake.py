@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+import os
+import threading
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,10 @@ from report.store import STORE_BYTES, Store, free_port, keys_of, listens
 
 _HOST = "127.0.0.1"
 _NO_METADATA_SERVER = "P2PHANDSHAKE"
+_PACKED_BATCH_BYTES = 16 << 20
+# A caller spins until its transfer ends. Many of them starve the threads that move the bytes, and
+# the transport gives up after 30 s.
+_TCP_CALLERS = threading.Semaphore(max(len(os.sched_getaffinity(0)) // 2, 1))
 
 
 def _check(what: str, codes: Any) -> None:
@@ -55,6 +61,9 @@ class OverSharedMemory(Store):
 class OverTcp(OverSharedMemory):
     """The engine is a client of its own, with no memory in the store."""
 
+    def connect(self, shape: Shape, blocks: int) -> Client:
+        return PackingClient(self._open(), shape, blocks)
+
     def _open(self) -> Any:
         store = mooncake.store.MooncakeDistributedStore()
         _check(
@@ -69,9 +78,8 @@ class Client:
         self._store, self._allocator = store, mooncake.store.MooncakeHostMemAllocator()
         self._address = self._allocator.alloc(size)
         _check("register_buffer", store.register_buffer(self._address, size))
-        self.pieces = list(
-            shape.as_pieces((ctypes.c_char * size).from_address(self._address), blocks)
-        )
+        self._buffer = (ctypes.c_char * size).from_address(self._address)
+        self.pieces = list(shape.as_pieces(self._buffer, blocks))
 
     def _addresses(self, blocks: list[int]) -> Any:
         starts = np.array([piece.ctypes.data for piece in self.pieces])
@@ -94,3 +102,47 @@ class Client:
         self._store.unregister_buffer(self._address)
         self._store.close()
         self._allocator.free(self._address)
+
+
+class PackingClient(Client):
+    """Sends each block as one buffer, which it gathers first.
+
+    Over TCP each buffer is a round trip of its own. The transport also queues only 2,048 of them
+    for a peer, and fails a call that has more with -800.
+    """
+
+    def __init__(self, store: Any, shape: Shape, blocks: int) -> None:
+        step = min(max(_PACKED_BATCH_BYTES // shape.block_bytes, 1), blocks)
+        self._batches = [slice(at, at + step) for at in range(0, blocks, step)]
+        super().__init__(store, shape, blocks)
+        self._memory = shape.as_pieces(self._buffer, blocks)
+        self._packed = np.zeros((step, *self._memory[:, 0].shape), np.uint64)
+        _check(
+            "register_buffer", store.register_buffer(self._packed.ctypes.data, self._packed.nbytes)
+        )
+        self._starts = [block.ctypes.data for block in self._packed]
+
+    def prepare(self, prompt: int, sources: list[int], targets: list[int]) -> None:
+        self._keys, self._sources, self._targets = keys_of(prompt, len(sources)), sources, targets
+
+    def _arguments(self, batch: slice) -> tuple[list[str], list[int], list[int]]:
+        keys = self._keys[batch]
+        return keys, self._starts[: len(keys)], [self._packed[0].nbytes] * len(keys)
+
+    def save(self) -> None:
+        for batch in self._batches:
+            for place, block in enumerate(self._sources[batch]):
+                self._packed[place] = self._memory[:, block]
+            with _TCP_CALLERS:
+                _check("batch_put", self._store.batch_put_from(*self._arguments(batch)))
+
+    def load(self) -> None:
+        for batch in self._batches:
+            with _TCP_CALLERS:
+                _check("batch_get", self._store.batch_get_into(*self._arguments(batch)))
+            for place, block in enumerate(self._targets[batch]):
+                self._memory[:, block] = self._packed[place]
+
+    def close(self) -> None:
+        self._store.unregister_buffer(self._packed.ctypes.data)
+        super().close()
