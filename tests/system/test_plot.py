@@ -1,14 +1,12 @@
 """`kvring-bench size --plot`, which gnuplot draws."""
 
 import json
-import os
 import shutil
-import subprocess
 from xml.etree import ElementTree
 
 import pytest
 
-from harness.sidecar import BUILD
+from harness.sidecar import run
 
 needs_gnuplot = pytest.mark.skipif(not shutil.which("gnuplot"), reason="gnuplot is not installed")
 
@@ -16,14 +14,8 @@ needs_gnuplot = pytest.mark.skipif(not shutil.which("gnuplot"), reason="gnuplot 
 def plot(folder, path, *flags, **environment):
     request = json.dumps({"input_length": 1024, "hash_ids": [1, 2]})
     (folder / "trace").write_text(f"{request}\n{request}\n")
-    command = [BUILD / "bin/kvring-bench", "size", "--trace", folder / "trace", "--plot", path]
-    return subprocess.run(
-        [*command, *flags],
-        env=os.environ | environment,
-        capture_output=True,
-        text=True,
-        check=False,
-    )
+    flags = ("--trace", folder / "trace", "--plot", path, *flags)
+    return run("kvring-bench", "size", *flags, env=environment)
 
 
 @needs_gnuplot
