@@ -103,7 +103,8 @@ def test_each_micro_benchmark_runs(arguments, figure):
     assert bench(*arguments, "--rounds", 1)[figure] > 0
 
 
-def test_the_ssd_benchmark_runs_and_leaves_nothing_behind(folder):
+def test_the_ssd_benchmark_runs_and_leaves_nothing_behind(folder, monkeypatch):
+    monkeypatch.setenv("PATH", str(folder))  # without fio, which test_fio.py covers
     report = bench("ssd", "--rounds", 1, "--blocks", 64, "--block-size", "64K", "--ssd-dir", folder)
     assert report["blocks"][0]["kvring read, GB/s"][1] > 0
     assert not list(folder.iterdir())
@@ -209,7 +210,7 @@ def test_sizing_agrees_with_a_real_sidecar_and_draws_a_plot(folder, sidecars, po
         < with_ssd["hit_percent"]
         == pytest.approx(real["hit_percent"], abs=1 if writes == "at-once" else 3)
     )
-    assert len(ElementTree.parse(folder / "plot").findall("{*}polyline")) == 2
+    assert "SSD: 4MiB" in ElementTree.parse(folder / "plot").getroot().itertext()
 
 
 @pytest.mark.parametrize(
@@ -228,13 +229,13 @@ def test_bad_sizing_options_are_named(folder, flags, message):
 @pytest.mark.long
 def test_the_comparison_checks_bytes_and_keeps_the_row_of_a_store_that_fails(monkeypatch):
     monkeypatch.setenv("PATH", f"{BUILD}/bin:{os.environ['PATH']}")
-    stores = {
-        "kvring": peers.STORES["kvring"],
+    setups = {
+        "Mooncake": "report.store_kvring:Kvring",
         "LMCache": "harness.muddled_store:Muddled",
         "Redis": "absent:Store",
     }
-    cases = peers.measure(2, stores, [Case(SHAPES[-1], 16, clients=2)])
-    assert cases[0]["stores"]["kvring"]["load"][1] > 0
-    assert "failed / failed" in standings.leads(cases)
-    assert "wrong bytes" in standings.rates(cases)
-    assert "No module named 'absent'" in standings.rates(cases)
+    pairings = peers.measure(2, setups, [Case(SHAPES[-1], 16, clients=2)])
+    assert (len(pairings[0].ours), len(pairings[0].theirs)) == (2, 2)
+    assert standings.leads(pairings).count("failed / failed") == 2
+    assert "wrong bytes" in standings.rates(pairings)
+    assert "No module named 'absent'" in standings.rates(pairings)
