@@ -173,12 +173,11 @@ static int begin_tls(const struct handshake *handshake, struct wire *wire, struc
 static void warn_of_clear_text(const struct handshake *handshake, const struct wire *wire)
 {
     struct address_parts other = address_of_socket(wire->fd, THEIR_END);
-    log_write(LOG_WARNING, other.host,
-              "the connection with %s at %s is not encrypted, since %s; --encryption required "
-              "would refuse it",
-              service_name(handshake->side == DIALLER ? handshake->hellos[DIALLER].service
-                                                      : SERVICE_PEER),
-              other.host, why_no_tls(handshake));
+    log_warning("the connection with %s at %s is not encrypted, since %s; --encryption required "
+                "would refuse it",
+                service_name(handshake->side == DIALLER ? handshake->hellos[DIALLER].service
+                                                        : SERVICE_PEER),
+                other.host, why_no_tls(handshake));
 }
 
 const char *handshake_encryption(const struct wire *wire)

@@ -5,6 +5,7 @@
 #include <netinet/tcp.h>
 #include <poll.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/socket.h>
 
 #include "base/clock.h"
@@ -13,7 +14,6 @@
 #include "base/thread.h"
 
 #define MAX_STRANGERS 256
-#define DISTINCT_FAILURES 32
 #define KEEPALIVE_SECONDS 10
 
 int net_server_open(struct net_server *server, const struct net_server_config *config,
@@ -39,11 +39,32 @@ int net_server_open(struct net_server *server, const struct net_server_config *c
     return 0;
 }
 
-/* Strangers can cause these at will, so after the first few all count as repeats of one. */
+/* False if this minute has had its fill of other reasons. Under the lock. */
+static bool remember_reason(struct net_server *server, const struct error *error)
+{
+    int64_t now_ns = clock_now_ns();
+    if (now_ns >= server->reasons_until_ns) {
+        server->reasons_until_ns = now_ns + MINUTE;
+        server->reason_count = 0;
+    }
+    for (uint32_t i = 0; i < server->reason_count; i++) {
+        if (strcmp(server->reasons[i].text, error->text) == 0)
+            return true;
+    }
+    if (server->reason_count == MAX_REASONS_A_MINUTE)
+        return false;
+    server->reasons[server->reason_count++] = *error;
+    return true;
+}
+
+/* A stranger can make up reasons without end, so those beyond the bound count as repeats of one. */
 static void report(struct net_server *server, const char *who, const struct error *error)
 {
-    log_write(LOG_WARNING, ++server->failures <= DISTINCT_FAILURES ? error->text : "",
-              "closed the connection from %s: %s", who, error->text);
+    server->failures++;
+    pthread_mutex_lock(&server->lock);
+    const char *gist = remember_reason(server, error) ? error->text : "";
+    pthread_mutex_unlock(&server->lock);
+    log_write(LOG_WARNING, gist, "closed the connection from %s: %s", who, error->text);
 }
 
 /* Under the lock. */

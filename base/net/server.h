@@ -12,6 +12,7 @@
 #include "base/net/handshake.h"
 
 #define HANDSHAKE_NS (5 * SECOND)
+#define MAX_REASONS_A_MINUTE 32
 
 /* A connection that has been accepted. The server frees it in net_visitor_leave(). */
 struct net_visitor {
@@ -55,6 +56,10 @@ struct net_server {
     TAILQ_HEAD(, net_visitor) visitors;
     _Atomic uint32_t count;
     uint32_t strangers; /* they have yet to prove the secret */
+    /* The different reasons that were logged in the minute that ends then. */
+    struct error reasons[MAX_REASONS_A_MINUTE];
+    uint32_t reason_count;
+    int64_t reasons_until_ns;
 };
 
 /* Binds the port. After a failure too, call net_server_close(). */

@@ -62,7 +62,6 @@ ssize_t tls_send(struct tls_session *session, const struct iovec *parts, size_t 
 ssize_t tls_receive(struct tls_session *session, const struct iovec *parts, size_t count,
                     struct error *error);
 
-bool tls_has_input(const struct tls_session *session);    /* which the socket no longer shows */
 bool tls_wants_output(const struct tls_session *session); /* so poll for room in the socket too */
 
 /* A value that both ends of this session have, and no other session. After the handshake. */

@@ -128,14 +128,8 @@ ssize_t tls_receive(struct tls_session *session, const struct iovec *parts, size
             total += got > 0 ? got : 0;
         }
     }
-    session->is_starved = got == 0;
     /* The last words before a close count. The next call meets the end again. */
     return total > 0 && (got >= 0 || got == -ECONNRESET) ? total : got;
-}
-
-bool tls_has_input(const struct tls_session *session)
-{
-    return !session->is_starved && SSL_has_pending(session->ssl);
 }
 
 bool tls_wants_output(const struct tls_session *session)

@@ -8,7 +8,6 @@
 struct tls_session {
     SSL *ssl;
     bool is_open, has_failed, wants_output;
-    bool is_starved; /* what it has buffered is less than a record */
     bool has_key;
     uint8_t key[TLS_KEY_BYTES];
     uint32_t records_left; /* before the sending key is changed */

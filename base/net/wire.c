@@ -76,21 +76,6 @@ static int await(const struct wire *wire, short events, int64_t deadline_ns, str
     return 0;
 }
 
-/* Leaves the parts that follow the first so many bytes. */
-static void skip_bytes(struct msghdr *message, size_t bytes)
-{
-    while (bytes > 0 && message->msg_iovlen > 0) {
-        struct iovec *part = message->msg_iov;
-        size_t taken = MIN(bytes, part->iov_len);
-        *part = (struct iovec){(char *)part->iov_base + taken, part->iov_len - taken};
-        bytes -= taken;
-        if (part->iov_len == 0) {
-            message->msg_iov++;
-            message->msg_iovlen--;
-        }
-    }
-}
-
 /* How many bytes the socket took, which may be none. */
 static ssize_t send_some(const struct wire *wire, const struct msghdr *message, struct error *error)
 {
@@ -144,29 +129,6 @@ ssize_t wire_send_some(struct wire *wire, const struct iovec *parts, size_t coun
         return code;
     return send_some(wire, &(struct msghdr){.msg_iov = (struct iovec *)parts, .msg_iovlen = count},
                      error);
-}
-
-int wire_send_parts(struct wire *wire, struct iovec *parts, size_t count, int64_t deadline_ns,
-                    struct error *error)
-{
-    struct msghdr message = {.msg_iov = parts, .msg_iovlen = count};
-    int code = wire_flush(wire, deadline_ns, error);
-    while (code == 0 && message.msg_iovlen > 0) {
-        ssize_t sent = send_some(wire, &message, error);
-        if (sent < 0)
-            return (int)sent;
-        skip_bytes(&message, (size_t)sent);
-        if (message.msg_iovlen > 0)
-            code = await(wire, POLLOUT, deadline_ns, error);
-    }
-    return code;
-}
-
-int wire_send_bytes(struct wire *wire, const void *data, size_t bytes, int64_t deadline_ns,
-                    struct error *error)
-{
-    return wire_send_parts(wire, &(struct iovec){(void *)data, bytes}, bytes > 0, deadline_ns,
-                           error);
 }
 
 /* How many bytes the socket had, which may be none. */
@@ -285,11 +247,6 @@ ssize_t wire_receive_some(struct wire *wire, const struct iovec *parts, size_t c
         wire, &(struct msghdr){.msg_iov = (struct iovec *)parts, .msg_iovlen = count}, error);
 }
 
-bool wire_has_input(const struct wire *wire)
-{
-    return wire->in_start < wire->in_end || (wire->tls && tls_has_input(wire->tls));
-}
-
 void wire_trim(struct wire *wire)
 {
     if (wire->in_start == wire->in_end) {
@@ -301,26 +258,6 @@ void wire_trim(struct wire *wire)
         free(wire->out.data);
         wire->out = (struct writer){0};
     }
-}
-
-int wire_receive_parts(struct wire *wire, struct iovec *parts, size_t count, int64_t deadline_ns,
-                       struct error *error)
-{
-    struct msghdr message = {.msg_iov = parts, .msg_iovlen = count};
-    skip_bytes(&message, take_buffered(wire, parts, count));
-    while (message.msg_iovlen > 0) {
-        ssize_t got = receive_some(wire, &message, deadline_ns, error);
-        if (got < 0)
-            return (int)got;
-        skip_bytes(&message, (size_t)got);
-    }
-    return 0;
-}
-
-int wire_receive_bytes(struct wire *wire, void *data, size_t bytes, int64_t deadline_ns,
-                       struct error *error)
-{
-    return wire_receive_parts(wire, &(struct iovec){data, bytes}, bytes > 0, deadline_ns, error);
 }
 
 int wire_check_end(const struct reader *body, const char *what, struct error *error)

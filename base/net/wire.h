@@ -70,34 +70,13 @@ int wire_expect(struct wire *wire, uint32_t type, struct reader *body, uint32_t 
 
 /*
  * Bytes outside any frame, not copied on their way, in at most IOV_MAX parts, none of them empty.
- * The list is used up. A timeout here is final.
- */
-int wire_send_parts(struct wire *wire, struct iovec *parts, size_t count, int64_t deadline_ns,
-                    struct error *error);
-int wire_receive_parts(struct wire *wire, struct iovec *parts, size_t count, int64_t deadline_ns,
-                       struct error *error);
-
-/* Likewise, in one part. */
-int wire_send_bytes(struct wire *wire, const void *data, size_t bytes, int64_t deadline_ns,
-                    struct error *error);
-int wire_receive_bytes(struct wire *wire, void *data, size_t bytes, int64_t deadline_ns,
-                       struct error *error);
-
-/*
- * For an event loop: the same, but they never wait, and give the bytes that were moved, perhaps
- * none. Queued frames go first. The bytes that were not sent must be offered again, unchanged, and
- * no frame may be queued before all of them are.
+ * These two never wait, and give the bytes that were moved, perhaps none. Queued frames go first.
+ * Bytes that were not sent must be offered again, unchanged, before any frame is queued.
  */
 ssize_t wire_send_some(struct wire *wire, const struct iovec *parts, size_t count,
                        struct error *error);
 ssize_t wire_receive_some(struct wire *wire, const struct iovec *parts, size_t count,
                           struct error *error);
-
-/*
- * Bytes have left the socket and not yet been received, so a poll would not show them. They may be
- * less than a frame.
- */
-bool wire_has_input(const struct wire *wire);
 
 /* Frees the buffers that are empty. The last frame's body is no longer valid. */
 void wire_trim(struct wire *wire);

@@ -30,6 +30,11 @@ struct cluster_config {
     uint64_t erasure_wait_ns;
 };
 
+static inline uint8_t cluster_peer_tiers(const struct cluster_config *config)
+{
+    return (uint8_t)(config->peer_tiers + 1);
+}
+
 struct cluster;
 
 /*

@@ -89,7 +89,7 @@ static void deliver_job(struct event *event)
     struct membership *membership = job->client->membership;
     struct address self = membership_listed_address(membership);
     job->locating = locating_begin(job->query, membership->owners, &self,
-                                   (uint8_t)(membership->flags->peer_tiers + 1));
+                                   cluster_peer_tiers(membership->flags));
     ask_next(job);
 }
 

@@ -133,8 +133,9 @@ static int note_pulling(struct peer *peer, int code)
 }
 
 /* A frame, or a piece of a pull. -ETIMEDOUT if there is none. */
-static int receive_once(struct peer *peer, struct error *error)
+static int receive_once(struct task *task, struct error *error)
 {
+    struct peer *peer = CONTAINER_OF(task, struct peer, task);
     if (peer->is_pulling)
         return note_pulling(peer, link_resume(peer->link, 0, error));
     struct frame frame;
@@ -150,12 +151,8 @@ static int receive_once(struct peer *peer, struct error *error)
 
 static int receive(struct peer *peer, struct error *error)
 {
-    int code = 0;
-    for (unsigned i = 0; code == 0 && i < STEPS_PER_TURN; i++)
-        code = receive_once(peer, error);
-    if (code == 0)
-        task_wake(&peer->task);
-    else if (code != -ETIMEDOUT)
+    int code = task_take_steps(&peer->task, receive_once, error);
+    if (code != 0)
         return code;
     int ended = link_advance(peer->link, error);
     if (ended > 0)
@@ -216,9 +213,10 @@ static bool finish_closing(struct peer *peer)
     pthread_mutex_lock(&peer->lock);
     inbound_streams_close(peer);
     const char *problem = fetching_is_failure(&peer->fetching, code) ? peer->error.text : NULL;
-    bool is_news = problem && peer->fetching.pause_ns == 0;
+    bool was_well = peer->fetching.pause_ns == 0;
     pthread_mutex_unlock(&peer->lock);
-    if (is_news)
+    /* Only this task writes the note, which is the last try's problem if that did not connect. */
+    if (problem && (was_well || strcmp(problem, peer->contact.note.text) != 0))
         log_warning("cannot fetch from %s: %s", peer->contact.address.text, problem);
     wire_close(&peer->wire, problem);
     contact_note_closed(peer->cluster, &peer->contact, problem);

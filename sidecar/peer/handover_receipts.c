@@ -90,7 +90,7 @@ static int take_receipts(struct handover *handover, uint32_t r, struct reader *b
     for (uint32_t i = 0; i < list->count; i++)
         kept += is_kept(answered.receipts[i]);
     if (list->is_to_be_read && kept < list->count)
-        cluster_call_store(handover->cluster, find_gone, &answered);
+        call_on_store_thread(handover->cluster->store_events, find_gone, &answered);
     for (uint32_t i = 0; i < list->count; i++) {
         take_receipt(handover, r, &answered, i);
         absent += answered.receipts[i] == RECEIPT_ABSENT && !answered.is_gone[i];

@@ -7,6 +7,7 @@
 
 #include "sidecar/peer/handover.h"
 #include "sidecar/peer/handover_protocol.h"
+#include "sidecar/peer/parts.h"
 #include "sidecar/peer/store_call.h"
 
 #define OPEN_LISTS 4 /* at each receiver */

@@ -62,8 +62,9 @@ static int begin_chunk(struct inbound_stream *stream, struct error *error)
     return code;
 }
 
-static int receive_piece(struct inbound_stream *stream, struct error *error)
+static int receive_piece(struct task *task, struct error *error)
 {
+    struct inbound_stream *stream = CONTAINER_OF(task, struct inbound_stream, task);
     struct peer *peer = stream->peer;
     int code = stream->has_chunk ? 0 : begin_chunk(stream, error);
     if (code == 0)
@@ -87,12 +88,8 @@ static int receive_piece(struct inbound_stream *stream, struct error *error)
 static int receive(struct inbound_stream *stream, struct error *error)
 {
     struct peer *peer = stream->peer;
-    int code = 0;
-    for (unsigned i = 0; code == 0 && i < STEPS_PER_TURN; i++)
-        code = receive_piece(stream, error);
-    if (code == 0)
-        task_wake(&stream->task);
-    else if (code != -ETIMEDOUT)
+    int code = task_take_steps(&stream->task, receive_piece, error);
+    if (code != 0)
         return code;
     pthread_mutex_lock(&peer->lock);
     task_wake_at(&stream->task, fetching_pass_on(&peer->fetching, clock_now_ns()));

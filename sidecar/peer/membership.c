@@ -169,33 +169,35 @@ bool membership_has_conflict(struct membership *membership)
     return has_conflict;
 }
 
-/* True if there was one before. */
+/* True if it differs from the one before. NULL stands for none. */
 static bool replace_problem(struct membership *membership, struct error *kept,
                             const struct error *problem)
 {
     pthread_mutex_lock(&membership->lock);
-    bool had_problem = *kept->text;
+    bool is_news = strcmp(kept->text, problem ? problem->text : "") != 0;
     *kept = problem ? *problem : (struct error){""};
     pthread_mutex_unlock(&membership->lock);
-    return had_problem;
+    return is_news;
 }
 
 void membership_note_directory(struct membership *membership, const struct error *problem)
 {
-    bool was_down = replace_problem(membership, &membership->directory_problem, problem);
-    if (problem && !was_down)
+    if (!replace_problem(membership, &membership->directory_problem, problem))
+        return;
+    if (problem)
         log_warning("the directory %s is down, and only local blocks hit until it is back: %s",
                     membership->location.shown, problem->text);
-    else if (!problem && was_down)
+    else
         log_info("the directory %s is back", membership->location.shown);
 }
 
 void membership_note_conflict(struct membership *membership, const struct error *conflict)
 {
-    bool had_conflict = replace_problem(membership, &membership->conflict, conflict);
-    if (conflict && !had_conflict)
+    if (!replace_problem(membership, &membership->conflict, conflict))
+        return;
+    if (conflict)
         log_warning("%s; " CONFLICT_ADVICE, conflict->text);
-    else if (!conflict && had_conflict)
+    else
         log_info("no other host advertises %s any more", membership_address(membership).text);
 }
 

@@ -29,8 +29,8 @@ static struct peer *create(struct cluster *cluster, const struct address *addres
                           .lock = PTHREAD_MUTEX_INITIALIZER,
                           .wire.fd = -1};
     struct fetching_config config = {cluster->store_events, &peer->contact.traffic,
-                                     cluster->config.peer_timeout_ns, cluster_peer_tiers(cluster),
-                                     randombytes_random()};
+                                     cluster->config.peer_timeout_ns,
+                                     cluster_peer_tiers(&cluster->config), randombytes_random()};
     fetching_init(&peer->fetching, &config, clock_now_ns());
     task_start(&peer->task, loops_next(&cluster->loops), fetcher_run, free_peer);
     TAILQ_INSERT_TAIL(&cluster->owners, &peer->contact, link);

@@ -10,8 +10,6 @@
 #define MAX_PEERS 4096 /* in each direction */
 /* Trying pairs of cards that cannot reach each other is slow. */
 #define LINK_SETUP_NS (8 * SECOND)
-/* Frames or pieces of pages that a task moves before the others of its loop have a turn. */
-#define STEPS_PER_TURN 16
 
 /* ---- What `ipcctl peers` shows of a connection, in either direction ---- */
 
@@ -56,11 +54,6 @@ struct cluster {
     uint32_t owner_count, requester_count;
     uint32_t promised_streams; /* to the requesters, whether they have opened them or not */
 };
-
-static inline uint8_t cluster_peer_tiers(const struct cluster *cluster)
-{
-    return (uint8_t)(cluster->config.peer_tiers + 1);
-}
 
 static inline struct moment moment_now(void)
 {

@@ -8,6 +8,7 @@
 #include "sidecar/peer/back_off.h"
 #include "sidecar/peer/identity.h"
 #include "sidecar/peer/membership_state.h"
+#include "sidecar/peer/store_call.h"
 
 #define HEARTBEATS_PER_LIFETIME 5
 #define LONGEST_BEAT_NS SECOND /* so that no proxy forgets the connection, and a move is seen */
@@ -23,43 +24,38 @@ static struct block_name name_of(const struct directory_update *update)
     return (struct block_name){&update->id, update->group, update->key};
 }
 
-static void deliver_reading(struct event *event)
+static void read_tiers(void *argument)
 {
-    struct publisher *publisher = CONTAINER_OF(event, struct publisher, event);
+    struct publisher *publisher = argument;
     for (uint32_t i = 0; i < publisher->batch_count; i++) {
         struct block_name name = name_of(&publisher->batch[i]);
         publisher->batch[i].tiers = store_tiers_of(publisher->membership->store, &name);
     }
-    sem_post(&publisher->done);
 }
 
-static void deliver_hints(struct event *event)
+static void take_hints(void *argument)
 {
-    struct publisher *publisher = CONTAINER_OF(event, struct publisher, event);
+    struct publisher *publisher = argument;
     for (uint32_t i = 0; i < publisher->batch_count; i++) {
         struct block_name name = name_of(&publisher->batch[i]);
         if (publisher->batch[i].reclaimable)
             store_hint_reclaimable(publisher->membership->store, &name);
     }
-    sem_post(&publisher->done);
 }
 
-static void deliver_announcing(struct event *event)
+static void announce_some(void *argument)
 {
-    struct publisher *publisher = CONTAINER_OF(event, struct publisher, event);
+    struct publisher *publisher = argument;
     publisher->has_more = store_announce(publisher->membership->store, publisher->from_start);
     publisher->from_start = false;
-    sem_post(&publisher->done);
 }
 
 /* ---- On its own ---- */
 
 /* While the control thread is stuck, so is this one: the epoch dies, and peers stay away. */
-static void ask_store(struct publisher *publisher, void (*deliver)(struct event *))
+static void ask_store(struct publisher *publisher, void (*function)(void *publisher))
 {
-    event_queue_post(publisher->membership->store_events, &publisher->event, deliver);
-    while (sem_wait(&publisher->done) != 0)
-        continue;
+    call_on_store_thread(publisher->membership->store_events, function, publisher);
 }
 
 static int64_t call_deadline(const struct publisher *publisher)
@@ -73,7 +69,7 @@ static int publish_some(struct publisher *publisher, struct error *error)
     uint32_t count = dirty_take(&publisher->dirty, publisher->batch, PUBLISHED_AT_ONCE);
     publisher->batch_count = count;
     if (count > 0) {
-        ask_store(publisher, deliver_reading);
+        ask_store(publisher, read_tiers);
         int code = directory_publish(publisher->connection.directory, publisher->batch, count,
                                      call_deadline(publisher), error);
         if (code != 0)
@@ -84,7 +80,7 @@ static int publish_some(struct publisher *publisher, struct error *error)
         hinted |= publisher->batch[i].reclaimable;
     /* In a refill, the order of arrival says nothing of who made a block and who fetched it. */
     if (hinted && !publisher->refilling)
-        ask_store(publisher, deliver_hints);
+        ask_store(publisher, take_hints);
     publisher->updates += count;
     publisher->settled = publisher->dirty.taken;
     return 0;
@@ -101,7 +97,7 @@ static int64_t refill_some(struct publisher *publisher, int64_t due_ns, uint64_t
         publisher->refilling = dirty_count(&publisher->dirty) > 0;
         return now_ns;
     }
-    ask_store(publisher, deliver_announcing);
+    ask_store(publisher, announce_some);
     uint64_t marked = publisher->dirty.marked;
     int64_t keys = (int64_t)MIN(marked - *marks_before, UINT64_C(2) * ANNOUNCED_PER_STEP);
     *marks_before = marked;
@@ -219,7 +215,6 @@ int publisher_open(struct publisher *publisher, struct membership *membership, s
 {
     publisher->membership = membership;
     publisher->refilling = membership->flags->listen != NULL;
-    sem_init(&publisher->done, 0, 0);
     int code = event_queue_open(&publisher->events, error);
     if (code == 0 && membership->flags->listen && !dirty_init(&publisher->dirty))
         code = FAIL_MEMORY(error);

@@ -6,8 +6,6 @@
  */
 #pragma once
 
-#include <semaphore.h>
-
 #include "meta/claim.h"
 #include "sidecar/peer/directory_connection.h"
 #include "sidecar/peer/dirty.h"
@@ -32,9 +30,7 @@ struct publisher {
     struct claim claim;
     int64_t pause_ns; /* before the next try to connect */
 
-    /* The control thread's, from `event` until `done`. */
-    struct event event;
-    sem_t done;
+    /* The control thread's, while the publisher waits for it. */
     struct directory_update batch[PUBLISHED_AT_ONCE];
     uint32_t batch_count;
     bool from_start, has_more;

@@ -125,8 +125,9 @@ static int grant_through_link(struct requester *requester, struct error *error)
 }
 
 /* Frames come before the next grant, so that through a link no confirmation waits behind many. */
-static int take_step(struct requester *requester, struct error *error)
+static int take_step(struct task *task, struct error *error)
 {
+    struct requester *requester = CONTAINER_OF(task, struct requester, task);
     if (requester->is_sending)
         return note_sending(requester, link_resume(requester->link, 0, error));
     int code = take_frame(requester, error);
@@ -152,14 +153,8 @@ static int advance(struct requester *requester, struct error *error)
 static int serve(struct requester *requester, struct error *error)
 {
     struct wire *wire = &requester->guest.wire;
-    int code = 0;
-    for (unsigned i = 0; code == 0 && i < STEPS_PER_TURN; i++)
-        code = take_step(requester, error);
-    if (code == 0)
-        task_wake(&requester->task);
-    else if (code != -ETIMEDOUT)
-        return code;
-    if ((code = advance(requester, error)) != 0)
+    int code = task_take_steps(&requester->task, take_step, error);
+    if (code != 0 || (code = advance(requester, error)) != 0)
         return code;
     if (requester->is_sending)
         return task_watch(&requester->task, WATCH_SOCKET, wire->fd, POLLOUT, error);

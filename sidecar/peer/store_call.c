@@ -2,6 +2,8 @@
 
 #include <semaphore.h>
 
+#include "base/util.h"
+
 struct store_call {
     struct event event;
     void (*function)(void *argument);
@@ -17,11 +19,12 @@ static void deliver_call(struct event *event)
 }
 
 /* While the control thread is stuck, so is the caller, whose peer then finds it silent. */
-void cluster_call_store(struct cluster *cluster, void (*function)(void *argument), void *argument)
+void call_on_store_thread(struct event_queue *store_events, void (*function)(void *argument),
+                          void *argument)
 {
     struct store_call call = {.function = function, .argument = argument};
     sem_init(&call.done, 0, 0);
-    event_queue_post(cluster->store_events, &call.event, deliver_call);
+    event_queue_post(store_events, &call.event, deliver_call);
     while (sem_wait(&call.done) != 0)
         continue;
     sem_destroy(&call.done);

@@ -74,20 +74,6 @@ START_TEST(bytes_cross_whole_through_full_sockets_and_changes_of_key)
     close_pair();
 }
 
-START_TEST(input_that_the_socket_no_longer_shows_is_told)
-{
-    char bytes[2] = "ab";
-    connect_pair();
-    for (unsigned i = 0; i < 2; i++)
-        ck_assert_int_eq(wire_send_bytes(&wires[DIALLER], &bytes[i], 1, 0, &error), 0);
-    for (unsigned i = 0; i < 2; i++) {
-        ck_assert_int_eq(wire_receive_some(&wires[LISTENER], &(struct iovec){bytes, 1}, 1, &error),
-                         1);
-        ck_assert_int_eq(wire_has_input(&wires[LISTENER]), i == 0);
-    }
-    close_pair();
-}
-
 START_TEST(a_goodbye_is_read_before_the_close_behind_it)
 {
     struct frame frame;
@@ -102,6 +88,5 @@ START_TEST(a_goodbye_is_read_before_the_close_behind_it)
 void add_tls_tests(TCase *tests)
 {
     tcase_add_loop_test(tests, bytes_cross_whole_through_full_sockets_and_changes_of_key, 0, 4);
-    tcase_add_test(tests, input_that_the_socket_no_longer_shows_is_told);
     tcase_add_test(tests, a_goodbye_is_read_before_the_close_behind_it);
 }

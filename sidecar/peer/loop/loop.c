@@ -9,6 +9,8 @@
 #include "base/thread.h"
 #include "base/util.h"
 
+#define STEPS_PER_TURN 16
+
 struct watch {
     uv_poll_t poll;
     struct task *task;
@@ -129,6 +131,18 @@ void task_wake(struct task *task)
 {
     if (!atomic_exchange(&task->is_woken, true))
         event_queue_post(&task->loop->events, &task->wake_event, deliver_wake);
+}
+
+int task_take_steps(struct task *task, int (*step)(struct task *task, struct error *error),
+                    struct error *error)
+{
+    for (unsigned i = 0; i < STEPS_PER_TURN; i++) {
+        int code = step(task, error);
+        if (code != 0)
+            return code == -ETIMEDOUT ? 0 : code;
+    }
+    task_wake(task);
+    return 0;
 }
 
 /* From a callback of libuv, which must then not go to sleep. */

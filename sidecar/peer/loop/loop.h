@@ -70,6 +70,13 @@ void task_start(struct task *task, struct loop *loop, void (*run)(struct task *)
 /* Any thread that knows that task_end() cannot be called meanwhile. */
 void task_wake(struct task *task);
 
+/*
+ * Takes steps until one gives -ETIMEDOUT, for having nothing to do, or an error, which this
+ * returns. After a few it lets the loop's other tasks have a turn, and the task then runs again.
+ */
+int task_take_steps(struct task *task, int (*step)(struct task *task, struct error *error),
+                    struct error *error);
+
 /* It runs then at the latest. */
 void task_wake_at(struct task *task, int64_t due_ns);
 
