@@ -1,7 +1,8 @@
 """Real sidecars on loopback that stand for hosts, around a real directory."""
 
 from harness.meta import Meta
-from harness.redis_servers import Redis, RedisCluster, free_ports
+from harness.ports import free_port
+from harness.redis_servers import Redis, RedisCluster
 from harness.sidecar import BUILD, eventually
 
 SECRET = "a secret for the tests alone"
@@ -22,10 +23,6 @@ DIRECTORIES = {
     "redis": Redis,
     "redis cluster": RedisCluster,
 }
-
-
-def free_port():
-    return free_ports(1)[0]
 
 
 class Host:
@@ -58,6 +55,10 @@ class Host:
         """Checks the bytes of the hit, and says where its blocks were."""
         assert self.engine.fetch(keys, timeout=timeout) == sum(self.engine.sources)
         return self.engine.sources
+
+    def await_hit(self, keys):
+        """Each try keeps what it got, so the last one's sources say nothing."""
+        eventually(lambda: sum(self.fetch(keys)) == len(keys), "a whole hit", timeout=60)
 
     def owners(self):
         return [peer for peer in self.sidecar.ask("peers") if peer["role"] == "owner"]

@@ -179,6 +179,12 @@ class Directory:
         news.listed = [bytes(erasure) for erasure in news.erasures[: news.count]]
         return news
 
+    def end_of_list(self):
+        news = self.check_in("reader", flags=GONE)
+        while news.has_more:
+            news = self.check_in("reader", news.place, flags=GONE)
+        return news.place
+
     def reports(self, place=None):
         state, rows, count = ListState(), ctypes.POINTER(Report)(), c_uint32()
         self.ask("list_reports", place or Place(), byref(state), byref(rows), byref(count))
@@ -198,13 +204,3 @@ class Directory:
         legs = plan.legs[: plan.leg_count]
         assert sorted({leg.owner for leg in legs}) == list(range(len(set(owners))))
         return Plan(plan.key_count, [(x.first, x.count, owners[x.owner], x.tier) for x in legs])
-
-
-def with_a_short_lifetime(attempt):
-    """A loaded machine can miss a short one, so a failure stands only with the longest."""
-    for lifetime in (0.3, 2):
-        try:
-            return attempt(lifetime)
-        except Exception:
-            continue
-    return attempt(10)

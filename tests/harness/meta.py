@@ -5,6 +5,7 @@ import re
 import struct
 
 from harness import raw_wire
+from harness.ports import free_port
 from harness.process import ServerProcess
 from harness.raw_wire import RawWire, text
 from harness.sidecar import BUILD, eventually
@@ -21,7 +22,7 @@ class Meta(ServerProcess):
         super().__init__(folder)
         self.build, self.launcher = BUILD, []
         self.flags, self.secret, self.env = list(flags), secret, env or {}
-        self.address = "127.0.0.1:0"
+        self.address = f"127.0.0.1:{free_port()}"  # which it can have again after a kill
         self.secret_file = folder / "secret" if secret else None
         if secret:
             self.secret_file.write_text(secret + "\n")

@@ -12,6 +12,7 @@ from urllib.parse import quote
 
 import pytest
 
+from harness.ports import free_port
 from harness.process import ServerProcess
 from harness.sidecar import eventually
 
@@ -25,12 +26,6 @@ PATIENT_MS = 60000  # so that nothing fails over until a test wants it to
 
 class RedisError(Exception):
     pass
-
-
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [one.getsockname()[1] for one in held]
 
 
 def encode(words):
@@ -73,6 +68,7 @@ class Redis(ServerProcess):
                 pytest.skip(f"no IPv6 here: {error}")
         super().__init__(folder)
         self.clustered, self.host, self.tls = clustered, host, tls
+        self.port, self.bus_port = free_port(), free_port()
         if tls:
             self.context = ssl.create_default_context(cafile=tls.ca)
             self.context.check_hostname = False
@@ -87,15 +83,10 @@ class Redis(ServerProcess):
         return url_of([self])
 
     def start(self):
-        """Another process may take a free port first, so a first start is tried again."""
-        for _ in range(1 if (again := self.process is not None) else 5):
-            if not again:
-                self.port, self.bus_port = free_ports(2)
-            self.spawn(self.command(), {"PATH": os.environ["PATH"]})
-            eventually(lambda: self.process.poll() is not None or self.answers(), "Redis starts")
-            if self.process.poll() is None:
-                return self
-        raise AssertionError(self.log)
+        self.spawn(self.command(), {"PATH": os.environ["PATH"]})
+        eventually(lambda: self.process.poll() is not None or self.answers(), "Redis starts")
+        assert self.process.poll() is None, self.log
+        return self
 
     def network_flags(self):
         if not self.tls:

@@ -1,9 +1,7 @@
 """Stands between two real sidecars, and changes, holds back or drops what they say."""
 
 import contextlib
-import socket
 import struct
-import threading
 import time
 
 from harness import raw_wire
@@ -24,19 +22,11 @@ def hide_streams(hello):
 
 class Relay(Proxy):
     def __init__(self):
-        self.listener = socket.create_server(("127.0.0.1", 0))
-        self.address = f"127.0.0.1:{self.listener.getsockname()[1]}"
-        self.target = None
         self.secret = None  # the hosts' own
         self.allows_streams = True  # if not, each host takes the other for one that has none
-        self.refuses = False  # new connections
         self.pause_per_page = 0  # in seconds
         self.edits = {}  # by frame type: a function from the frame's bytes to what is passed on
-        self.sockets = [self.listener]
-        self.gate = threading.Event()
-        self.held = 0
-        self.threads = []
-        self.start(self.accept)
+        super().__init__()
 
     def patch(self, kind, offset, value):
         """Overwrites part of the body of every such frame."""
@@ -52,34 +42,19 @@ class Relay(Proxy):
 
         def wait(frame):
             if next(passing, None) is None:
-                self.held += 1
-                self.gate.wait()
+                self.wait_for_release()
             return frame
 
         self.edits |= dict.fromkeys({kind, CHUNK} if kind == BYTES else {kind}, wait)
 
     def release(self):
         self.edits.clear()
-        self.gate.set()
-
-    def accept(self):
-        with contextlib.suppress(OSError):
-            while True:
-                near = self.listener.accept()[0]
-                if self.refuses:
-                    near.close()
-                    continue
-                far = socket.create_connection(("127.0.0.1", self.target))
-                self.sockets += [near, far]
-                hellos = {}
-                for side, ends in enumerate(((near, far), (far, near))):
-                    ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                    self.start(self.forward, *ends, side, hellos)
+        super().release()
 
     def shake_without_streams(self, kind, body, side, hellos):
         """A proof covers the hellos as its receiver saw them."""
         if kind == HELLO:
-            hellos[side] = body
+            hellos[side][:] = body
             return hide_streams(body)
         seen = (hide_streams(hellos[at]) if at == side else hellos[at] for at in (0, 1))
         return raw_wire.proof(self.secret, side, b"".join(seen))
@@ -91,15 +66,13 @@ class Relay(Proxy):
             time.sleep(self.pause_per_page)
         sink.sendall(data)
 
-    def forward(self, source, sink, side, hellos):
-        with contextlib.suppress(OSError, struct.error), source.makefile("rb") as stream:
+    def forward(self, flow, side, source, sink):
+        with contextlib.suppress(struct.error), source.makefile("rb") as stream:
             while header := stream.read(8):
                 kind, length = struct.unpack("<II", header)
                 frame = header + stream.read(length)
                 if kind in (BYTES, CHUNK):
                     frame += stream.read(int.from_bytes(frame[-8:], "little") * PAGE + 8)
                 if kind in (HELLO, raw_wire.PROOF) and not self.allows_streams:
-                    frame = header + self.shake_without_streams(kind, frame[8:], side, hellos)
+                    frame = header + self.shake_without_streams(kind, frame[8:], side, flow.passed)
                 self.send(sink, self.edits.get(kind, bytes)(frame))
-        with contextlib.suppress(OSError):
-            sink.shutdown(socket.SHUT_RDWR)

@@ -71,7 +71,7 @@ def upgrade_host(host, others):
         replace(host.sidecar, await_turn)
         host.engine.await_attach(2)
         host.await_directory()
-    eventually(lambda: others[0].fetch(kept) == Sources(peer_ram=BLOCKS), "its blocks are served")
+    others[0].await_hit(kept)
 
 
 def upgrade_directory(directory, hosts):

@@ -13,6 +13,7 @@ from harness.redis_servers import (
     MASTER_NAME,
     Redis,
     RedisCluster,
+    RedisError,
     RedisPair,
     RedisWithSentinels,
     url_of,
@@ -61,9 +62,6 @@ class Site:
 
         return eventually(wanted, "the hosts are listed", timeout=60)
 
-    def await_hit(self, keys):
-        eventually(lambda: sum(self.reader.fetch(keys)) == len(keys), "a whole hit", timeout=60)
-
     @contextlib.contextmanager
     def failing_over(self, loses_writes=True):
         """Around a fail-over. With `loses_writes` the replica lacks the last blocks and erasure."""
@@ -77,15 +75,14 @@ class Site:
             self.owner.save(LATE)
             erasure = self.ask("erase", "tag", "alice")
             eventually(lambda: has_erasures(master), "it is listed")
-            parts = parts_in(master) - earlier
-            assert parts
+            parts = eventually(lambda: parts_in(master) - earlier, "the blocks are listed")
             if loses_writes:
                 assert (has_erasures(replica), parts <= parts_in(replica)) == (False, False)
             yield
             eventually(lambda: has_erasures(replica), "the erasure is sent again", timeout=60)
             eventually(lambda: parts <= parts_in(replica), "the entries are refilled", timeout=60)
-            self.await_hit(LATE)
-            self.await_hit(EARLY)
+            self.reader.await_hit(LATE)
+            self.reader.await_hit(EARLY)
             answer = self.await_answer(erasure, lambda answer: straggler in answer["states"])
             assert not answer["confirmed"]
             assert answer["states"][straggler] in ("pending", "down")
@@ -124,14 +121,19 @@ def test_a_killed_master_is_replaced_and_then_comes_back_as_a_second_master(site
     eventually(lambda: first("HLEN", "kvring1:{erasures}:hosts") == 3, "all hosts move")
     eventually(lambda: has_erasures(first), "the erasure moves")
     made.owner.save(keys := chain("last", 8))
-    made.await_hit(keys)
+    made.reader.await_hit(keys)
 
 
 def test_a_sentinel_is_told_to_fail_over(site):
     made = site(RedisWithSentinels, "127.0.0.1")
     made.servers.await_sentinels()
+
+    def is_accepted():
+        with contextlib.suppress(RedisError):
+            return made.servers.sentinels[-1]("SENTINEL", "FAILOVER", MASTER_NAME)
+
     with made.failing_over():
-        made.servers.sentinels[-1]("SENTINEL", "FAILOVER", MASTER_NAME)
+        eventually(is_accepted, "the Sentinel has heard enough from the replica")
 
 
 @pytest.mark.parametrize(("over", "fate"), [("TLS", "killed"), ("::1", "frozen")])
@@ -169,7 +171,7 @@ def test_a_cluster_replaces_the_master_that_was_the_only_seed(site, over, fate):
         made.servers.await_take_over()
     if fate == "frozen":  # it has thawed, and believes at first that it is still a master
         made.owner.save(keys := chain("last", 8))
-        made.await_hit(keys)
+        made.reader.await_hit(keys)
     else:
         assert_a_seed_that_is_cut_off_is_passed_over(made.servers)
 

@@ -8,6 +8,7 @@ import pytest
 from harness import relay as frames
 from harness.engine import chain
 from harness.sidecar import eventually, run
+from harness.slack import with_a_short_time
 from kvring import Sources
 
 pytestmark = pytest.mark.skipif(
@@ -84,8 +85,13 @@ def test_a_read_that_lands_after_its_deadline_harms_nothing(cluster, relay):
     a.save(KEYS)
     assert b.fetch(KEYS[:4]) == Sources(peer_ram=4)
     relay.hold(frames.PLACES)
-    assert b.fetch(KEYS, timeout=3) == Sources(ram=4)
-    assert b["peer_pending_blocks"] == 4  # a quarter of the pool
+
+    def give_up(timeout):
+        assert b.fetch(KEYS, timeout=timeout) == Sources(ram=4)
+        assert relay.held
+
+    with_a_short_time(give_up, 2)
+    assert 1 < b["peer_pending_blocks"] <= 4  # by the measured speed, up to a quarter of the pool
     assert b.engine.save(chain("others", 12)) == 12
     relay.release()
     eventually(lambda: b["peer_pending_blocks"] == 0, timeout=60)

@@ -8,11 +8,12 @@ import socket
 import pytest
 
 from harness import web
-from harness.cluster import DIRECTORIES, PIECE, Host, free_port
+from harness.cluster import DIRECTORIES, PIECE, Host
 from harness.engine import chain
 from harness.meta import Meta
-from harness.middlebox import Middlebox
 from harness.names import UNSHARE, Names, black_hole, need_ipv6, need_namespace
+from harness.ports import free_port
+from harness.proxy import Middlebox
 from harness.reaching import port_of, start_host
 from harness.sidecar import eventually, run
 from kvring import Sources
@@ -150,11 +151,11 @@ def test_every_connection_follows_a_name_that_moves(
     old.is_silent = old_is_silent
     names.set(meta=["127.0.0.3"])
 
-    eventually(lambda: b.fetch(KEYS) == Sources(peer_ram=12), "the publisher follows")
-    eventually(lambda: a.fetch(OTHER_KEYS) == Sources(peer_ram=12), "the queries follow")
+    b.await_hit(KEYS)  # the publisher follows
+    a.await_hit(OTHER_KEYS)  # and so do the queries
     run("ipcctl", "erase", "tag", "t", "--wait", "1ms", "--socket", b.sidecar.socket)
     eventually(lambda: a["cluster"]["listed_erasures"] == 1, "the follower follows")
-    assert "meta has moved from 127.0.0.2 to 127.0.0.3" in a.sidecar.log
+    eventually(lambda: "meta has moved from 127.0.0.2 to 127.0.0.3" in a.sidecar.log)
 
 
 def test_a_resolver_that_stops_answering_costs_nothing(cluster, names):
@@ -165,7 +166,8 @@ def test_a_resolver_that_stops_answering_costs_nothing(cluster, names):
     names.set()
     names.await_question()
     cluster.directory.restart()
-    assert_shares(a.await_directory(epochs=2), cluster)
+    a.await_directory(epochs=2).save(KEYS)
+    cluster.host().await_hit(KEYS)
 
 
 def test_a_resolver_that_never_answers_delays_no_lookup_and_no_stop(cluster, names):

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 import kvring
-from harness.cluster import Host, free_port
+from harness.cluster import Host
 from harness.engine import chain
 from harness.memory import SharedMemory
+from harness.ports import free_port
 from harness.sidecar import eventually, run
 from kvring import Sources
 
@@ -39,6 +40,7 @@ def test_ipcctl_shows_both_ends_of_a_connection(cluster):
     a, b = cluster.host(), cluster.host()
     a.save(KEYS)
     b.fetch(KEYS)
+    eventually(lambda: a["loans"] == 0, "the owner has counted what it sent")
     (owner,), (borrower,) = b.sidecar.ctl("peers"), a.sidecar.ctl("peers")
     assert (owner["address"], owner["state"]) == (a["cluster"]["address"], "up")
     assert (owner["role"], borrower["role"]) == ("owner", "borrower")
@@ -205,7 +207,7 @@ def test_a_restarted_owner_offers_its_pool_and_ssd_again_without_any_engine(clus
     a.evict()
     assert (a.fetch(KEYS[:5]), b.fetch(KEYS[:1])) == (Sources(ssd=5), Sources(peer_ram=1))
     a.engine.cache.close()
-    Host(a.sidecar.restart(), None).await_directory()
+    Host(a.sidecar.restart().await_recovery(), None).await_directory().sidecar.ask("flush")
     assert b.fetch(KEYS) == Sources(ram=1, peer_ram=4, peer_ssd=7)
 
 

@@ -10,10 +10,11 @@ import struct
 import pytest
 
 from harness import redis_servers, release
-from harness.cluster import DIRECTORIES, PIECE, Cluster, Host, free_port
-from harness.directory import GONE, Directory
+from harness.cluster import DIRECTORIES, PIECE, Cluster, Host
+from harness.directory import GONE, REFILLING, Directory
 from harness.engine import chain
-from harness.sidecar import eventually, run
+from harness.ports import free_port
+from harness.sidecar import BUILD, eventually, run
 from kvring import Sources
 
 SHARED, ALICE, BOB = chain("shared", 4), chain("alice", 6), chain("bob", 6)
@@ -48,6 +49,23 @@ def connect(directory):
     return Directory(directory.url, getattr(directory, "secret_file", None))
 
 
+class UsedCluster(Cluster):
+    """A start waits only briefly for the list, whose erasures would hit what is saved first."""
+
+    followers = 0
+
+    def host(self, *flags, **options):
+        host = super().host(*flags, **options)
+        if host.sidecar.build == BUILD:
+            self.followers += 1
+            with connect(self.directory) as connection:
+                count = connection.end_of_list().count
+                eventually(lambda: len(connection.reports().hosts) >= self.followers)
+            eventually(lambda: host["cluster"]["listed_erasures"] >= count)
+            eventually(lambda: all(row["confirmed"] for row in host.sidecar.ask("erasures")))
+        return host
+
+
 @pytest.fixture
 def cluster(request, directories, folder, sidecars, engines):
     """Its directory has earlier tests' erasures, and has forgotten their hosts."""
@@ -55,7 +73,7 @@ def cluster(request, directories, folder, sidecars, engines):
     with connect(directory) as connection:
         for name in connection.reports().hosts:
             connection.check_in(name, flags=GONE)
-    return Cluster(folder, sidecars, engines, directory)
+    return UsedCluster(folder, sidecars, engines, directory)
 
 
 def erase(host, *words, command="erase"):
@@ -271,6 +289,7 @@ def test_a_host_of_the_first_release_is_named_as_too_old(cluster):
     assert answer["states"] == {address(new): "confirmed", address(old): "too_old"}
     new.save(SHARED)
     assert old.fetch(SHARED) == Sources(peer_ram=4)
+    old.sidecar.stop()  # or its epoch would live on into the next test
 
 
 def test_an_erasure_spreads_once_a_directory_of_the_first_release_is_upgraded(
@@ -314,7 +333,8 @@ def test_a_restarted_directory_holds_a_start_back_until_it_is_refilled(cluster, 
             served = away.sidecar.answers()
             if connection.reports().quiet_ms > 1000:
                 pytest.skip("this machine is so busy that the holder would count as down")
-        assert not served, roll
+            assert not served, roll
+            connection.check_in("gone", flags=REFILLING | GONE)  # the holder gets the whole 2 s
     away.sidecar.await_start()
     assert away.sidecar.ask("erasures")[-1]["erasure"] == after["erasure"]
     assert away["cluster"]["listed_erasures"] == asked["cluster"]["listed_erasures"] >= 1002

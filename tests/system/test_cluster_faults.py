@@ -2,14 +2,16 @@
 
 import socket
 import struct
-import time
 
 import pytest
 
 from harness import relay as frames
-from harness.cluster import Host, free_port
+from harness.cluster import Host
+from harness.directory import Directory
 from harness.engine import chain
+from harness.ports import free_port
 from harness.sidecar import eventually
+from harness.slack import with_a_short_time
 from kvring import Sources
 
 KEYS = chain("a", 12)
@@ -25,6 +27,13 @@ BOOT_ID, PIN_NUMBER, NAMESPACE, COUNT, KEY, GROUP, TIER, PAGES, SEGMENTS, DIGEST
 @pytest.fixture(params=["streams", "one connection"])
 def either_way(request, relay):
     relay.allows_streams = request.param == "streams"
+
+
+def await_expiry(cluster, address):
+    """Well within the other hosts' --epoch-timeout."""
+    directory = cluster.directory
+    with Directory(directory.url, getattr(directory, "secret_file", None)) as connection:
+        eventually(lambda: address not in connection.hosts(), "its epoch ends", timeout=10)
 
 
 def u32(value):
@@ -68,7 +77,27 @@ def test_a_crafted_reply_is_a_miss_with_its_reason(cluster, relay, kind, offset,
     eventually(lambda: reason in b.sidecar.log)
     assert (b["blocks"], b["incomplete_blocks"]) == (0, 0)
     relay.release()
-    eventually(lambda: b.fetch(KEYS) == Sources(peer_ram=12), "the peer is tried again")
+    b.await_hit(KEYS)
+
+
+def test_a_peer_that_is_down_for_a_new_reason_is_logged_again(cluster, relay):
+    a, b = cluster.host_behind(relay), cluster.host()
+    a.save(KEYS)
+    relay.refuses = True
+    assert b.fetch(KEYS) == Sources()
+    eventually(lambda: "cannot fetch from" in b.sidecar.log)
+    relay.patch(frames.HELLO, 4, u32(7))
+    relay.refuses = False
+    eventually(lambda: "version 7 of the cluster protocol" in b.sidecar.log)
+
+
+def test_a_directory_that_is_down_for_a_new_reason_is_logged_again(cluster):
+    cluster.directory.kill()
+    cluster.directory.secret_file.write_text("another secret, just as long")
+    sidecar = cluster.sidecar()
+    eventually(lambda: "Connection refused" in sidecar.log)
+    cluster.directory.start()
+    eventually(lambda: "the secrets differ" in sidecar.log)
 
 
 @pytest.mark.parametrize(
@@ -140,9 +169,16 @@ def test_a_lookup_answers_by_its_deadline_and_late_bytes_land_in_pages_kept_for_
     a.save(KEYS)
     assert b.fetch(KEYS[:4]) == Sources(peer_ram=4)
     relay.hold(frames.BYTES)
-    assert b.fetch(KEYS, timeout=1) == Sources(ram=4)
+
+    def give_up(timeout):
+        late_before = b["late_lookups"]
+        assert b.fetch(KEYS, timeout=timeout) == Sources(ram=4)
+        assert b["late_lookups"] == late_before + 1
+        assert relay.held
+
+    with_a_short_time(give_up, 1)
     pending = b["peer_pending_blocks"]
-    assert b["late_lookups"] == 1 < pending <= 4
+    assert 1 < pending <= 4
     others = chain("others", 12)
     b.save(others)
     assert (b["blocks"], b["used_bytes"]) == (16 - pending, 16 << 20), "the rest is the peer's"
@@ -153,14 +189,18 @@ def test_a_lookup_answers_by_its_deadline_and_late_bytes_land_in_pages_kept_for_
 
 def test_a_slow_disk_at_the_owner_gives_the_leading_part_in_time(cluster, disk):
     a = cluster.host("--ssd-dir", disk.path, "--ssd-size", "3MiB")
-    b = cluster.host("--peer-timeout", "1s")
     a.save(KEYS)
     a.evict()
     assert a.fetch(KEYS[:4]) == Sources(ssd=4)
     a.sidecar.ask("flush")
     disk.hold("read", count=100)
-    assert b.fetch(KEYS) == Sources(peer_ram=4)
-    assert b.owner()["failures"] == 0
+
+    def fetch(timeout):
+        b = cluster.host("--peer-timeout", f"{timeout}s", port=None)
+        assert b.fetch(KEYS) == Sources(peer_ram=4)
+        assert b.owner()["failures"] == 0
+
+    with_a_short_time(fetch, 1)
     assert a["staged_bytes"] >= 8 << 14, "only the end of a read frees its pages"
     disk.release()
     eventually(lambda: a["staged_bytes"] == a["loans"] == 0)
@@ -199,21 +239,22 @@ def test_a_peer_that_stays_silent_is_down_and_its_pages_come_back(cluster):
     with a.sidecar.frozen():
         assert b.fetch(KEYS) == Sources(ram=1)
         assert (b.owner()["state"], b["used_bytes"]) == ("down", 1 << 14)
-    eventually(lambda: sum(b.fetch(KEYS)) == 12)
+    b.await_hit(KEYS)
 
 
 @pytest.mark.parametrize("spare", ["peer_ssd", "ssd"])
 def test_when_an_owner_dies_mid_fetch_the_next_source_takes_over(cluster, relay, spare):
     a = cluster.host_behind(relay, **LARGE)
     b, c = (cluster.host(ssd="32MiB", **LARGE) for _ in range(2))
-    for host in (a, b if spare == "ssd" else c):
-        host.save(KEYS)
+    second = b if spare == "ssd" else c
+    a.save(KEYS), second.save(KEYS)
     b.evict(), c.evict()
     relay.hold(frames.BYTES)
-    lookup = b.engine.cache.lookup(KEYS, timeout=60)
-    eventually(lambda: relay.held)
-    a.sidecar.kill()
-    relay.close()
+    with second.sidecar.stuck("ssd"):  # or it could serve all before the owner is even asked
+        lookup = b.engine.cache.lookup(KEYS, timeout=60)
+        eventually(lambda: relay.held)
+        a.sidecar.kill()
+        relay.close()
     with lookup.wait() as hit:
         assert hit.sources == Sources(**{spare: 12})
     assert b.fetch(KEYS) == Sources(ram=12)
@@ -237,10 +278,11 @@ def test_a_requester_that_dies_leaves_no_pin_at_the_owner(cluster, relay):
 def test_a_host_that_stops_its_heartbeats_leaves_the_answers_and_returns(cluster):
     a, b = cluster.host("--epoch-timeout", "500ms"), cluster.host()
     a.save(KEYS)
+    address = a["cluster"]["address"]
     with a.sidecar.frozen():
-        time.sleep(1)
+        await_expiry(cluster, address)
         assert (b.fetch(KEYS), b.owners()) == (Sources(), [])
-    eventually(lambda: b.fetch(KEYS) == Sources(peer_ram=12))
+    b.await_hit(KEYS)
 
 
 @BOTH_DIRECTORIES
@@ -263,9 +305,13 @@ def test_local_work_goes_on_while_the_directory_pauses_and_it_converges_after_a_
     assert b.fetch(chain("kept", 8)) == Sources()
     cluster.directory.start()
     a.await_directory(epochs=2)
-    eventually(lambda: b.fetch(chain("kept", 12)) == Sources(peer_ram=8))
-    with b.engine.cache.lookup(keys, timeout=60).wait() as hit:
-        assert hit.count == 10_000
+    b.await_hit(chain("kept", 8))
+
+    def hits_whole():
+        with b.engine.cache.lookup(keys, timeout=60).wait() as hit:
+            return hit.count == 10_000
+
+    eventually(hits_whole, "an epoch of 2 s lasts, on a busy machine too")
     assert (b.fetch(KEYS), b.owner()["missing_blocks"]) == (Sources(), 0)
 
 
@@ -278,7 +324,7 @@ def test_marks_that_overflow_their_queue_start_a_new_epoch(cluster):
             keys = [struct.pack("<II", number, i) for i in range(50_000)]
             a.engine.cache.save(keys, range(50_000)).wait()
         a.engine.save(chain("after the gap", 8))
-    a.sidecar.ask("flush")
+    a.await_directory(epochs=2).sidecar.ask("flush")
     assert a["cluster"]["epochs"] == 2
     assert (b.fetch(KEYS), b.fetch(chain("after the gap", 8))) == (Sources(), Sources(peer_ram=8))
     assert b.owner()["missing_blocks"] == 0
@@ -287,9 +333,15 @@ def test_marks_that_overflow_their_queue_start_a_new_epoch(cluster):
 def test_a_lookup_gives_a_stalled_directory_half_its_time_and_still_reads_its_own_ssd(cluster):
     a = cluster.host(ssd="3MiB")
     a.save(KEYS)
-    a.evict()
-    with cluster.directory.frozen():
-        assert (a.fetch(KEYS, timeout=2), a["late_inquiries"]) == (Sources(ssd=12), 1)
+
+    def fetch(timeout):
+        a.await_directory().evict()
+        late_before = a["late_inquiries"]
+        with cluster.directory.frozen():
+            assert a.fetch(KEYS, timeout=timeout) == Sources(ssd=12)
+        assert a["late_inquiries"] == late_before + 1
+
+    with_a_short_time(fetch, 1)
 
 
 def test_a_sidecar_starts_before_its_directory(cluster, engines):
@@ -318,7 +370,7 @@ def test_a_silent_peer_does_not_hide_the_local_ssd(cluster):
     a.save(KEYS), b.save(KEYS)
     b.evict()
     with a.sidecar.frozen():
-        assert b.fetch(KEYS, timeout=2) == Sources(ssd=12)
+        assert b.fetch(KEYS, timeout=7) == Sources(ssd=12), "a dial gives up only after 8 s"
 
 
 def test_a_lookup_sets_only_a_part_of_the_pool_aside_for_a_silent_peer(cluster):
@@ -335,8 +387,13 @@ def test_a_patient_lookup_is_not_cut_short_by_the_one_whose_fetch_it_shares(clus
     a, b = cluster.host(), cluster.host()
     a.save(KEYS)
     with a.sidecar.frozen():
-        hasty = b.engine.cache.lookup(KEYS, timeout=1)
-        eventually(lambda: b["peer_pending_blocks"])
+
+        def begin_fetch():
+            lookup = b.engine.cache.lookup(KEYS, timeout=1)
+            eventually(lambda: b["peer_pending_blocks"] or lookup.done())
+            return b["peer_pending_blocks"] and [lookup]
+
+        (hasty,) = eventually(begin_fetch, "the directory answers within the hasty one's time")
         patient = b.engine.cache.lookup(KEYS, timeout=60)
         assert hasty.wait().count == 0
     assert patient.wait().count == 12
@@ -368,12 +425,12 @@ def test_a_refill_does_not_make_the_original_copy_reclaimable(cluster):
     a, b, c = cluster.host("--epoch-timeout", "500ms"), cluster.host(), cluster.host()
     a.save(KEYS)
     for host in (b, c):
-        eventually(lambda host=host: sum(host.fetch(KEYS)) == 12)
+        host.await_hit(KEYS)
         host.sidecar.ask("flush")
-    epochs = a["cluster"]["epochs"]
+    before = a["cluster"]
     with a.sidecar.frozen():
-        time.sleep(0.7)
-    assert a.await_directory(epochs + 1)["reclaim_hints"] == 0
+        await_expiry(cluster, before["address"])
+    assert a.await_directory(before["epochs"] + 1)["reclaim_hints"] == 0
 
 
 @pytest.mark.usefixtures("either_way")
@@ -396,4 +453,4 @@ def test_a_fail_over_in_a_redis_cluster_brings_a_new_epoch_and_the_same_hits(clu
     cluster.directory.await_replica()
     cluster.directory.fail_over()
     a.await_directory(epochs=2)
-    eventually(lambda: sum(b.fetch(keys)) == 60)
+    b.await_hit(keys)

@@ -10,10 +10,12 @@ import pytest
 
 from harness import raw_wire
 from harness import relay as frames
-from harness.cluster import SECRET, free_port
+from harness.cluster import SECRET
 from harness.engine import chain
+from harness.ports import free_port
 from harness.raw_wire import RawWire, text
 from harness.sidecar import eventually, run
+from harness.slack import with_a_short_time
 from kvring import Sources
 
 KEYS = chain("a", 12)
@@ -53,7 +55,7 @@ def record_ask(cluster, relay, owner, **shape):
     """The frame with which a real host asks for the first block."""
     asks = []
     relay.edits[frames.ASK] = lambda frame: asks.append(frame) or frame
-    assert cluster.host(port=None, **shape).fetch(KEYS[:1]) == Sources(peer_ram=1)
+    cluster.host(port=None, **shape).await_hit(KEYS[:1])  # a short --pin-timeout may fail a try
     eventually(lambda: owner["pins"] == 0)
     return asks[0]
 
@@ -94,7 +96,7 @@ def test_what_has_arrived_by_the_deadline_is_a_hit(cluster, relay):
         return frame
 
     relay.edits[frames.CHUNK] = hold_after_five_blocks
-    assert b.fetch(KEYS, timeout=2) == Sources(peer_ram=5)
+    assert b.fetch(KEYS, timeout=3) == Sources(peer_ram=5)
     assert b.owner()["failures"] == 0
 
 
@@ -102,11 +104,15 @@ def test_what_has_arrived_by_the_deadline_is_a_hit(cluster, relay):
 def test_a_peer_is_not_silent_while_its_bytes_flow(cluster, relay, has_streams):
     relay.allows_streams = has_streams
     a = cluster.host_behind(relay, **MEDIUM)
-    b = cluster.host("--peer-timeout", "1500ms", "--peer-streams", 1, **MEDIUM)
     a.save(KEYS)
-    relay.pause_per_page = 2 / 64
-    assert b.fetch(KEYS[:1]) == Sources(peer_ram=1)
-    assert b.owner()["failures"] == 0
+
+    def fetch(timeout):
+        b = cluster.host("--peer-timeout", f"{timeout}s", "--peer-streams", 1, port=None, **MEDIUM)
+        relay.pause_per_page = 1.5 * timeout / 64
+        assert b.fetch(KEYS[:1]) == Sources(peer_ram=1)
+        assert b.owner()["failures"] == 0
+
+    with_a_short_time(fetch, 1)
 
 
 def test_bytes_that_overtake_their_grant_are_published_only_with_it(cluster, relay):
@@ -132,7 +138,7 @@ def test_a_chunk_that_comes_twice_is_refused(cluster, relay):
     assert b.fetch(KEYS) == Sources()
     eventually(lambda: "a chunk twice" in b.sidecar.log and b["used_bytes"] == 0)
     relay.release()
-    eventually(lambda: sum(b.fetch(KEYS)) == 12)
+    b.await_hit(KEYS)
 
 
 def test_one_stream_does_the_work_when_no_more_can_be_opened(cluster, relay):

@@ -10,18 +10,12 @@ from collections import Counter
 
 import pytest
 
-from harness.directory import (
-    CAUGHT_UP,
-    GONE,
-    REFILLING,
-    Directory,
-    DirectoryError,
-    with_a_short_lifetime,
-)
+from harness.directory import CAUGHT_UP, GONE, REFILLING, Directory, DirectoryError
 from harness.meta import BOTH, RAM, SSD, Meta
 from harness.raw_wire import RawListener
 from harness.redis_servers import PASSWORD, Redis, RedisCluster
 from harness.sidecar import eventually
+from harness.slack import with_a_short_time
 
 SERVERS = {
     "kvring-meta": lambda folder: Meta(folder, secret="sixteen bytes or more"),
@@ -93,16 +87,9 @@ def test_the_hosts_are_those_whose_epochs_are_alive(world):
     assert all(listed.values())
 
 
-def end_of_list(connection):
-    news = connection.check_in("reader", flags=GONE)
-    while news.has_more:
-        news = connection.check_in("reader", news.place, flags=GONE)
-    return news.place
-
-
 def test_erasures_are_listed_once_and_read_on_in_bounded_steps(world):
     writer, reader = world.connect(), world.connect()
-    start, made = end_of_list(reader), [os.urandom(104) for _ in range(200)]
+    start, made = reader.end_of_list(), [os.urandom(104) for _ in range(200)]
     for first in (0, 50, 100):
         writer.check_in("writer", erasures=made[first : first + 100])
     first = reader.check_in("reader", start)
@@ -125,7 +112,7 @@ def test_each_hosts_latest_report_is_listed_until_it_is_gone(world):
 def test_a_host_stays_caught_up_until_the_list_may_lack_something(world):
     connection, name = world.requester, world.namespace.hex()
     assert not connection.check_in(name).was_caught_up
-    beyond = end_of_list(connection)
+    beyond = connection.end_of_list()
     beyond.count += 1
     for disturbance in ({"flags": REFILLING}, {"place": beyond}):
         connection.check_in(name, flags=CAUGHT_UP)
@@ -141,7 +128,7 @@ def test_a_host_stays_caught_up_until_the_list_may_lack_something(world):
 @on_lone_redis
 def test_a_list_that_lost_its_end_and_grew_again_is_not_taken_for_the_same(world):
     connection, (kept, lost, other, last) = world.requester, [os.urandom(104) for _ in range(4)]
-    early = connection.check_in("a", end_of_list(connection), [kept]).place
+    early = connection.check_in("a", connection.end_of_list(), [kept]).place
     snapshot = {name: world.server("DUMP", name) for name in world.server("KEYS", "*}:[li]*")}
     late = connection.check_in("a", early, [lost, last]).place
     for name, value in snapshot.items():
@@ -155,7 +142,7 @@ def test_a_list_that_lost_its_end_and_grew_again_is_not_taken_for_the_same(world
 @pytest.mark.parametrize("key", ["list", "ids", "state"])
 def test_no_report_outlives_the_eviction_of_a_part_of_its_list(world, key):
     connection, erasure = world.requester, os.urandom(104)
-    place = connection.check_in("a", end_of_list(connection), [erasure], confirmed=1).place
+    place = connection.check_in("a", connection.end_of_list(), [erasure], confirmed=1).place
     world.server("DEL", "kvring1:{erasures}:" + key)
     assert connection.check_in("b", erasures=[erasure]).listed == [erasure]
     assert list(connection.reports().hosts) == ["b"]
@@ -286,7 +273,7 @@ def test_an_epoch_lives_only_as_long_as_its_heartbeats(world):
         assert world.plan(1).key_count == 1
         return host
 
-    host = with_a_short_lifetime(keep_alive)
+    host = with_a_short_time(keep_alive, 0.3)
     eventually(lambda: world.plan(1).key_count == 0)
     with pytest.raises(DirectoryError, match="epoch has died"):
         host.heartbeat()
@@ -507,7 +494,7 @@ def test_a_silent_seed_leaves_time_for_the_next(world):
     world.host("a", [0])
     with RawListener() as silent:
         url = world.server.url.replace("@", f"@{silent.address},")
-        with with_a_short_lifetime(lambda time: Directory(url, timeout=time)) as directory:
+        with with_a_short_time(lambda time: Directory(url, timeout=time), 0.3) as directory:
             directory.timeout = 30
             assert directory.plan(world.namespace, world.keys[:1]).key_count == 1
 

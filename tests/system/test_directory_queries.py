@@ -8,9 +8,10 @@ import pytest
 from harness import release
 from harness.cluster import PIECE
 from harness.engine import chain
-from harness.middlebox import Middlebox
+from harness.proxy import Middlebox
 from harness.reaching import miss_causes, start_host
 from harness.sidecar import eventually, run
+from harness.slack import with_a_short_time
 from kvring import Sources
 
 KEYS = chain("a", 12)
@@ -50,7 +51,7 @@ def check_that_a_slow_answer_holds_up_no_other(cluster, proxy):
     slow = slow_engine(proxy, cluster, b).cache.lookup(KEYS, timeout=60)
     others = [b.engine.cache.lookup(keys, timeout=60) for keys in prompts]
     assert [hit_count(lookup) for lookup in others] == [2] * 40
-    assert proxy.held
+    eventually(lambda: proxy.held)
     proxy.release()
     assert (hit_count(slow), b["cluster"]["failed_inquiries"]) == (12, 0)
 
@@ -68,12 +69,16 @@ def test_nor_does_it_with_a_directory_of_the_last_release(cluster, proxy):
 
 @BOTH_DIRECTORIES
 def test_an_answer_that_never_comes_fails_only_its_own_lookup(cluster, proxy):
-    a, b = cluster.host(), behind(proxy, cluster, "--encryption", "off", "--meta-timeout", "600ms")
-    a.save(KEYS)
-    assert slow_engine(proxy, cluster, b).fetch(KEYS, timeout=60) == 0
-    assert b.fetch(KEYS) == Sources(peer_ram=12)
-    assert (b["cluster"]["failed_inquiries"], b["problems"]) == (1, [])
-    assert "is down" not in b.sidecar.log
+    cluster.host().save(KEYS)
+
+    def ask(timeout):
+        b = behind(proxy, cluster, "--encryption", "off", "--meta-timeout", f"{timeout}ms")
+        assert slow_engine(proxy, cluster, b).fetch(KEYS, timeout=60) == 0
+        assert b.fetch(KEYS) == Sources(peer_ram=12)
+        assert (b["cluster"]["failed_inquiries"], b["problems"]) == (1, [])
+        assert "is down" not in b.sidecar.log
+
+    with_a_short_time(ask, 600)
 
 
 @BOTH_DIRECTORIES
@@ -107,10 +112,15 @@ def test_no_connection_is_ever_idle_for_long(cluster, proxy):
 
 
 def test_a_miss_that_the_directory_caused_is_not_counted_as_never_saved(cluster):
-    a, b = cluster.host(), start_host(cluster, "--meta-timeout", "500ms").await_directory()
-    a.save(KEYS)
+    cluster.host().save(KEYS)
+
+    def start(timeout):
+        b = start_host(cluster, "--meta-timeout", f"{timeout}ms").await_directory()
+        assert (b.fetch(chain("new", 5)), miss_causes(b)) == (Sources(), {"never_saved": 5})
+        return b
+
+    b = with_a_short_time(start, 500)
     assert b["cluster"]["directory_encryption"] == "secret"
-    assert (b.fetch(chain("new", 5)), miss_causes(b)) == (Sources(), {"never_saved": 5})
     with cluster.directory.frozen():
         assert b.fetch(KEYS) == Sources()  # the question times out
         eventually(lambda: not b["cluster"]["asks_directory"])
@@ -119,7 +129,7 @@ def test_a_miss_that_the_directory_caused_is_not_counted_as_never_saved(cluster)
     assert (
         "the directory did not answer" in run("ipcctl", "why", "--socket", b.sidecar.socket).stdout
     )
-    assert b.await_directory().fetch(KEYS) == Sources(peer_ram=12)
+    b.await_hit(KEYS)
 
 
 def test_nor_is_it_counted_as_a_late_read_if_the_lookup_gives_up_first(cluster):

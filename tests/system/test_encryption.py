@@ -8,11 +8,12 @@ import pytest
 import kvring
 from harness import release
 from harness.certificates import Authority, Issued, openssl
-from harness.cluster import PATIENT, PIECE, SECRET, Cluster, Host, free_port
+from harness.cluster import PATIENT, PIECE, SECRET, Cluster, Host
 from harness.engine import chain
 from harness.meta import Meta
+from harness.ports import free_port
+from harness.proxy import BACK, TOWARDS, Tap
 from harness.sidecar import eventually, run
-from harness.tap import BACK, TOWARDS, Tap
 from kvring import Sources
 
 KEYS = chain("a", 12)

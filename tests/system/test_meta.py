@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from harness import raw_wire
-from harness.directory import Directory, DirectoryError, with_a_short_lifetime
+from harness.directory import Directory, DirectoryError
 from harness.meta import (
     BEGIN_EPOCH,
     CHECK_IN,
@@ -35,6 +35,7 @@ from harness.meta import (
 )
 from harness.raw_wire import DIRECTORY, PEER, Closed, RawListener, RawWire, frame
 from harness.sidecar import eventually, run
+from harness.slack import with_a_short_time
 
 SECRET = "a secret of some length"
 NAMESPACE = bytes(range(32))
@@ -125,6 +126,22 @@ def test_a_failed_handshake_gives_one_clear_message(meta, owner, handshake, comp
         wire.shake(*handshake)
     eventually(lambda: complaint in meta.log)
     assert meta.log.count("warning") == 1
+
+
+def test_a_new_reason_is_logged_after_many_refusals_for_another(meta):
+    for secret, complaint in [(None, "has a secret")] * 40 + [("another, as long", "differ")]:
+        with RawWire.dial(meta.address) as wire, pytest.raises(Closed, match=complaint):
+            wire.shake(DIRECTORY, secret)
+    eventually(lambda: "the secrets differ" in meta.log)
+    assert meta.log.count("warning") == 2
+
+
+def test_ever_new_reasons_cannot_flood_the_log(meta):
+    for version in range(2, 102):
+        with RawWire.dial(meta.address) as wire, pytest.raises(Closed, match="version"):
+            wire.shake(DIRECTORY, SECRET, version)
+    meta.stop()
+    assert meta.log.count("warning") == 32 + 2, "the rest are one line, and then a count"
 
 
 def test_a_newer_sidecar_that_still_speaks_this_version_is_served(meta):
@@ -230,8 +247,9 @@ def test_owners_and_askers_at_once_each_see_their_own_updates(meta):
 
 def test_a_host_with_two_million_keys_expires_while_others_are_answered(meta, owner):
     def fill(lifetime):
+        name = f"large-{lifetime}:1"  # the log would fold a second expiry of one name
         with meta.dial() as wire:
-            wire.ask(BEGIN_EPOCH, epoch_body("large:1", lifetime))
+            wire.ask(BEGIN_EPOCH, epoch_body(name, lifetime))
             for _ in range(2_000_000 // 4000):
                 updates = bytearray(os.urandom(17 * 4000))
                 updates[16::17] = bytes([SSD]) * 4000
@@ -239,15 +257,15 @@ def test_a_host_with_two_million_keys_expires_while_others_are_answered(meta, ow
                 wire.ask(HEARTBEAT)
             keys = [updates[at : at + 16] for at in range(0, len(updates), 17)]
             assert keys_covered(wire, NAMESPACE, keys) == 4000
-            return keys, len(meta.log)
+            return keys, f"the epoch of {name} expired"
 
-    keys, earlier = with_a_short_lifetime(fill)
-    eventually(lambda: "the epoch of large:1 expired" in meta.log[earlier:])
+    keys, expired = with_a_short_time(fill, 0.3)
+    eventually(lambda: expired in meta.log)
 
     def swept():
         assert keys_covered(owner, NAMESPACE, keys, SSD) == 0
         assert keys_covered(owner, NAMESPACE, KEYS) == len(KEYS)
-        return re.search(r"100 entries are left in (\d+)MiB", meta.log[earlier:])
+        return re.search(r"100 entries are left in (\d+)MiB", meta.log.partition(expired)[2])
 
     assert int(eventually(swept, "the sweep ends", timeout=60)[1]) <= 8
 

@@ -32,7 +32,8 @@ def test_a_removed_socket_is_made_again_as_it_was(sidecars, engines, folder, rem
     sidecar = sidecars("--tenant", f"lab={path}")
     attached = engines(path)
     attached.save(KEYS)
-    shutil.rmtree(path.parent) if removed == "its folder" else path.unlink()
+    # In one step, or the socket could be back before its folder is gone.
+    shutil.rmtree(path.parent.rename(folder / "gone")) if removed == "its folder" else path.unlink()
     eventually(lambda: "it listens there again" in sidecar.log)
     assert engines(path).fetch(KEYS) == attached.fetch(KEYS) == 4
     assert [stat.S_IMODE(item.stat().st_mode) for item in (path.parent, path)] == [0o2750, 0o660]
@@ -57,6 +58,7 @@ def test_a_socket_that_cannot_be_made_again_is_unhealthy_and_its_successor_is_le
 
 
 def test_health_fails_while_there_are_no_descriptors_for_an_attach(sidecar):
+    sidecar.assert_clean()  # the connections that waited for its start have closed
     limits = resource.prlimit(sidecar.process.pid, resource.RLIMIT_NOFILE)
     few = len(sidecar.descriptors()) + 3
     resource.prlimit(sidecar.process.pid, resource.RLIMIT_NOFILE, (few, limits[1]))
@@ -93,6 +95,7 @@ def test_any_path_that_a_socket_can_have_works_with_its_admin_socket(sidecars, e
             try:
                 eventually(lambda: os.path.exists(path))
                 engine = engines(path)
+                engine.await_attach(1)
                 assert engine.save(KEYS, erase_tag="-a") == 4
                 answer = run("ipcctl", "--json", "--socket", path, "erase", "tag", "--", "-a")
                 assert json.loads(answer.stdout)["ram_blocks"] == 4

@@ -1,28 +1,25 @@
 """Who serves a hit that several hold, when some of them are slow."""
 
+import contextlib
+
 import pytest
 
 from harness.engine import chain
+from harness.proxy import Throttle
+from harness.relay import BYTES, Relay
 from harness.sidecar import eventually
-from harness.throttle import Throttle
+from harness.slack import with_a_short_time
 from kvring import Sources
 
 SHAPE = {"blocks": 128, "piece": 16384}  # a block is 64 KiB
 KEYS = chain("a", 128)
-CRAWL = 700_000  # bytes a second: KEYS would take 12 s
+# Bytes a second, at which KEYS take 28 s. The busiest machine is several times as fast.
+CRAWL = 300_000
 
 
 @pytest.fixture
-def throttles():
-    made = []
-
-    def make(rate):
-        made.append(Throttle(rate))
-        return made[-1]
-
-    yield make
-    for throttle in made:
-        throttle.close()
+def throttles(mounts):
+    return lambda rate: mounts.enter_context(contextlib.closing(Throttle(rate)))
 
 
 def owners_behind(cluster, *throttles):
@@ -42,10 +39,18 @@ def lent_in_a_fetch(requester, owners):
 
 
 @pytest.mark.parametrize("cluster", ["kvring", "redis"], indirect=True)
-def test_owners_are_read_side_by_side(cluster, throttles):
-    owners = owners_behind(cluster, throttles(10e6), throttles(10e6), throttles(10e6))
-    lent = lent_in_a_fetch(cluster.host(port=None, **SHAPE), owners)
-    assert min(lent) >= len(KEYS) / 8
+def test_owners_are_read_side_by_side(cluster, mounts):
+    relays = [mounts.enter_context(contextlib.closing(Relay())) for _ in range(3)]
+    owners, requester = owners_behind(cluster, *relays), cluster.host(port=None, **SHAPE)
+    for relay in relays:
+        relay.hold(BYTES)
+    lookup = requester.engine.cache.lookup(KEYS, timeout=60)
+    eventually(lambda: min(owner["lent_ram_blocks"] for owner in owners) >= len(KEYS) / 8)
+    for relay in relays:
+        relay.release()
+    with lookup.wait() as hit:
+        assert hit.sources == Sources(peer_ram=len(KEYS))
+    assert requester.fetch(KEYS) == Sources(ram=len(KEYS))
 
 
 def test_a_slow_owner_is_passed_over_until_it_has_recovered(cluster, throttles):
@@ -70,10 +75,15 @@ def test_the_local_ssd_is_preferred_to_the_ram_of_a_slow_peer(cluster, throttles
 
 
 def test_what_a_slow_owner_sends_in_time_is_a_hit_and_a_probe_then_knows_it(cluster, throttles):
-    owners_behind(cluster, throttles(1e6))
-    requester = cluster.host(port=None, **SHAPE)
-    hit = requester.fetch(KEYS, timeout=2)
-    assert hit == Sources(peer_ram=hit.peer_ram)
-    assert 0 < hit.peer_ram < len(KEYS)
-    estimate = requester.engine.cache.probe(KEYS, timeout=60).wait()
-    assert estimate.seconds > estimate.bytes.peer_ram / 1e6 / 3
+    owners_behind(cluster, link := throttles(CRAWL))
+
+    def fetch(timeout):
+        link.rate = 2e6 / timeout
+        requester = cluster.host(port=None, **SHAPE)
+        hit = requester.fetch(KEYS, timeout=timeout)
+        assert hit == Sources(peer_ram=hit.peer_ram)
+        assert 0 < hit.peer_ram < len(KEYS)
+        return requester
+
+    estimate = with_a_short_time(fetch, 2).engine.cache.probe(KEYS, timeout=60).wait()
+    assert estimate.seconds > estimate.bytes.peer_ram / link.rate / 3
