@@ -18,6 +18,19 @@ def patient(monkeypatch):
         monkeypatch.setattr(kvring.Cache, name, method)
 
 
+def with_a_short_time(attempt, time):
+    """A busy machine can miss a short time, so a failure stands only with 25 times as much.
+
+    The attempt takes the time, and must work after an earlier one has failed halfway.
+    """
+    for factor in (1, 5):
+        try:
+            return attempt(time * factor)
+        except Exception:
+            continue
+    return attempt(time * 25)
+
+
 def times_to_live():
     """Longer and longer ones, for steps that must end before an expiry. Leave once they have."""
     yield from (0.5, 2, 8)

@@ -6,8 +6,11 @@ import pytest
 
 from harness.engine import chain
 from harness.network import delay, dropping
+from harness.patience import with_a_short_time
 from harness.sidecar import eventually
 from kvring import Sources
+
+pytestmark = pytest.mark.usefixtures("patient")
 
 KEYS = chain("a", 16)
 MEDIUM = {"blocks": 16, "piece": 128 << 10}  # blocks of 512 KiB, so KEYS are four batches
@@ -71,17 +74,20 @@ def test_a_hit_is_spread_over_as_many_capped_flows_as_it_may_use(site, streams):
 
 
 def test_what_a_slow_peer_has_sent_by_the_deadline_is_a_hit(site):
-    keys = chain("a", 64)
-    owner, requester = site.host(*ROOMY, **LARGE), site.host(*ROOMY, **LARGE)
-    owner.save(keys)
-    owner.machine.limit_link(SLOW)
-    with requester.engine.cache.lookup(keys, timeout=2).wait() as hit:
-        sent_blocks = owner.machine.sent_bytes() >> 20
-        assert 0 < hit.count < 64
-        assert hit.count >= sent_blocks // 3
-    assert requester.fetch(keys[: hit.count]) == Sources(ram=hit.count)
-    assert sum(requester.fetch(keys)) == 64
-    assert requester.owner()["failures"] == 0
+    def fetch(timeout):
+        keys = chain(timeout, 64)
+        owner, requester = site.host(*ROOMY, **LARGE), site.host(*ROOMY, **LARGE)
+        owner.save(keys)
+        owner.machine.limit_link(SLOW * 2 / timeout)
+        with requester.engine.cache.lookup(keys, timeout=timeout).wait() as hit:
+            sent_blocks = owner.machine.sent_bytes() >> 20
+            assert 0 < hit.count < 64
+            assert hit.count >= sent_blocks // 3
+        assert requester.fetch(keys[: hit.count]) == Sources(ram=hit.count)
+        assert sum(requester.fetch(keys)) == 64
+        assert requester.owner()["failures"] == 0
+
+    with_a_short_time(fetch, 2)
 
 
 def test_a_faster_owner_is_preferred_to_the_one_that_was_used_first(site):

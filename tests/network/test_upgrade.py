@@ -13,6 +13,8 @@ from harness.network import Tap, readable, telltales
 from harness.sidecar import BUILD, eventually
 from kvring import Sources
 
+pytestmark = pytest.mark.usefixtures("patient")
+
 BLOCKS = 8
 NAMES = itertools.count()
 

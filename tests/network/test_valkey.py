@@ -20,6 +20,8 @@ from harness.redis_servers import (
 )
 from harness.sidecar import eventually, run
 
+pytestmark = pytest.mark.usefixtures("patient")
+
 EARLY, LATE, ALICE = chain("early", 32), chain("late", 32), chain("alice", 6)
 # A frozen server must be given up on within the test.
 TIMEOUTS = ("--epoch-timeout", "2s", "--meta-timeout", "1s")

@@ -8,6 +8,8 @@ from harness.network import Tap, readable, telltales
 from harness.sidecar import run
 from kvring import Sources
 
+pytestmark = pytest.mark.usefixtures("patient")
+
 KEYS = chain("a", 16)
 
 

@@ -7,13 +7,16 @@ import pytest
 
 from harness import relay as frames
 from harness.engine import chain
+from harness.patience import with_a_short_time
 from harness.sidecar import eventually, run
-from harness.slack import with_a_short_time
 from kvring import Sources
 
-pytestmark = pytest.mark.skipif(
-    "TEST_NICS" not in os.environ, reason="needs two RDMA cards; run make test-rdma"
-)
+pytestmark = [
+    pytest.mark.skipif(
+        "TEST_NICS" not in os.environ, reason="needs two RDMA cards; run make test-rdma"
+    ),
+    pytest.mark.usefixtures("patient"),
+]
 
 KEYS = chain("a", 12)
 LARGE = {"blocks": 12, "piece": 128 << 10}  # four such blocks fill a batch

@@ -15,9 +15,13 @@ from harness.engine import chain
 from harness.sidecar import eventually, run
 from kvring import Sources
 
-pytestmark = pytest.mark.skipif(
-    "RXE_GUEST" not in os.environ, reason="changes and taps the guest's cards; run make test-rdma"
-)
+pytestmark = [
+    pytest.mark.skipif(
+        "RXE_GUEST" not in os.environ,
+        reason="changes and taps the guest's cards; run make test-rdma",
+    ),
+    pytest.mark.usefixtures("patient"),
+]
 
 KEYS = chain("a", 4)
 ROCE_PORT = (4791).to_bytes(2, "big")

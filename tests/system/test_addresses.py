@@ -18,6 +18,8 @@ from harness.reaching import port_of, start_host
 from harness.sidecar import eventually, run
 from kvring import Sources
 
+pytestmark = pytest.mark.usefixtures("patient")
+
 KEYS, OTHER_KEYS = chain("a", 12), chain("b", 12)
 BOTH_DIRECTORIES = pytest.mark.parametrize("cluster", ["kvring", "redis"], indirect=True)
 

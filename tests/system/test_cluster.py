@@ -13,6 +13,8 @@ from harness.ports import free_port
 from harness.sidecar import eventually, run
 from kvring import Sources
 
+pytestmark = pytest.mark.usefixtures("patient")
+
 KEYS = chain("a", 12)
 BOTH_DIRECTORIES = pytest.mark.parametrize("cluster", ["kvring", "redis"], indirect=True)
 

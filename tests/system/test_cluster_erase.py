@@ -17,6 +17,8 @@ from harness.ports import free_port
 from harness.sidecar import BUILD, eventually, run
 from kvring import Sources
 
+pytestmark = pytest.mark.usefixtures("patient")
+
 SHARED, ALICE, BOB = chain("shared", 4), chain("alice", 6), chain("bob", 6)
 BEHIND = "has not caught up"
 WARNING = "may have been erased while this host was down"

@@ -9,10 +9,12 @@ from harness import relay as frames
 from harness.cluster import Host
 from harness.directory import Directory
 from harness.engine import chain
+from harness.patience import with_a_short_time
 from harness.ports import free_port
 from harness.sidecar import eventually
-from harness.slack import with_a_short_time
 from kvring import Sources
+
+pytestmark = pytest.mark.usefixtures("patient")
 
 KEYS = chain("a", 12)
 LARGE = {"blocks": 12, "piece": 256 << 10}  # two such blocks fill a batch

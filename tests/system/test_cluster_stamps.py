@@ -11,6 +11,8 @@ from harness.engine import chain
 from harness.sidecar import eventually
 from kvring import Sources
 
+pytestmark = pytest.mark.usefixtures("patient")
+
 KEYS, LATER = chain("a", 12), chain("later", 12)
 
 

@@ -12,11 +12,13 @@ from harness import raw_wire
 from harness import relay as frames
 from harness.cluster import SECRET
 from harness.engine import chain
+from harness.patience import with_a_short_time
 from harness.ports import free_port
 from harness.raw_wire import RawWire, text
 from harness.sidecar import eventually, run
-from harness.slack import with_a_short_time
 from kvring import Sources
+
+pytestmark = pytest.mark.usefixtures("patient")
 
 KEYS = chain("a", 12)
 MEDIUM = {"blocks": 12, "piece": 64 << 10}  # 64 pages a block
@@ -84,9 +86,7 @@ def test_streams_open_as_they_are_needed(cluster, flags, streams, encryption):
 
 def test_what_has_arrived_by_the_deadline_is_a_hit(cluster, relay):
     a = cluster.host_behind(relay, **MEDIUM)
-    b = cluster.host("--peer-streams", 1, **MEDIUM)
     a.save(KEYS), a.save(chain("first", 12))
-    assert b.fetch(chain("first", 12)) == Sources(peer_ram=12)
     passed = []
 
     def hold_after_five_blocks(frame):
@@ -95,9 +95,15 @@ def test_what_has_arrived_by_the_deadline_is_a_hit(cluster, relay):
         passed.append(len(frame) // frames.PAGE)
         return frame
 
-    relay.edits[frames.CHUNK] = hold_after_five_blocks
-    assert b.fetch(KEYS, timeout=3) == Sources(peer_ram=5)
-    assert b.owner()["failures"] == 0
+    def fetch(timeout):
+        relay.edits.clear(), passed.clear()
+        b = cluster.host("--peer-streams", 1, port=None, **MEDIUM)
+        assert b.fetch(chain("first", 12)) == Sources(peer_ram=12)
+        relay.edits[frames.CHUNK] = hold_after_five_blocks
+        assert b.fetch(KEYS, timeout=timeout) == Sources(peer_ram=5)
+        assert b.owner()["failures"] == 0
+
+    with_a_short_time(fetch, 1)
 
 
 @pytest.mark.parametrize("has_streams", [True, False])

@@ -12,10 +12,10 @@ import pytest
 
 from harness.directory import CAUGHT_UP, GONE, REFILLING, Directory, DirectoryError
 from harness.meta import BOTH, RAM, SSD, Meta
+from harness.patience import with_a_short_time
 from harness.raw_wire import RawListener
 from harness.redis_servers import PASSWORD, Redis, RedisCluster
 from harness.sidecar import eventually
-from harness.slack import with_a_short_time
 
 SERVERS = {
     "kvring-meta": lambda folder: Meta(folder, secret="sixteen bytes or more"),

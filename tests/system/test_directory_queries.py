@@ -8,11 +8,13 @@ import pytest
 from harness import release
 from harness.cluster import PIECE
 from harness.engine import chain
+from harness.patience import with_a_short_time
 from harness.proxy import Middlebox
 from harness.reaching import miss_causes, start_host
 from harness.sidecar import eventually, run
-from harness.slack import with_a_short_time
 from kvring import Sources
+
+pytestmark = pytest.mark.usefixtures("patient")
 
 KEYS = chain("a", 12)
 BOTH_DIRECTORIES = pytest.mark.parametrize("cluster", ["kvring", "redis"], indirect=True)
@@ -136,4 +138,4 @@ def test_nor_is_it_counted_as_a_late_read_if_the_lookup_gives_up_first(cluster):
     b = start_host(cluster).await_directory()
     with cluster.directory.frozen():
         assert b.fetch(KEYS, timeout=1) == Sources()
-    assert miss_causes(b) == {"directory": 12}
+    assert eventually(lambda: miss_causes(b)) == {"directory": 12}

@@ -16,6 +16,8 @@ from harness.proxy import BACK, TOWARDS, Tap
 from harness.sidecar import eventually, run
 from kvring import Sources
 
+pytestmark = pytest.mark.usefixtures("patient")
+
 KEYS = chain("a", 12)
 REQUIRED, OFF = ("--encryption", "required"), ("--encryption", "off")
 CLEAR = "is not encrypted, since"

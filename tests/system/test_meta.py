@@ -33,9 +33,9 @@ from harness.meta import (
     question_body,
     section_header,
 )
+from harness.patience import with_a_short_time
 from harness.raw_wire import DIRECTORY, PEER, Closed, RawListener, RawWire, frame
 from harness.sidecar import eventually, run
-from harness.slack import with_a_short_time
 
 SECRET = "a secret of some length"
 NAMESPACE = bytes(range(32))

@@ -16,6 +16,8 @@ import pytest
 from harness.engine import chain
 from harness.sidecar import BUILD, eventually, run
 
+pytestmark = pytest.mark.usefixtures("patient")
+
 KEYS = chain("a", 4)
 
 

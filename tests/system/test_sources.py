@@ -5,11 +5,13 @@ import contextlib
 import pytest
 
 from harness.engine import chain
+from harness.patience import with_a_short_time
 from harness.proxy import Throttle
 from harness.relay import BYTES, Relay
 from harness.sidecar import eventually
-from harness.slack import with_a_short_time
 from kvring import Sources
+
+pytestmark = pytest.mark.usefixtures("patient")
 
 SHAPE = {"blocks": 128, "piece": 16384}  # a block is 64 KiB
 KEYS = chain("a", 128)

@@ -29,6 +29,8 @@ from harness.redis_servers import (
 )
 from harness.sidecar import eventually, run
 
+pytestmark = pytest.mark.usefixtures("patient")
+
 NAMESPACE = bytes(32)
 
 
