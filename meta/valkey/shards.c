@@ -11,7 +11,7 @@
 /* An ACL that allows reading allows this, unlike PING. */
 #define PING_COMMAND "EXISTS " KEY_PREFIX "ping"
 
-/* CRC-16/XMODEM, a byte at a time. Our keys have no hash tags. */
+/* CRC-16/XMODEM, a byte at a time. For a key with a hash tag, callers pass the tag. */
 static uint32_t slot_of(const char *key)
 {
     uint32_t crc = 0;

@@ -141,7 +141,8 @@ def test_a_tag_a_tenant_and_a_namespace_go_from_every_host(cluster):
         (copier, ("tenant", "default"), [0, 0, 0], [0, 0, 0]),
     ]:
         save_all(owner), save_all(other_model)
-        assert [hits(host) for host in hosts] == [[4, 6, 6]] * 3
+        # After a slow ask, a peer's block can seem older than the last erasure.
+        eventually(lambda: [hits(host) for host in hosts] == [[4, 6, 6]] * 3)
         answer = erase(asked, *words)
         assert (answer["scope"], list(answer["states"].values())) == ("cluster", ["confirmed"] * 3)
         assert {address(owner), address(copier)} < answer["states"].keys()
