@@ -47,11 +47,13 @@ def test_owners_are_read_side_by_side(cluster, mounts):
     for relay in relays:
         relay.hold(BYTES)
     lookup = requester.engine.cache.lookup(KEYS, timeout=60)
-    eventually(lambda: min(owner["lent_ram_blocks"] for owner in owners) >= len(KEYS) / 8)
+    # How much each is asked for depends on how long the others have been silent.
+    eventually(lambda: all(relay.held for relay in relays), "all send before any is heard")
     for relay in relays:
         relay.release()
     with lookup.wait() as hit:
         assert hit.sources == Sources(peer_ram=len(KEYS))
+    assert all(owner["lent_ram_blocks"] for owner in owners)
     assert requester.fetch(KEYS) == Sources(ram=len(KEYS))
 
 
