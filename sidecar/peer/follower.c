@@ -273,6 +273,10 @@ static void note_result(struct follower *follower, int code, const struct error 
     if (code == -EOPNOTSUPP && view->code != code)
         log_warning("erasures reach no other host, because of the directory %s: %s",
                     follower->membership->location.shown, error->text);
+    /* Such a server passes the pings of the lookups' connections, so nothing else need notice. */
+    if ((code == -EREMOTEIO || code == -ENOSPC) && view->code != code)
+        log_warning("the directory %s answers with errors: %s",
+                    follower->membership->location.shown, error->text);
     if (code == -EOPNOTSUPP)
         follower->has_whole_list = follower->is_at_end = true; /* it has none, and never will */
     if (code != 0)

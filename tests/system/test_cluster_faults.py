@@ -93,6 +93,13 @@ def test_a_peer_that_is_down_for_a_new_reason_is_logged_again(cluster, relay):
     eventually(lambda: "version 7 of the cluster protocol" in b.sidecar.log)
 
 
+@pytest.mark.parametrize("cluster", ["redis"], indirect=True)
+def test_a_host_that_only_fetches_logs_a_server_that_refuses_its_commands(cluster):
+    host = cluster.host(port=None)
+    cluster.directory("ACL", "SETUSER", "default", "-@all")
+    eventually(lambda: "answers with errors" in host.sidecar.log and "NOPERM" in host.sidecar.log)
+
+
 def test_a_directory_that_is_down_for_a_new_reason_is_logged_again(cluster):
     cluster.directory.kill()
     cluster.directory.secret_file.write_text("another secret, just as long")
