@@ -13,6 +13,8 @@ from harness.network import Tap, readable, telltales
 from harness.sidecar import BUILD, eventually
 from kvring import Sources
 
+pytestmark = pytest.mark.usefixtures("patient")
+
 BLOCKS = 8
 NAMES = itertools.count()
 
@@ -71,7 +73,7 @@ def upgrade_host(host, others):
         replace(host.sidecar, await_turn)
         host.engine.await_attach(2)
         host.await_directory()
-    eventually(lambda: others[0].fetch(kept) == Sources(peer_ram=BLOCKS), "its blocks are served")
+    others[0].await_hit(kept)
 
 
 def upgrade_directory(directory, hosts):

@@ -10,11 +10,15 @@ import pytest
 
 from harness import raw_wire
 from harness import relay as frames
-from harness.cluster import SECRET, free_port
+from harness.cluster import SECRET
 from harness.engine import chain
+from harness.patience import with_a_short_time
+from harness.ports import free_port
 from harness.raw_wire import RawWire, text
 from harness.sidecar import eventually, run
 from kvring import Sources
+
+pytestmark = pytest.mark.usefixtures("patient")
 
 KEYS = chain("a", 12)
 MEDIUM = {"blocks": 12, "piece": 64 << 10}  # 64 pages a block
@@ -53,7 +57,7 @@ def record_ask(cluster, relay, owner, **shape):
     """The frame with which a real host asks for the first block."""
     asks = []
     relay.edits[frames.ASK] = lambda frame: asks.append(frame) or frame
-    assert cluster.host(port=None, **shape).fetch(KEYS[:1]) == Sources(peer_ram=1)
+    cluster.host(port=None, **shape).await_hit(KEYS[:1])  # a short --pin-timeout may fail a try
     eventually(lambda: owner["pins"] == 0)
     return asks[0]
 
@@ -82,9 +86,7 @@ def test_streams_open_as_they_are_needed(cluster, flags, streams, encryption):
 
 def test_what_has_arrived_by_the_deadline_is_a_hit(cluster, relay):
     a = cluster.host_behind(relay, **MEDIUM)
-    b = cluster.host("--peer-streams", 1, **MEDIUM)
     a.save(KEYS), a.save(chain("first", 12))
-    assert b.fetch(chain("first", 12)) == Sources(peer_ram=12)
     passed = []
 
     def hold_after_five_blocks(frame):
@@ -93,20 +95,30 @@ def test_what_has_arrived_by_the_deadline_is_a_hit(cluster, relay):
         passed.append(len(frame) // frames.PAGE)
         return frame
 
-    relay.edits[frames.CHUNK] = hold_after_five_blocks
-    assert b.fetch(KEYS, timeout=2) == Sources(peer_ram=5)
-    assert b.owner()["failures"] == 0
+    def fetch(timeout):
+        relay.edits.clear(), passed.clear()
+        b = cluster.host("--peer-streams", 1, port=None, **MEDIUM)
+        assert b.fetch(chain("first", 12)) == Sources(peer_ram=12)
+        relay.edits[frames.CHUNK] = hold_after_five_blocks
+        assert b.fetch(KEYS, timeout=timeout) == Sources(peer_ram=5)
+        assert b.owner()["failures"] == 0
+
+    with_a_short_time(fetch, 1)
 
 
 @pytest.mark.parametrize("has_streams", [True, False])
 def test_a_peer_is_not_silent_while_its_bytes_flow(cluster, relay, has_streams):
     relay.allows_streams = has_streams
     a = cluster.host_behind(relay, **MEDIUM)
-    b = cluster.host("--peer-timeout", "1500ms", "--peer-streams", 1, **MEDIUM)
     a.save(KEYS)
-    relay.pause_per_page = 2 / 64
-    assert b.fetch(KEYS[:1]) == Sources(peer_ram=1)
-    assert b.owner()["failures"] == 0
+
+    def fetch(timeout):
+        b = cluster.host("--peer-timeout", f"{timeout}s", "--peer-streams", 1, port=None, **MEDIUM)
+        relay.pause_per_page = 1.5 * timeout / 64
+        assert b.fetch(KEYS[:1]) == Sources(peer_ram=1)
+        assert b.owner()["failures"] == 0
+
+    with_a_short_time(fetch, 1)
 
 
 def test_bytes_that_overtake_their_grant_are_published_only_with_it(cluster, relay):
@@ -132,7 +144,7 @@ def test_a_chunk_that_comes_twice_is_refused(cluster, relay):
     assert b.fetch(KEYS) == Sources()
     eventually(lambda: "a chunk twice" in b.sidecar.log and b["used_bytes"] == 0)
     relay.release()
-    eventually(lambda: sum(b.fetch(KEYS)) == 12)
+    b.await_hit(KEYS)
 
 
 def test_one_stream_does_the_work_when_no_more_can_be_opened(cluster, relay):
