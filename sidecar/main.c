@@ -311,8 +311,9 @@ static void connect_parts(struct sidecar *sidecar)
     pthread_mutex_init(&sidecar->feeds.lock, NULL);
     connections_init(&server->connections);
     sidecar->eraser.targets[0] = &server->connections.erase_target;
-    sidecar->eraser.targets[1] = &sidecar->pool.erase_target;
-    sidecar->eraser.targets[2] = &sidecar->ssd.erase_target;
+    sidecar->eraser.targets[1] = &sidecar->ssd.erase_target;
+    /* Overwritten last: until the rings are, a read that fails can bring erased bytes here. */
+    sidecar->eraser.targets[2] = &sidecar->pool.erase_target;
     sidecar->admin = (struct admin){.config = sidecar->config.admin,
                                     .started_ns = clock_now_ns(),
                                     .server = server,

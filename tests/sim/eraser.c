@@ -18,12 +18,8 @@ static struct order {
 
 /* ---- Confirming ---- */
 
-static bool overwrite_pool(struct host *host, uint32_t era, const struct erased *erased)
+static bool overwrite_pool(struct host *host, const struct erased *erased)
 {
-    while (store_swept_era(host->store) < era) {
-        if (!task_pause())
-            return false;
-    }
     store_begin_overwrite(host->store, ++host->overwrites);
     while (store_overwrite_progress(host->store).ended != host->overwrites) {
         if (!task_pause())
@@ -60,9 +56,10 @@ static void confirm(struct host *host)
         uint32_t era = host->erasures.count;
         struct erased erased = host->erased;
         struct error error;
-        if (rings->persist(rings, era, clock_now_ns() + SECOND, &error) == 0 && !host->is_dying &&
+        if (store_swept_era(host->store) >= era &&
+            rings->persist(rings, era, clock_now_ns() + SECOND, &error) == 0 && !host->is_dying &&
             (host->overwriting_era <= host->confirmed_era ||
-             (overwrite_pool(host, era, &erased) && overwrite_rings(host, &erased))))
+             (overwrite_rings(host, &erased) && overwrite_pool(host, &erased))))
             host->confirmed_era = era;
     }
 }
