@@ -362,7 +362,7 @@ def test_a_planted_fault_is_caught_and_its_seed_replays_it(folder, fault):
     subprocess.run([compiler, "-D_GNU_SOURCE", "-I", ROOT, folder / "faulty.c", *parts], check=True)
     seed = 1
     for _ in range(30):  # in some seeds another rule is the first to break
-        found = simulate("--seed", seed, "--seeds", 1000, program=folder / "sim").stdout
+        found = simulate("--seed", seed, "--seeds", 3000, program=folder / "sim").stdout
         if re.search(verdict, found) or "is broken" not in found:
             break
         seed = int(found.split()[-5]) + 1
