@@ -313,6 +313,54 @@ def test_when_the_pool_cannot_all_be_pinned_engines_go_on_staged(start, engines,
 
 
 @stand_in_only
+def test_a_copy_that_has_ended_does_not_wait_while_the_next_one_pins(start, engines, faults):
+    sidecar = start("--pool-size", "288MiB", "--gpu-copy", "batch")
+    await_second_slab(sidecar)
+    shape = {"blocks": 40, "layers": 2, "piece": 1 << 19}
+    on_host, in_second_slab, in_first_slab = engines(sidecar, **shape), KEYS, chain("b", 2)
+    for keys in (in_second_slab, chain("the rest of that slab", 40), in_first_slab):
+        on_host.save(keys)
+    (faults / "cuStreamCreate").write_text("block")  # which follows the first slab
+    engine = engines(sidecar, **shape, memory=GpuMemory, timeout=0.01)
+    eventually(lambda: calls(faults)["cuStreamCreate"])
+    for call in ("cuMemHostRegister", "cuMemcpyBatchAsync"):
+        (faults / call).write_text("block")
+    (faults / "cuStreamCreate").unlink()
+    engine.await_attach(1)
+    first = engine.cache.load(engine.cache.lookup(in_first_slab).wait(), [0, 1])
+    eventually(lambda: calls(faults)["cuMemcpyBatchAsync"])
+    second = engine.cache.load(engine.cache.lookup(in_second_slab).wait(), range(2, 10))
+    eventually(lambda: sidecar["running_operations"] == 2)
+    (faults / "cuMemcpyBatchAsync").unlink()
+    first.wait(20)
+    assert not second.done()
+    (faults / "cuMemHostRegister").unlink()
+    second.wait()
+
+
+@stand_in_only
+def test_a_driver_that_does_not_start_is_named(start, engines, faults):
+    sidecar = start()
+    (faults / "cuInit").write_text("block")
+    engine = engines(sidecar, memory=GpuMemory, timeout=0.01)
+    eventually(
+        lambda: "cuInit has been in the driver" in str(sidecar.ask("status").get("problems"))
+    )
+    (faults / "cuInit").unlink()
+    engine.await_attach(1)
+    assert sidecar["healthy"]
+
+
+@stand_in_only
+def test_memory_that_cannot_be_unmapped_ends_the_sidecar(start, faults):
+    sidecar = start()
+    (faults / "cuMemUnmap").write_text("1")
+    save_and_die(sidecar, "cuda-vmm")
+    assert sidecar.process.wait(20) == GPU_FAILURE
+    assert "cuMemUnmap" in sidecar.log
+
+
+@stand_in_only
 def test_a_context_that_was_lost_while_idle_ends_the_sidecar_at_the_next_attach(
     start, engines, faults
 ):

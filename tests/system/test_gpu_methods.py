@@ -146,6 +146,16 @@ def test_a_method_that_the_driver_refuses_is_left_out_aloud(on_stand_in, engines
 
 
 @stand_in_only
+def test_loads_that_cannot_be_timed_avoid_a_method_that_saves_were_refused(
+    on_stand_in, engines, faults
+):
+    (faults / "cuMemcpyBatchAsync").write_text("1")
+    (faults / "cuMemAlloc").write_text("2")
+    engine = engines(on_stand_in(), **SMALL)
+    assert engine.save(KEYS) == engine.fetch(KEYS) == 4
+
+
+@stand_in_only
 @pytest.mark.parametrize(("spare_mib", "chosen_by"), [(8, "fallback"), (24, "timing")])
 def test_timing_borrows_only_gpu_memory_that_is_spare_and_gives_it_back(
     on_stand_in, engines, leave_free, spare_mib, chosen_by

@@ -208,6 +208,9 @@ static void time_loads(struct calibration *calibration, struct gpu_choice *choic
 {
     struct error error;
     if (allocate_scratch(calibration, &error) != 0) {
+        const struct gpu_choice *save = &choices[KIND_SAVE];
+        if (save->is_timed && !save->bytes_a_second[choices[KIND_LOAD].method]) /* it was refused */
+            choices[KIND_LOAD].method = choices[KIND_LOAD_BY_LAYER].method = save->method;
         leave_untimed(&choices[KIND_LOAD], KIND_LOAD, &error);
         leave_untimed(&choices[KIND_LOAD_BY_LAYER], KIND_LOAD_BY_LAYER, &error);
         return;

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/clock.h"
 #include "base/log.h"
 #include "base/sysfs.h"
 #include "base/thread.h"
@@ -59,9 +60,11 @@ static int load_driver(struct gpus *gpus, struct error *error)
 {
     int code = 0;
     pthread_mutex_lock(&gpus->loading);
+    gpus->loading_since_ns = clock_now_ns();
     if (!gpus->loaded && (code = cuda_load(&gpus->cuda, false, error)) == 0)
         code = CUDA_TRY(&gpus->cuda, error, cuInit, 0);
     gpus->loaded = code == 0;
+    gpus->loading_since_ns = 0;
     pthread_mutex_unlock(&gpus->loading);
     return code;
 }

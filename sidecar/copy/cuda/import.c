@@ -142,7 +142,8 @@ static void unmap_chunks(const struct gpu *gpu, const struct chunk_spec *chunks,
     struct activity activity = unmapping_for(gpu, instance);
     activity_begin(&activity);
     for (uint32_t i = 0; i < count; i++)
-        cuda->cuMemUnmap(region->address + chunks[i].offset, chunks[i].bytes);
+        gpu_must(gpu, cuda->cuMemUnmap(region->address + chunks[i].offset, chunks[i].bytes),
+                 "cuMemUnmap");
     cuda->cuMemAddressFree(region->address, region->bytes);
     activity_end(&activity);
 }

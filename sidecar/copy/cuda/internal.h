@@ -34,6 +34,7 @@ struct gpu_worker {
     struct copy_queue queue;
     struct cuda_copier copier;
     CUevent events[2];
+    struct flight *ahead; /* the part on the stream that has not been reported, or NULL */
     pthread_t thread;
     bool running;
 };
@@ -85,6 +86,7 @@ struct gpus {
     struct gpu_config config;
     struct pool *pool;
     pthread_mutex_t loading;
+    _Atomic int64_t loading_since_ns; /* or 0. No GPU is known yet, so it is no activity */
     bool loaded;
     struct cuda cuda;
 
@@ -135,7 +137,7 @@ void *gpus_watchdog(void *argument);
 /* The context is lost, or a copy may never end. Only a new process can go on. */
 __attribute__((noreturn)) void gpu_give_up(const struct gpu *gpu, const char *reason);
 
-/* For calls on events. If one fails, nothing can show that the copies have ended. */
+/* For calls without which a copy is not known to have ended, or memory is never given back. */
 void gpu_must(const struct gpu *gpu, CUresult result, const char *call);
 
 /* ---- pins.c: with a context current ---- */

@@ -73,6 +73,10 @@ json_t *gpus_report(struct gpus *gpus, json_t *problems, json_t *warnings)
     if (gpus->pinning_failed)
         json_array_append_new(
             problems, json_string("the pool cannot all be pinned, so GPU memory is staged"));
+    int64_t loading_since_ns = gpus->loading_since_ns;
+    if (loading_since_ns && now_ns - loading_since_ns >= STUCK_NS)
+        json_array_append_new(problems, json_sprintf("cuInit has been in the driver for %.0f s",
+                                                     clock_seconds(now_ns - loading_since_ns)));
     const struct activity *stuck;
     TAILQ_FOREACH (stuck, &gpus->activities, link) {
         if (now_ns - stuck->since_ns >= STUCK_NS)

@@ -14,17 +14,6 @@ struct flight {
     enum outcome outcome;
 };
 
-/* Before the job is claimed, so that its client can still cancel while it waits for this. */
-static enum outcome pin_slabs(struct copy_queue *queue, const struct copy_job *job)
-{
-    struct gpu *gpu = CONTAINER_OF(queue, struct gpu_worker, queue)->gpu;
-    for (uint32_t i = 0; i < job->transfer->extent_count; i++) {
-        if (!gpu_pin_while_serving(gpu, job->transfer->extents[i].page / SLAB_PAGES))
-            return OUTCOME_NOT_PINNED;
-    }
-    return OUTCOME_DONE;
-}
-
 static void launch(struct gpu_worker *worker, struct flight *flight)
 {
     struct cuda_copier *copier = &worker->copier;
@@ -47,31 +36,52 @@ static void launch(struct gpu_worker *worker, struct flight *flight)
              "cuEventRecord");
 }
 
-static void land(struct gpu_worker *worker, struct flight *flight)
+static void land(struct gpu_worker *worker)
 {
+    struct flight *flight = worker->ahead;
+    if (!flight)
+        return;
     gpu_must(worker->gpu, worker->copier.cuda->cuEventSynchronize(flight->event),
              "cuEventSynchronize");
     activity_end(&flight->activity);
     copy_queue_finish(&worker->queue, &flight->part, flight->outcome);
+    worker->ahead = NULL;
+}
+
+/*
+ * Before the job is claimed, so that its client can still cancel while it waits for this. Pinning
+ * is slow, and the part ahead must neither wait for it nor be taken for stuck meanwhile.
+ */
+static enum outcome pin_slabs(struct copy_queue *queue, const struct copy_job *job)
+{
+    struct gpu_worker *worker = CONTAINER_OF(queue, struct gpu_worker, queue);
+    for (uint32_t i = 0; i < job->transfer->extent_count; i++) {
+        uint32_t slab = job->transfer->extents[i].page / SLAB_PAGES;
+        if (worker->gpu->gpus->slab_pinned[slab])
+            continue;
+        land(worker);
+        if (!gpu_pin_while_serving(worker->gpu, slab))
+            return OUTCOME_NOT_PINNED;
+    }
+    return OUTCOME_DONE;
 }
 
 static void *work(void *argument)
 {
     struct gpu_worker *worker = argument;
     struct flight flights[] = {{.event = worker->events[0]}, {.event = worker->events[1]}};
-    struct flight *ahead = NULL;
     gpu_must(worker->gpu, worker->copier.cuda->cuCtxPushCurrent(worker->gpu->context),
              "cuCtxPushCurrent");
     for (;;) {
-        struct flight *next = ahead == &flights[0] ? &flights[1] : &flights[0];
-        bool taken = copy_queue_take(&worker->queue, &next->part, !ahead);
-        if (!taken && !ahead)
-            return NULL;
+        bool is_idle = !worker->ahead;
+        struct flight *next = worker->ahead == &flights[0] ? &flights[1] : &flights[0];
+        bool taken = copy_queue_take(&worker->queue, &next->part, is_idle);
         if (taken)
             launch(worker, next);
-        if (ahead)
-            land(worker, ahead);
-        ahead = taken ? next : NULL;
+        land(worker);
+        if (!taken && is_idle)
+            return NULL;
+        worker->ahead = taken ? next : NULL;
     }
 }
 
@@ -98,17 +108,11 @@ int gpu_worker_start(struct gpu *gpu, enum copy_direction direction, struct erro
     return code;
 }
 
+/* Its stream and events go with the process: a call to the driver now could hang the stop. */
 void gpu_worker_stop(struct gpu_worker *worker)
 {
     if (!worker->running)
         return;
     copy_queue_stop(&worker->queue);
     pthread_join(worker->thread, NULL);
-    const struct cuda *cuda = worker->copier.cuda;
-    CUcontext left;
-    cuda->cuCtxPushCurrent(worker->gpu->context);
-    cuda->cuEventDestroy(worker->events[0]);
-    cuda->cuEventDestroy(worker->events[1]);
-    cuda->cuStreamDestroy(worker->copier.stream);
-    cuda->cuCtxPopCurrent(&left);
 }
