@@ -9,6 +9,9 @@
 #define LETTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
 /* How an error quotes Valkey, whose words can repeat a command with its keys. */
 #define QUOTATION " said: "
+/* What stands between a factor's name and its values, where an attach is refused for them. */
+#define FACTOR_VALUE "' is '"
+#define CUT "..."
 
 static const char *const fields[] = {
     /* Words of our own. */
@@ -59,6 +62,7 @@ static bool may_hold_credentials(const char *word, size_t length)
                         strncmp(word, "valkey", 6) == 0;
     const char *query = memchr(word, '?', length);
     return memchr(word, '@', length) ||
+           (length > strlen(CUT) && strncmp(word, CUT, strlen(CUT)) == 0) ||
            (query && memchr(query, '=', length - (size_t)(query - word))) ||
            (!is_directory && memmem(word, length, "://", 3));
 }
@@ -70,6 +74,9 @@ static void copy_harmless_words(const char *text, FILE *out)
         end = quotation + strlen(QUOTATION);
         end += strspn(end, LETTERS " ,.");
     }
+    const char *value = strstr(text, FACTOR_VALUE);
+    if (value && value < end)
+        end = value + strlen(FACTOR_VALUE);
     for (const char *at = text; at < end;) {
         size_t length = strchr(WORD_ENDS, *at) ? 1 : strcspn(at, WORD_ENDS);
         if (at + length > end)

@@ -13,6 +13,7 @@ from urllib.parse import quote
 
 import pytest
 
+import kvring
 from harness import release
 from harness.certificates import Authority
 from harness.engine import chain
@@ -122,6 +123,22 @@ def test_planted_secrets_keys_and_tokens_are_left_out(sidecars, engines, folder)
     assert found["status"]["cluster"]["directory"] == f"redis://{redis.address}"
     assert any(f"no instance '{WITHHELD}'" in row["message"] for row in found["log"])
     assert found["why"][1]["near_namespaces"][0]["differences"][1]["what"] == "salt"
+
+
+def test_factors_that_were_refused_or_cut_short_are_left_out(sidecar, engines):
+    salts = ["first-salt-4711", "other-salt-0815"]
+    signatures = [KEYS[0].hex(), KEYS[1].hex()]
+    for number, signature in enumerate(signatures):
+        url = f"https://host/m?credential={'c' * 200}&signature={signature}"
+        engines(sidecar, factors={"model": url, "kvring.name": url}, instance=f"{number}").fetch(
+            KEYS
+        )
+    engines(sidecar, factors={"salt": salts[0]}, instance="e", shards=2)
+    with pytest.raises(kvring.UsageError, match=salts[1]):
+        engines(sidecar, factors={"salt": salts[1]}, instance="e", shards=2, shard=1)
+    text = report_text(sidecar.socket, "--checks=off")
+    assert f"factor 'salt' is '{WITHHELD}" in text
+    assert_hides(text, *salts, *(signature[-20:] for signature in signatures))
 
 
 def test_a_server_that_repeats_a_command_is_not_quoted(sidecars):
