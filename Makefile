@@ -13,7 +13,8 @@ MAKEFLAGS += --no-print-directory
 
 BUILD_PACKAGES := gcc libc6-dev pkg-config libxxhash-dev libsodium-dev libjansson-dev \
 	libnuma-dev libhiredis-dev liburing-dev liburcu-dev libibverbs-dev libmicrohttpd-dev \
-	libncurses-dev libarchive-dev libssl-dev libuv1-dev python3 gnuplot-nox
+	libncurses-dev libarchive-dev libssl-dev libuv1-dev python3 \
+	$(if $(shell command -v gnuplot),,gnuplot-nox)
 TEST_PACKAGES := check python3-venv fuse3 redis-server tmux spin bzip2 xz-utils zstd openssl zsh
 RDMA_PACKAGES := qemu-system-x86 busybox-static cpio kmod xz-utils iproute2 ibverbs-providers
 LINT_PACKAGES := clang-format clang-tidy
