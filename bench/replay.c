@@ -248,7 +248,8 @@ static void find_sidecars(struct arm *arm, const struct bench_options *options,
         (options->blocks || options->pool_bytes || options->ssd_blocks || options->hosts > 1))
         die("--blocks, --pool-size, --ssd-blocks and --hosts are for sidecars of the benchmark's "
             "own; leave them out, or leave out --socket and KVRING_SOCKET");
-    if (options->socket) {
+    if (options->socket) { /* KVRING_SOCKET may have been set for something else */
+        fprintf(stderr, "The trace is saved into the running sidecar at %s.\n", options->socket);
         fleet->plan.hosts = 1;
         fleet->plan.writes_on_evict = options->write_mode == WRITE_ON_EVICT;
         text_copy(fleet->sidecars[0].socket, sizeof fleet->sidecars[0].socket, options->socket);
