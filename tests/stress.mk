@@ -42,7 +42,8 @@ KILLS ?= 1000
 soak: $(VENV)/ready ## a cluster with a 0.1 host under KILLS kills, resizes, erasures and drains
 	@scripts/install-packages fuse3
 	@$(MAKE) all
-	$(WITH_BUILD) KILLS=$(KILLS) SEED=$(SEED) $(VENV)/bin/python -m pytest -s -rs tests/soak/test_soak.py
+	$(WITH_BUILD) KILLS=$(KILLS) SEED=$(SEED) SOAK_MINUTES=$(SOAK_MINUTES) \
+		$(VENV)/bin/python -m pytest -s -rs tests/soak/test_soak.py
 
 kills: $(VENV)/ready ## kill a sidecar at random points of migrating, resizing and erasing
 	@$(MAKE) all

@@ -124,12 +124,18 @@ def judge_growth(watched):
 
 @pytest.mark.timeout(0)
 def test_no_wrong_byte_no_erased_block_no_hang_and_no_growth(hosts, clients, cluster, disk, board):
-    kills = int(os.environ["KILLS"])
+    kills, minutes = int(os.environ["KILLS"]), float(os.environ.get("SOAK_MINUTES") or 0)
     faults = Faults(int(os.environ["SEED"]), hosts, cluster.directory, clients, disk, board)
     watched = {server: [] for server in [hosts[0], cluster.directory, *clients[:SPARED_CLIENTS]]}
     began = time.monotonic()
+
+    def progress():
+        if minutes:
+            return (time.monotonic() - began) / (60 * minutes)
+        return faults.counts["kills"] / kills
+
     faults.erase()  # clients tag their saves only once there is an era to give
-    while (part := faults.counts["kills"] / kills) < 1:
+    while (part := progress()) < 1:
         faults.spares_directory = part > 1 / 2
         faults.strike()
         faults.linger(0, 0.1, 0.3, 0.8)
