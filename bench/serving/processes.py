@@ -69,7 +69,8 @@ class Server:
 
     def check(self) -> None:
         if (status := self._process.poll()) is not None:
-            errors = re.findall(r"\w*(?:Error|error): .*", self._log.read_text(errors="replace"))
+            log = re.sub(r".*WARNING.*", "", self._log.read_text(errors="replace"))
+            errors = re.findall(r"\w*(?:Error|error): .*", log)
             raise RuntimeError(": ".join([f"{self._log.stem} ended with {status}", *errors[:1]]))
 
     def cpu_seconds(self) -> float:

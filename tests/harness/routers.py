@@ -12,9 +12,9 @@ import urllib.error
 import urllib.request
 from typing import NamedTuple
 
+from harness.ports import free_port
 from harness.sidecar import Sidecar, eventually
 from harness.vllm_process import ALWAYS_LOAD, ENVIRONMENT, with_connector
-from report.store import free_port
 from serving.models import BLOCK_TOKENS
 from serving.processes import Server
 
@@ -73,7 +73,10 @@ class Service:
         return self
 
     def answers(self):
-        self.server.check()
+        try:
+            self.server.check()
+        except RuntimeError as error:
+            raise AssertionError(f"{self.folder.name}: {error}\n{self.log[-8000:]}") from None
         try:
             with DIRECT.open(f"{self.url}/health", timeout=MAX_REPLY_SECONDS):
                 return True

@@ -33,7 +33,7 @@ static void count_block(struct search *search, uint32_t g, uint32_t at, struct t
         return;
     struct tally_entry *entry = &tally->of[choice.source][choice.number - 1];
     enum read_path path = forecast_path(choice.holder, choice.tier);
-    entry->paths |= 1U << path;
+    entry->paths |= (uint8_t)(1U << path);
     if (is_being_read(search, g, at))
         tally->queued_pages = MAX(tally->queued_pages, 1);
     else
