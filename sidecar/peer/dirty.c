@@ -17,6 +17,11 @@ bool dirty_init(struct dirty *dirty)
     return dirty->marks != NULL;
 }
 
+void dirty_prefault(struct dirty *dirty)
+{
+    mapping_prefault(dirty->marks, DIRTY_MARKS * sizeof *dirty->marks, false);
+}
+
 void dirty_free(struct dirty *dirty)
 {
     if (dirty->marks)

@@ -23,6 +23,9 @@ struct dirty {
 bool dirty_init(struct dirty *dirty);
 void dirty_free(struct dirty *dirty);
 
+/* The marks go all round the ring in time, and those who mark should not take its page faults. */
+void dirty_prefault(struct dirty *dirty);
+
 void dirty_mark(struct dirty *dirty, const struct block_name *name);
 
 /* Oldest first, with their names filled in. */

@@ -216,9 +216,12 @@ int publisher_open(struct publisher *publisher, struct membership *membership, s
     publisher->membership = membership;
     publisher->refilling = membership->flags->listen != NULL;
     int code = event_queue_open(&publisher->events, error);
-    if (code == 0 && membership->flags->listen && !dirty_init(&publisher->dirty))
-        code = FAIL_MEMORY(error);
-    return code;
+    if (code != 0 || !membership->flags->listen)
+        return code;
+    if (!dirty_init(&publisher->dirty))
+        return FAIL_MEMORY(error);
+    dirty_prefault(&publisher->dirty);
+    return 0;
 }
 
 int publisher_start(struct publisher *publisher, struct error *error)

@@ -22,12 +22,18 @@ void feeds_note_ssd_change(struct feeds *feeds, const struct block_name *name)
     pthread_mutex_unlock(&feeds->lock);
 }
 
+/* Of both rings of marks. They are mapped, since each thread's malloc arena would keep as much. */
+static size_t marks_bytes(const struct feed_config *config)
+{
+    return 2 * sizeof(struct block_ref) * config->max_marks;
+}
+
 static void free_feed(struct feed *feed)
 {
     plan_clear(feed);
     ref_table_clear(&feed->view);
-    free(feed->watcher.marks.refs);
-    free(feed->ssd_marks.refs);
+    if (feed->watcher.marks.refs)
+        munmap(feed->watcher.marks.refs, marks_bytes(&feed->config));
     if (feed->annexes)
         munmap(feed->annexes, ANNEXES_BYTES);
     free(feed);
@@ -36,23 +42,22 @@ static void free_feed(struct feed *feed)
 struct feed *feed_open(const struct feed_config *config)
 {
     struct feed *feed = malloc(sizeof *feed);
-    size_t marks_bytes = config->max_marks * sizeof(struct block_ref);
     if (!feed)
         return NULL;
+    struct block_ref *marks = mapping_reserve(marks_bytes(config));
     *feed = (struct feed){
         .config = *config,
-        .watcher = {config->id, config->tenant, {malloc(marks_bytes), config->max_marks}},
-        .ssd_marks = {malloc(marks_bytes), config->max_marks},
+        .watcher = {config->id, config->tenant, {marks, config->max_marks}},
+        .ssd_marks = {marks ? marks + config->max_marks : NULL, config->max_marks},
         .view = {sizeof(struct ref_entry), config->seed},
         .pending = {sizeof(struct pending), config->seed},
         .annexes = config->wants_annexes ? mapping_reserve(ANNEXES_BYTES) : NULL,
     };
-    if (!feed->watcher.marks.refs || !feed->ssd_marks.refs ||
-        (config->wants_annexes && !feed->annexes)) {
+    if (!marks || (config->wants_annexes && !feed->annexes)) {
         free_feed(feed);
         return NULL;
     }
-    explicit_bzero(feed->watcher.marks.refs, marks_bytes); /* the page faults are this thread's */
+    mapping_prefault(marks, marks_bytes(config), false); /* the page faults are this thread's */
     pthread_mutex_lock(&config->feeds->lock);
     LIST_INSERT_HEAD(&config->feeds->all, feed, link);
     config->feeds->count++;
