@@ -46,8 +46,9 @@ bool gpus_stop(struct gpus *gpus, int64_t timeout_ns)
     if (gpus->has_watchdog)
         pthread_join(gpus->watchdog, NULL);
     for (uint32_t i = 0; i < gpus->count; i++) {
-        gpu_worker_stop(&gpus->all[i]->workers[COPY_LOAD]);
-        gpu_worker_stop(&gpus->all[i]->workers[COPY_SAVE]);
+        if (!gpu_worker_stop(&gpus->all[i]->workers[COPY_LOAD], timeout_ns) ||
+            !gpu_worker_stop(&gpus->all[i]->workers[COPY_SAVE], timeout_ns))
+            return false;
         gpu_profiles_free(gpus->all[i]);
         free(gpus->all[i]);
     }

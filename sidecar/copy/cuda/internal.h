@@ -152,4 +152,6 @@ void *gpu_pinner(void *argument);
 
 /* With the context current. It does nothing if the worker runs already. */
 int gpu_worker_start(struct gpu *gpu, enum copy_direction direction, struct error *error);
-void gpu_worker_stop(struct gpu_worker *worker);
+
+/* False if its thread is stuck in the driver, and so still uses the worker. */
+bool gpu_worker_stop(struct gpu_worker *worker, int64_t timeout_ns);

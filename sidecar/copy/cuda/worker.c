@@ -80,9 +80,14 @@ static void *work(void *argument)
             launch(worker, next);
         land(worker);
         if (!taken && is_idle)
-            return NULL;
+            break;
         worker->ahead = taken ? next : NULL;
     }
+    const struct cuda *cuda = worker->copier.cuda;
+    cuda->cuEventDestroy(worker->events[0]);
+    cuda->cuEventDestroy(worker->events[1]);
+    cuda->cuStreamDestroy(worker->copier.stream);
+    return NULL;
 }
 
 int gpu_worker_start(struct gpu *gpu, enum copy_direction direction, struct error *error)
@@ -108,11 +113,10 @@ int gpu_worker_start(struct gpu *gpu, enum copy_direction direction, struct erro
     return code;
 }
 
-/* Its stream and events go with the process: a call to the driver now could hang the stop. */
-void gpu_worker_stop(struct gpu_worker *worker)
+bool gpu_worker_stop(struct gpu_worker *worker, int64_t timeout_ns)
 {
     if (!worker->running)
-        return;
+        return true;
     copy_queue_stop(&worker->queue);
-    pthread_join(worker->thread, NULL);
+    return thread_join_within(worker->thread, timeout_ns);
 }
