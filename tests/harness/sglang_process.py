@@ -2,13 +2,13 @@
 
 import json
 import os
-import socket
 import sys
 import urllib.error
 import urllib.request
 
 import psutil
 
+from harness.ports import free_port
 from harness.process import ServerProcess
 from harness.sidecar import eventually
 
@@ -49,8 +49,7 @@ def linker_flags(**settings):
 class Server(ServerProcess):
     def __init__(self, folder, model, *flags, env=None, module="sglang.launch_server"):
         super().__init__(folder)
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self.port = free.getsockname()[1]
+        self.port = free_port()
         command = [sys.executable, "-m", module, "--model-path", model]
         command += ["--port", self.port, "--admin-api-key", ADMIN_KEY, *ON_THE_CPU.split(), *flags]
         self.spawn(command, os.environ | ENVIRONMENT | (env or {}))
