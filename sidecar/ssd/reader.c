@@ -57,6 +57,22 @@ static void verify(struct ssd_job *job, const struct record_header *header)
     }
 }
 
+/* Answers it, if it is not worth reading. */
+static bool is_readable(struct ssd_job *job)
+{
+    struct ssd_ring *ring = job->ring;
+    struct found_record found;
+    if ((job->batch && job->batch->is_cancelled) ||
+        !generations_find(ring->setup.generations, &job->spec.name, &found) ||
+        !generation_equal(found.generation, job->spec.generation))
+        ssd_ring_answer(job, false);
+    else if (found.pages != job->spec.pages)
+        discard_record(job, &ring->counters.shape_mismatches, "its size is not its namespace's");
+    else
+        return true;
+    return false;
+}
+
 static void read_done(struct io *io);
 
 static void start_batch(struct ssd_ring *ring, struct ssd_job *const *jobs, uint32_t count)
@@ -79,29 +95,13 @@ static void read_done(struct io *io)
     for (uint32_t i = 0; i < batch->job_count; i++) {
         if (!io->error)
             verify(batch->jobs[i], batch->headers[i]);
-        else if (batch->job_count > 1)
-            start_batch(ring, &batch->jobs[i], 1);
-        else
+        else if (batch->job_count == 1)
             discard_record(batch->jobs[i], &ring->counters.read_errors, strerror(io->error));
+        else if (is_readable(batch->jobs[i])) /* a resize may have cut its place off meanwhile */
+            start_batch(ring, &batch->jobs[i], 1);
     }
     io_batch_free(batch);
     background_yield();
-}
-
-/* Answers it, if it is not worth reading. */
-static bool is_readable(struct ssd_job *job)
-{
-    struct ssd_ring *ring = job->ring;
-    struct found_record found;
-    if ((job->batch && job->batch->is_cancelled) ||
-        !generations_find(ring->setup.generations, &job->spec.name, &found) ||
-        !generation_equal(found.generation, job->spec.generation))
-        ssd_ring_answer(job, false);
-    else if (found.pages != job->spec.pages)
-        discard_record(job, &ring->counters.shape_mismatches, "its size is not its namespace's");
-    else
-        return true;
-    return false;
 }
 
 static uint32_t gather(struct ssd_ring *ring, struct ssd_job **jobs)

@@ -150,10 +150,9 @@ static void advance_io(struct sim_event *event)
     free(going);
 }
 
-/* After an error the records of an I/O are read again one by one, cancelled or not. */
 static void check_reads_are_wanted(struct io *io, const struct host *host)
 {
-    if (io->kind != IO_READ || world.odds.disk_error || host->is_dying || io->ring->recovery ||
+    if (io->kind != IO_READ || host->is_dying || io->ring->recovery ||
         io->piece_count == 1) /* a header alone */
         return;
     const struct io_batch *records = CONTAINER_OF(io, struct io_batch, io);
