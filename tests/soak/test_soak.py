@@ -25,6 +25,7 @@ CLIENTS = 16
 OLD_LIBRARY_CLIENTS = (9, 15)  # on a new host, and on the old one
 WRITE_LIMIT = ("--ssd-daily-writes", "5GiB")  # so that a drain always finds blocks to write
 SLACK_KIB, SLACK_FDS = 2048, 4
+ESTIMATE_QUEUE_KIB = 32 << 10
 SETTLING_SECONDS = 150  # in which a sidecar touches all of its fixed queues
 OUTCOMES = (
     *("overwrites", "pool resizes", "SSD resizes", "blocks upgraded"),
@@ -61,8 +62,14 @@ class Client(ServerProcess):
 
 
 def footprint(server):
+    """Without the live estimate's queue, which fills as far as a busy host starves its reader."""
     proc = Path(f"/proc/{server.process.pid}")
-    private_kib = int(re.search(r"RssAnon:\s*(\d+)", (proc / "status").read_text())[1])
+    fields = r"^Size: *(\d+).*?^Anonymous: *(\d+).*?^VmFlags:([^\n]*)"
+    private_kib = sum(
+        int(private)
+        for size, private, flags in re.findall(fields, (proc / "smaps").read_text(), re.M | re.S)
+        if not (int(size) == ESTIMATE_QUEUE_KIB and "nh" in flags.split())
+    )
     return private_kib, len(os.listdir(proc / "fd"))
 
 
