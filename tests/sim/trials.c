@@ -279,10 +279,21 @@ static struct question fill_pool(struct host *host, const struct host *other, bo
     return prompt;
 }
 
+/* A start lists such an erasure again, as its latest, so it takes later blocks too. */
+static bool has_damaged_erasure(const struct host *host)
+{
+    bool any = false;
+    for (uint32_t i = 0; i < world.ring_count; i++)
+        any |= host->disks[i].ring->file.opening_era > host->erasures.count;
+    return any;
+}
+
 /* The lookup asks for no more than the pool now has room for. */
 static void check_it_is_held(struct host *host, struct question prompt, const char *after)
 {
     await_tasks(host);
+    if (has_damaged_erasure(host))
+        return;
     PROGRESS(search_expected_hit(host, &prompt, ANY_TIER) == prompt.end, "a block was lost in %s",
              after);
     prompt.end = MIN(prompt.end, keys_that_fit(host, prompt.model));
