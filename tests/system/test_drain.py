@@ -24,6 +24,7 @@ pytestmark = pytest.mark.usefixtures("patient")
 
 BLOCK = 4 * PIECE
 LENGTH = 32
+PATIENT = ("--peer-timeout", "1m")  # so that what a relay holds does not end by itself
 SMALL_POOL = ("--pool-size", "4MiB")  # eight prompts
 
 
@@ -303,7 +304,7 @@ def test_a_receiver_refuses_what_it_has_erased(cluster):
 
 
 def test_a_receiver_that_is_killed_midway_is_gone_round_while_saves_go_on(cluster, relay):
-    leaving, doomed, heir = cluster.host(), cluster.host_behind(relay), cluster.host()
+    leaving, doomed, heir = cluster.host(*PATIENT), cluster.host_behind(relay), cluster.host()
     many = prompts("a", 16)
     save_all(leaving.engine, many)
     relay.hold(frames.FINISH)
@@ -358,8 +359,8 @@ def test_it_returns_only_when_the_directory_names_the_new_owner(cluster):
 
 
 def test_ctrl_c_stops_it_and_a_second_drain_moves_the_rest(cluster, relay):
-    leaving, heir, many = cluster.host_behind(relay), cluster.host(), prompts("a", 4)
-    save_all(leaving.engine, many)
+    leaving, heir = cluster.host_behind(relay, *PATIENT), cluster.host(*PATIENT)
+    save_all(leaving.engine, many := prompts("a", 4))
     relay.hold(frames.BYTES)
     draining = Drain(leaving.sidecar)
     draining.await_progress(), eventually(lambda: relay.held)
