@@ -26,6 +26,8 @@ OLD_LIBRARY_CLIENTS = (9, 15)  # on a new host, and on the old one
 WRITE_LIMIT = ("--ssd-daily-writes", "5GiB")  # so that a drain always finds blocks to write
 SLACK_KIB, SLACK_FDS = 2048, 4
 ESTIMATE_QUEUE_KIB = 32 << 10
+# By default glibc keeps up to about 2 MiB in each thread's arena, which would pass for growth.
+KEEPS_NO_FREE_MEMORY = {"MALLOC_TRIM_THRESHOLD_": "0", "MALLOC_TOP_PAD_": "0"}
 SETTLING_SECONDS = 150  # in which a sidecar touches all of its fixed queues
 OUTCOMES = (
     *("overwrites", "pool resizes", "SSD resizes", "blocks upgraded"),
@@ -83,7 +85,8 @@ def hosts(cluster, sidecars, disk, shm, folder):
             *("--meta", cluster.directory.url, "--secret-file", cluster.secret_file),
             *("--listen", f"127.0.0.1:{free_port()}"),
             *(WRITE_LIMIT if number == 2 else ()),
-            env={"KVRING_ERASURE_WAIT": "10m"},  # after which it would serve erased blocks
+            env={"KVRING_ERASURE_WAIT": "10m"}  # after which it would serve erased blocks
+            | (KEEPS_NO_FREE_MEMORY if number == 0 else {}),
             build=release.built() if number == OLD_HOST else BUILD,
         )
 
