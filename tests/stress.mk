@@ -1,6 +1,6 @@
 # The simulator, the fuzzers and the soak test. The Makefile includes it.
 
-.PHONY: sim fuzz fuzz-built soak kills
+.PHONY: sim fuzz fuzz-built soak kills jitter
 
 # An archive, so that a test can link a faulty copy of any file in its place.
 $(BUILD)/tests/libservers.a: $(filter-out %/main.o,$(SIDECAR_OBJECTS) $(META_SERVER_OBJECTS))
@@ -37,6 +37,12 @@ fuzz: ## each of FUZZERS for FUZZ_SECONDS, after the inputs that once failed
 	@scripts/install-packages $(BUILD_PACKAGES) clang libclang-rt-dev
 	@$(MAKE) $(JOBS) fuzz-built BUILD=build/fuzz CC=clang CFLAGS='$(FUZZ_FLAGS)'
 	@printf '%s\n' $(FUZZERS) | xargs -P $(or $(FUZZ_JOBS),$(shell nproc)) -n 1 tests/fuzz/run build/fuzz $(FUZZ_SECONDS)
+
+$(BUILD)/tests/libjitter.so: $(BUILD)/obj/tests/jitter/jitter.o
+	$(call link,-shared)
+
+jitter: $(BUILD)/tests/libjitter.so ## the system tests, with every process's threads stalled at random
+	@$(MAKE) test PYTEST_ENV='LD_PRELOAD=$(abspath $<)'
 
 KILLS ?= 1000
 soak: $(VENV)/ready ## a cluster with a 0.1 host under KILLS kills, resizes, erasures and drains

@@ -8,6 +8,18 @@ import time
 from pathlib import Path
 
 
+def has_work(task):
+    """It runs, waits for a processor or a disk, or is stalled by `make jitter`."""
+
+    def runs():
+        return (task / "stat").read_text().rpartition(") ")[2][0] in "RD"
+
+    def is_stalled():
+        return "sigtimedwait" in (task / "wchan").read_text()
+
+    return runs() or is_stalled() or runs()
+
+
 class ServerProcess:
     def __init__(self, folder):
         folder.mkdir(exist_ok=True)
@@ -42,9 +54,9 @@ class ServerProcess:
 
     def await_sleep(self, thread):
         """Until the thread has run out of work. One that never does is given up on."""
-        stat, deadline = Path(f"/proc/{self.process.pid}/task/{thread}/stat"), time.monotonic() + 5
+        task, deadline = Path(f"/proc/{self.process.pid}/task/{thread}"), time.monotonic() + 5
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-            while stat.read_text().rpartition(") ")[2][0] in "RD" and time.monotonic() < deadline:
+            while has_work(task) and time.monotonic() < deadline:
                 time.sleep(0.001)
 
     def kill(self):

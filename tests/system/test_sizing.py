@@ -315,13 +315,17 @@ def test_a_frozen_reader_loses_requests_and_says_so_and_holds_nobody_up(
     flood(engine, 110)
     recorder.process.send_signal(signal.SIGCONT)
     recorder.process.send_signal(signal.SIGINT)
-    *lookups, last = recorder.wait()
-    assert 0 < last["lost"] == 110 - len(lookups)
-    assert f"{last['lost']} requests were lost" in recorder.said
-    recorder.path.write_text(f"{json.dumps(lookups[0])}\n{json.dumps(last)}\n")
+    lines = recorder.wait()
+    # An answer that was on its way makes room in the middle, so there may be several gaps.
+    lookups = [line for line in lines if "hash_ids" in line]
+    gaps = [line for line in lines if "lost" in line]
+    lost = sum(gap["lost"] for gap in gaps)
+    assert 0 < lost == 110 - len(lookups)
+    assert f"{lost} requests were lost" in recorder.said
+    recorder.path.write_text("".join(f"{json.dumps(line)}\n" for line in [lookups[0], *gaps]))
     report = size(recorder.path, "--pool-sizes", "1MiB", "--ssd-sizes", 0)
-    assert report["lost_requests"] == last["lost"]
-    assert f"lost {last['lost']} of" in report["said"]
+    assert report["lost_requests"] == lost
+    assert f"lost {lost} of" in report["said"]
 
 
 def test_an_estimate_that_falls_behind_thins_its_sample(sidecar: Sidecar, engines: Any) -> None:
