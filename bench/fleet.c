@@ -6,14 +6,6 @@
 #include "base/json.h"
 #include "sidecar/store/store.h"
 
-static bool asks_directory(const struct server *sidecar)
-{
-    json_t *status = sidecar_ask(sidecar, "status");
-    bool asks = json_is_true(json_object_get(json_object_get(status, "cluster"), "asks_directory"));
-    json_decref(status);
-    return asks;
-}
-
 static void start_host(struct fleet *fleet, uint32_t host, const struct bench_options *options)
 {
     const struct fleet_plan *plan = &fleet->plan;
@@ -49,8 +41,8 @@ static void start_host(struct fleet *fleet, uint32_t host, const struct bench_op
             flags[count++] = more[i];
     }
     fleet->sidecars[host] = sidecar_start(plan->pool_bytes, flags);
-    while (plan->hosts > 1 && !asks_directory(&fleet->sidecars[host]))
-        clock_sleep(5 * MILLISECOND);
+    if (plan->hosts > 1)
+        sidecar_await_directory(&fleet->sidecars[host]);
     sidecar_tell(&fleet->sidecars[host], "flush");
 }
 

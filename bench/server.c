@@ -207,6 +207,15 @@ static bool is_in_directory(const struct server *sidecar)
     return is_in;
 }
 
+void sidecar_await_directory(const struct server *sidecar)
+{
+    for (int64_t deadline_ns = clock_now_ns() + MINUTE; !is_in_directory(sidecar);
+         clock_sleep(5 * MILLISECOND)) {
+        if (clock_now_ns() > deadline_ns)
+            die("the kvringd at %s has not joined its directory within a minute", sidecar->socket);
+    }
+}
+
 struct server sidecar_start_in_cluster(uint64_t pool_bytes, const struct server *meta,
                                        const struct secret_file *secret, const char *const *flags)
 {
@@ -217,11 +226,7 @@ struct server sidecar_start_in_cluster(uint64_t pool_bytes, const struct server 
         (const char *[]){"--meta", url, "--listen", "127.0.0.1:0", "--nics", "none",
                          "--secret-file", secret->path, "--log-level", "error", NULL},
         flags);
-    for (int64_t deadline_ns = clock_now_ns() + MINUTE; !is_in_directory(&sidecar);
-         clock_sleep(5 * MILLISECOND)) {
-        if (clock_now_ns() > deadline_ns)
-            die("kvringd has not joined the directory at %s within a minute", meta->socket);
-    }
+    sidecar_await_directory(&sidecar);
     return sidecar;
 }
 

@@ -60,6 +60,8 @@ struct secret_file {
 struct secret_file secret_file_create(void);
 struct server meta_start_with_secret(const struct secret_file *secret);
 
+void sidecar_await_directory(const struct server *sidecar);
+
 /* It serves peers on loopback, by TCP. Returns once it is in the directory. */
 struct server sidecar_start_in_cluster(uint64_t pool_bytes, const struct server *meta,
                                        const struct secret_file *secret, const char *const *flags);

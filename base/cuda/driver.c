@@ -56,13 +56,14 @@ int cuda_check(const struct cuda *cuda, CUresult result, const char *call, struc
     return FAIL(error, EIO, "%s gave %s (%d)", call, cuda_error_name(cuda, result), (int)result);
 }
 
-CUresult cuda_enter(const struct cuda *cuda, CUcontext context, CUstreamCaptureMode *saved)
+int cuda_enter(const struct cuda *cuda, CUcontext context, CUstreamCaptureMode *saved,
+               struct error *error)
 {
-    CUresult result = cuda->cuCtxPushCurrent(context);
+    int code = CUDA_TRY(cuda, error, cuCtxPushCurrent, context);
     *saved = CU_STREAM_CAPTURE_MODE_RELAXED;
-    if (result == CUDA_SUCCESS)
+    if (code == 0)
         cuda->cuThreadExchangeStreamCaptureMode(saved);
-    return result;
+    return code;
 }
 
 void cuda_leave(const struct cuda *cuda, CUstreamCaptureMode saved)

@@ -83,5 +83,6 @@ int cuda_check(const struct cuda *cuda, CUresult result, const char *call, struc
  * Makes the context current, and keeps this thread's calls from breaking a graph capture that
  * another thread has under way. cuda_leave() puts back both as they were.
  */
-CUresult cuda_enter(const struct cuda *cuda, CUcontext context, CUstreamCaptureMode *saved);
+int cuda_enter(const struct cuda *cuda, CUcontext context, CUstreamCaptureMode *saved,
+               struct error *error);
 void cuda_leave(const struct cuda *cuda, CUstreamCaptureMode saved);

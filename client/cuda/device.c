@@ -84,7 +84,7 @@ void device_free(struct device *device)
     device_end_staging(device);
     const struct cuda *cuda = &device->cuda;
     CUstreamCaptureMode mode;
-    if (device->context && cuda_enter(cuda, device->context, &mode) == CUDA_SUCCESS) {
+    if (device->context && cuda_enter(cuda, device->context, &mode, &(struct error){0}) == 0) {
         for (uint32_t slot = 0; slot < IPC_RING_SLOTS; slot++) {
             if (device->fences[slot])
                 cuda->cuEventDestroy(device->fences[slot]);
@@ -118,7 +118,7 @@ int device_record_fence(struct device *device, uint32_t slot, void *stream, stru
 {
     const struct cuda *cuda = &device->cuda;
     CUstreamCaptureMode mode;
-    if (cuda_check(cuda, cuda_enter(cuda, device->context, &mode), "cuCtxPushCurrent", error))
+    if (cuda_enter(cuda, device->context, &mode, error))
         return -EIO;
     int code = record(device, &device->fences[slot], stream, error);
     cuda_leave(cuda, mode);
@@ -128,7 +128,7 @@ int device_record_fence(struct device *device, uint32_t slot, void *stream, stru
 int device_fence_reached(struct device *device, uint32_t slot)
 {
     CUstreamCaptureMode mode;
-    if (cuda_enter(&device->cuda, device->context, &mode) != CUDA_SUCCESS)
+    if (cuda_enter(&device->cuda, device->context, &mode, &(struct error){0}) != 0)
         return -EIO;
     CUresult result = device->cuda.cuEventQuery(device->fences[slot]);
     cuda_leave(&device->cuda, mode);

@@ -194,7 +194,7 @@ int device_export(struct device *device, struct attach_spec *wire, int *fds, uin
     struct exporting exporting = {device, wire, *fd_count, .error = error};
     CUstreamCaptureMode mode;
     if (CUDA_TRY(cuda, error, cuDeviceGetUuid, (CUuuid *)wire->gpu, device->handle) ||
-        cuda_check(cuda, cuda_enter(cuda, device->context, &mode), "cuCtxPushCurrent", error))
+        cuda_enter(cuda, device->context, &mode, error))
         return -EIO;
     struct reach *reaches = calloc(wire->run_count, sizeof *reaches);
     device->chunk_fds = calloc(MAX_CHUNKS, sizeof *device->chunk_fds);

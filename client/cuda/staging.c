@@ -86,8 +86,7 @@ int device_prepare_staging(struct device *device, const struct attach_spec *engi
     device->staging = calloc(1, sizeof *device->staging + engine->run_count * sizeof(uint64_t));
     if (!device->staging)
         return FAIL_MEMORY(error);
-    int code =
-        cuda_check(cuda, cuda_enter(cuda, device->context, &mode), "cuCtxPushCurrent", error);
+    int code = cuda_enter(cuda, device->context, &mode, error);
     if (code == 0) {
         code = set_up(device, engine, buffer, error);
         cuda_leave(cuda, mode);
@@ -111,7 +110,7 @@ void device_end_staging(struct device *device)
     const struct cuda *cuda = &device->cuda;
     struct staging *staging = device->staging;
     CUstreamCaptureMode mode;
-    if (staging && cuda_enter(cuda, device->context, &mode) == CUDA_SUCCESS) {
+    if (staging && cuda_enter(cuda, device->context, &mode, &(struct error){0}) == 0) {
         if (staging->carried)
             cuda->cuEventDestroy(staging->carried);
         if (staging->copier.stream)
@@ -127,8 +126,8 @@ void device_end_staging(struct device *device)
 bool device_carry_begin(struct device *device, bool to_device)
 {
     device->staging->copier.to_device = to_device;
-    return cuda_enter(&device->cuda, device->context, &device->staging->thread_mode) ==
-           CUDA_SUCCESS;
+    return cuda_enter(&device->cuda, device->context, &device->staging->thread_mode,
+                      &(struct error){0}) == 0;
 }
 
 // NOLINTNEXTLINE(readability-non-const-parameter): the driver writes through it

@@ -280,8 +280,7 @@ void gpu_calibrate(const struct layout *layout, struct gpu_choice choices[static
     CUstreamCaptureMode mode;
     struct error error;
     activity_begin(&activity);
-    int code =
-        cuda_check(cuda, cuda_enter(cuda, layout->gpu->context, &mode), "cuCtxPushCurrent", &error);
+    int code = cuda_enter(cuda, layout->gpu->context, &mode, &error);
     if (code == 0) {
         code = time_all(layout, &activity, choices, &error);
         cuda_leave(cuda, mode);

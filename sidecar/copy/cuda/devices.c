@@ -150,7 +150,7 @@ static int make_ready(struct gpu *gpu, struct error *error)
             error, EIO,
             "%s; kvringd needs some 600MiB of its memory, and a compute mode that is not exclusive",
             error->text);
-    if (cuda_check(cuda, cuda_enter(cuda, gpu->context, &mode), "cuCtxPushCurrent", error))
+    if (cuda_enter(cuda, gpu->context, &mode, error))
         return -EIO;
     pool_mark_devices(gpu->gpus->pool, true);
     cuda->cuDeviceGetName(gpu->name, sizeof gpu->name, gpu->handle);

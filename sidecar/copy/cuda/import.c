@@ -198,7 +198,7 @@ int gpu_import(struct gpu *gpu, const struct attach_spec *spec, uint32_t number,
     const struct region_spec *wanted = &spec->regions[number];
     struct activity activity = {gpu, "mapping memory", spec->instance};
     CUstreamCaptureMode mode;
-    if (cuda_check(cuda, cuda_enter(cuda, gpu->context, &mode), "cuCtxPushCurrent", error))
+    if (cuda_enter(cuda, gpu->context, &mode, error))
         return -ENXIO;
     activity_begin(&activity);
     int code = wanted->kind == REGION_CUDA_IPC
@@ -218,7 +218,7 @@ void gpu_unimport(struct gpu *gpu, const struct attach_spec *spec, uint32_t numb
     const struct region_spec *held = &spec->regions[number];
     CUstreamCaptureMode mode;
     struct error error;
-    if (cuda_check(cuda, cuda_enter(cuda, gpu->context, &mode), "cuCtxPushCurrent", &error))
+    if (cuda_enter(cuda, gpu->context, &mode, &error))
         gpu_give_up(gpu, error.text);
     if (held->kind == REGION_CUDA_IPC)
         unimport_ipc(gpu, held, spec->instance);
