@@ -11,6 +11,7 @@ import time
 from collections import Counter
 from itertools import pairwise
 
+import pytest
 from client import ERASED_USERS, HOSTS, OLD_HOST, USER
 
 from harness.sidecar import BUILD, eventually
@@ -175,7 +176,12 @@ class Faults:
             if self.random.random() < 0.25:
                 time.sleep(self.random.uniform(0, 0.05))
                 self.bounce(self.victim())
-            said, _ = drain.communicate(timeout=HANG_SECONDS)
+            try:
+                said, _ = drain.communicate(timeout=HANG_SECONDS)
+            except subprocess.TimeoutExpired as late:
+                reports = (late.output or b"").decode().splitlines()
+                rings = [each.ask("ssd") for each in self.new_hosts]
+                pytest.fail(f"a drain hangs: {reports[::50]}\n{rings}\n{host.log[-3000:]}")
         for last_report in said.splitlines()[-1:]:
             self.counts[f"blocks drained to {to}"] += json.loads(last_report)["moved_blocks"]
 
