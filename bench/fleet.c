@@ -48,6 +48,11 @@ static void start_host(struct fleet *fleet, uint32_t host, const struct bench_op
         for (size_t i = 0; i < COUNT_OF(more); i++)
             flags[count++] = more[i];
     }
+    if (plan->hosts > 1 && !options->recompute_ns) { /* a modelled engine gets the defaults */
+        const char *more[] = {PATIENT_FLAGS};
+        for (size_t i = 0; i < COUNT_OF(more); i++)
+            flags[count++] = more[i];
+    }
     fleet->sidecars[host] = sidecar_start(plan->pool_bytes, flags);
     while (plan->hosts > 1 && !asks_directory(&fleet->sidecars[host]))
         clock_sleep(5 * MILLISECOND);

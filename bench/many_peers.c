@@ -181,10 +181,9 @@ void bench_many_peers(const struct bench_options *options, json_t *report)
     bench.secret = secret_file_create();
     for (unsigned side = 0; side < SIDES; side++) {
         bench.metas[side] = meta_start_with_secret(&bench.secret);
-        /* The forwarder has little of a busy machine, and must not look like a dead host. */
-        bench.sidecars[side] = sidecar_start_in_cluster(
-            MAX(4 * count * block_bytes, 64 * MIB), &bench.metas[side], &bench.secret,
-            (const char *[]){"--meta-timeout", "20s", "--peer-timeout", "20s", NULL});
+        bench.sidecars[side] =
+            sidecar_start_in_cluster(MAX(4 * count * block_bytes, 64 * MIB), &bench.metas[side],
+                                     &bench.secret, (const char *[]){NULL});
         bench.engines[side] = engine_attach(&bench.sidecars[side], shape, -1);
     }
     save_blocks(&bench);

@@ -212,11 +212,12 @@ struct server sidecar_start_in_cluster(uint64_t pool_bytes, const struct server 
 {
     char url[sizeof meta->socket + 16];
     snprintf(url, sizeof url, "kvring://%s", meta->socket);
-    struct server sidecar = start_with_both(
-        pool_bytes,
-        (const char *[]){"--meta", url, "--listen", "127.0.0.1:0", "--nics", "none",
-                         "--secret-file", secret->path, "--log-level", "error", NULL},
-        flags);
+    struct server sidecar =
+        start_with_both(pool_bytes,
+                        (const char *[]){"--meta", url, "--listen", "127.0.0.1:0", "--nics", "none",
+                                         "--secret-file", secret->path, "--log-level", "error",
+                                         PATIENT_FLAGS, NULL},
+                        flags);
     for (int64_t deadline_ns = clock_now_ns() + MINUTE; !is_in_directory(&sidecar);
          clock_sleep(5 * MILLISECOND)) {
         if (clock_now_ns() > deadline_ns)

@@ -60,7 +60,10 @@ struct secret_file {
 struct secret_file secret_file_create(void);
 struct server meta_start_with_secret(const struct secret_file *secret);
 
-/* It serves peers on loopback, by TCP. Returns once it is in the directory. */
+/* For a benchmark that counts on its hits: a busy machine must not look like a dead host. */
+#define PATIENT_FLAGS "--meta-timeout", "20s", "--peer-timeout", "20s"
+
+/* It has those flags, and serves peers on loopback, by TCP. Returns once it is in the directory. */
 struct server sidecar_start_in_cluster(uint64_t pool_bytes, const struct server *meta,
                                        const struct secret_file *secret, const char *const *flags);
 
