@@ -84,11 +84,11 @@ class Proxy:
 
     def close(self):
         """ThreadSanitizer ends the process if a socket is closed while a thread uses it."""
-        self.release()
         for thread in self.threads:  # the first is the one that adds the others
             for end in self.sockets:
                 with contextlib.suppress(OSError):
                     end.shutdown(socket.SHUT_RDWR)
+            self.release()  # only now, so that what was held is lost
             thread.join(10)
         for end in self.sockets:
             end.close()

@@ -10,6 +10,8 @@ import kvring
 from harness.engine import chain
 from harness.raw_client import RawClient
 
+pytestmark = pytest.mark.usefixtures("patient")
+
 KEY = b"12345678"
 TENSOR = np.zeros((4, 8), np.uint8)
 

@@ -6,6 +6,7 @@ from harness import release
 from harness.changes import Campaign
 
 
+@pytest.mark.usefixtures("patient")
 @pytest.mark.parametrize("from_old", [True, False])
 @pytest.mark.parametrize("tier", ["pool", "ssd"])
 def test_kills_lose_no_block_that_fits_and_bring_no_erased_one_back(folder, shm, tier, from_old):

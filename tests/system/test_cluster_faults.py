@@ -126,6 +126,7 @@ def test_a_crafted_ask_closes_only_its_connection(cluster, relay, edit, reason):
     a.save(KEYS)
     assert c.fetch(KEYS[:1]) == Sources(peer_ram=1)
     relay.edits[frames.ASK] = edit
+    relay.hold(frames.JOIN)  # or the first of many asks could be served before the last is read
     assert b.fetch(KEYS) == Sources()
     eventually(lambda: reason in a.sidecar.log)
     relay.release()
@@ -276,7 +277,9 @@ def test_a_requester_that_dies_leaves_no_pin_at_the_owner(cluster, relay):
     a.evict()
     a.fetch(KEYS[:1])
     relay.hold(frames.RELEASE)
-    lookup = b.engine.cache.lookup(KEYS, timeout=60)
+    with a.sidecar.frozen():  # or the second ask could be held behind the first one's release
+        lookup = b.engine.cache.lookup(KEYS, timeout=60)
+        eventually(lambda: b["peer_pending_blocks"] >= 2)
     eventually(lambda: relay.held and a["pins"] and a["staged_bytes"])
     b.sidecar.kill()
     relay.close()
