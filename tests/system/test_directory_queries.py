@@ -85,7 +85,8 @@ def test_an_answer_that_never_comes_fails_only_its_own_lookup(cluster, proxy):
 
 @BOTH_DIRECTORIES
 def test_lookups_hit_after_a_proxy_has_forgotten_every_connection(cluster, proxy):
-    a, b = cluster.host(), behind(proxy, cluster, "--meta-timeout", "2s")
+    # It starts first, since a connection that is forgotten in its handshake takes all of the 2 s.
+    b, a = behind(proxy, cluster, "--meta-timeout", "2s"), cluster.host()
     a.save(KEYS)
     eventually(lambda: len(proxy.flows) >= 4)
     proxy.forget_all()
