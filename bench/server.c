@@ -221,11 +221,12 @@ struct server sidecar_start_in_cluster(uint64_t pool_bytes, const struct server 
 {
     char url[sizeof meta->socket + 16];
     snprintf(url, sizeof url, "kvring://%s", meta->socket);
-    struct server sidecar = start_with_both(
-        pool_bytes,
-        (const char *[]){"--meta", url, "--listen", "127.0.0.1:0", "--nics", "none",
-                         "--secret-file", secret->path, "--log-level", "error", NULL},
-        flags);
+    struct server sidecar =
+        start_with_both(pool_bytes,
+                        (const char *[]){"--meta", url, "--listen", "127.0.0.1:0", "--nics", "none",
+                                         "--secret-file", secret->path, "--log-level", "error",
+                                         PATIENT_FLAGS, NULL},
+                        flags);
     sidecar_await_directory(&sidecar);
     return sidecar;
 }
