@@ -33,6 +33,13 @@ static void end_call(struct ring_call *call)
         free(call);
 }
 
+/* Its wait counts in whole minutes, so that the records of one save are ranked together. */
+static uint32_t date_of(const struct generation_entry *entry)
+{
+    uint64_t waited_ms = round_down(entry->written_after_ms, MINUTE / MILLISECOND);
+    return (uint32_t)(((uint64_t)entry->stamp.saved_ms + waited_ms) / 1000);
+}
+
 /* False if the step has no room for its namespace. */
 static bool list_entry(struct ring_call *call, const struct generation_entry *entry)
 {
@@ -55,7 +62,7 @@ static bool list_entry(struct ring_call *call, const struct generation_entry *en
     call->items[call->count++] = (struct item){
         .key = entry->key,
         .used_at = (uint64_t)entry->stamp.saved_ms,
-        .written_s = (uint32_t)(entry_written_ms(entry) / 1000),
+        .written_s = date_of(entry),
         .pages = entry->kind->pages,
         .space = at,
         .group = (uint8_t)entry->kind->group,

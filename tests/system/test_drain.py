@@ -7,6 +7,7 @@ import pty
 import signal
 import subprocess
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -35,6 +36,13 @@ def prompts(name, count):
 def save_all(engine, many, **options):
     for keys in many:
         assert engine.save(keys, **options) == len(keys)
+
+
+def save_apart(engine, many):
+    """On the SSD, only the millisecond of its save tells one prompt from the next."""
+    for keys in many:
+        assert engine.save(keys) == len(keys)
+        time.sleep(0.002)
 
 
 def hits(engine, many):
@@ -163,7 +171,7 @@ def test_a_retired_hosts_prompts_hit_from_peers_that_had_no_engine(cluster):
     leaving = cluster.host(ssd="8MiB")
     heirs = [Host(cluster.sidecar(), None).await_directory() for _ in range(2)]
     on_ssd, in_ram = prompts("ssd", 2), prompts("ram", 4)
-    save_all(leaving.engine, on_ssd)
+    save_apart(leaving.engine, on_ssd)
     leaving.evict()
     save_all(leaving.engine, in_ram)
     label = leaving.sidecar.ask("namespaces")[0]["label"]
@@ -178,6 +186,19 @@ def test_a_retired_hosts_prompts_hit_from_peers_that_had_no_engine(cluster):
     assert [other.fetch(keys) for keys in in_ram + on_ssd] == [Sources(peer_ram=LENGTH)] * 6
     local = hits_in_ram(cluster.engines(heirs[0].sidecar, piece=PIECE), in_ram + on_ssd)
     assert sorted(local) == [0] * 3 + [LENGTH] * 3, "each prompt went whole to one peer"
+
+
+def test_prompts_that_reached_the_ssd_in_two_seconds_go_whole_to_one_peer_each(cluster, folder):
+    leaving = cluster.host("--ssd-dir", f"{folder}/a,{folder}/b", "--ssd-size", "8MiB")
+    heirs = [cluster.host() for _ in range(2)]
+    both = [chain(name, 64) for name in "ab"]  # each is more than a stripe
+    with leaving.sidecar.stuck("ssd", which=slice(1)):
+        save_apart(leaving.engine, both)
+        eventually(lambda: any(ring["generations"] for ring in leaving.sidecar.ask("ssd")))
+        time.sleep(1 - time.time() % 1)
+    leaving.evict()
+    assert outcome(drain(leaving.sidecar, "--to", "peers")) == ("done", 128, 0, 0)
+    assert sorted(hits_in_ram(heir.engine, both) for heir in heirs) == [[0, 64], [64, 0]]
 
 
 def hits_in_ram(engine, many):
