@@ -288,9 +288,9 @@ import ctypes, os, platform, sys, time
 import kvring
 from harness.engine import Engine, chain
 
-engine = Engine(sys.argv[1])
-engine.save(chain("a", 8))
-hit = engine.cache.lookup(chain("a", 8)).wait()
+engine = Engine(sys.argv[1], timeout=60)
+engine.save(chain("a", 8), timeout=60)
+hit = engine.cache.lookup(chain("a", 8), timeout=60).wait()
 if sys.argv[2] == "fork":
     child = os.fork()
 else:  # behind the C library's back, so that no fork handler runs

@@ -1,9 +1,13 @@
 """The factor kvring.name is shown to people, and decides nothing."""
 
+import pytest
+
 import kvring
 from harness import web
 from harness.engine import chain
 from harness.sidecar import run
+
+pytestmark = pytest.mark.usefixtures("patient")
 
 KEYS = chain("a", 8)
 HASH = {"model": "9f2c41d7"}

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from harness import web
+from harness.cluster import PATIENT
 from harness.engine import chain
 from harness.gpu import GpuMemory
 from harness.meta import Meta
@@ -132,7 +133,7 @@ def test_every_metric_has_a_sample_and_is_documented_and_the_dashboard_and_rules
 
 def test_the_directory_counts_its_entries_and_requests(folder, sidecars, engines):
     with Meta(folder / "meta", *web.FLAGS) as meta:
-        sidecar = sidecars("--meta", meta.url, "--listen", "127.0.0.1:0", "--nics", "none")
+        sidecar = sidecars("--meta", meta.url, "--listen", "127.0.0.1:0", env=PATIENT)
         eventually(lambda: sidecar["cluster"]["asks_directory"])
         engine = engines(sidecar)
         engine.save(KEYS), engine.fetch(chain("b", 2), timeout=60), sidecar.ctl("flush")

@@ -65,6 +65,7 @@ def test_pip_installs_a_working_package_into_a_fresh_venv(folder, sidecar):
 
 
 @pytest.mark.long
+@pytest.mark.usefixtures("patient")
 def test_a_build_without_cuda_says_so_and_serves_gpu_memory_staged(folder, sidecars, engines):
     env = {name: value for name, value in os.environ.items() if not name.startswith("MAKE")}
     built = output(
