@@ -389,13 +389,14 @@ def test_ctrl_c_stops_it_and_a_second_drain_moves_the_rest(cluster, relay):
         "another drain is running"
         in run("ipcctl", "drain", "--socket", leaving.sidecar.socket).stderr
     )
-    heir.save(chain("own", 1))
-    assert "is being drained itself" in drain(heir.sidecar)["said"]
+    other = cluster.host()  # a drain of the heir would make it give up what it is taking
+    other.save(chain("own", 1))
+    assert "is being drained itself" in drain(other.sidecar, "--to", relay.address)["said"]
     draining.process.send_signal(signal.SIGINT)
     report = draining.result()
     assert (report["state"], report["pending_blocks"]) == ("stopped", 4 * LENGTH)
     relay.release()
-    assert drain(leaving.sidecar)["state"] == "done"
+    assert drain(leaving.sidecar, "--to", address(heir))["state"] == "done"
     assert hits_in_ram(heir.engine, many) == [LENGTH] * 4
 
 
