@@ -90,7 +90,7 @@ def test_the_log_keeps_the_latest_different_warnings(sidecar):
     for name in [*range(70), 10]:
         with RawClient(sidecar.socket) as client:
             client.command(f"command {name}")
-    eventually(lambda: sidecar.ask("log")[-1]["times"] == 2)
+    eventually(lambda: [row["times"] for row in sidecar.ask("log")[-1:]] == [2])
     names = [row["message"].split()[-1].strip("'") for row in sidecar.ask("log")]
     assert names == [*map(str, range(6, 10)), *map(str, range(11, 70)), "10"]
 

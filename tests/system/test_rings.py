@@ -109,8 +109,10 @@ def test_a_client_that_floods_and_never_drains_does_not_starve_another(sidecar, 
             for _ in range(1000):
                 client.submit(raw.LOOKUP, 131072, size=8 * 131072)
             lookup = bystander.cache.lookup(KEYS, timeout=60)
-        assert lookup.wait().count == 8
-        assert client.completed() < 500  # it was served in turn, not behind the flood
+        with lookup.wait() as hit:
+            assert hit.count == 8
+            # Leases are numbered in order, and the flood gets 128 before it reaches its limit.
+            assert hit.token.number < 64, "it was served behind the flood"
 
         for _ in range(3 * raw.SLOTS):
             eventually(lambda: client.position - client.completed() < raw.SLOTS)

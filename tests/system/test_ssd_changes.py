@@ -364,6 +364,7 @@ def test_a_share_is_its_tenants_alone_and_changing_it_keeps_what_fits(host):
         host.restart(12, "a", ["--tenant-ssd", share] if share else [])
         assert host.holds(range(7))
         assert host.holds(range(7), tenant="lab")
+        host.sidecar.ask("flush")  # the hits have old blocks written again, over their old copies
         assert (len(host.files()), host.is_within(12)) == (2 if share else 1, True)
     shown = {ring["share"]: ring["generations"] for ring in host.rings()}
     assert shown == {None: 7 * CHAIN, "lab": 7 * CHAIN}
@@ -382,7 +383,8 @@ def test_a_tenant_whose_writes_wait_holds_up_no_other(host):
             busy.save(chain(name, CHAIN))
         lab.save(chain("a", CHAIN))
         eventually(lambda: host.rings()[1]["generations"] == CHAIN)
-        assert (host.rings()[0]["generations"], host.sidecar["ssd_pending_writes"]) == (0, 80)
+        eventually(lambda: host.sidecar["ssd_pending_writes"] == 80)
+        assert host.rings()[0]["generations"] == 0
 
 
 def test_holes_too_small_for_a_record_are_joined(host):

@@ -107,7 +107,7 @@ def test_a_slow_reader_syncs_while_both_tiers_are_written_over(sidecars, engines
         engine.save(keys := chain(number, 8), annexes=annexes_of(keys))
         sidecar.ask("flush")
     view = View(engine.cache)
-    for number in range(60, 400):
+    for number in range(60, 4000):
         engine.save(keys := chain(number, 8), annexes=annexes_of(keys))
         view.read(5, limit=64)
         if view.synced and number > 120:

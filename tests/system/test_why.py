@@ -68,7 +68,7 @@ def test_a_deadline_and_a_failing_disk(sidecars, engines, disk):
     sidecar = sidecars("--ssd-dir", disk.path, "--ssd-size", "3MiB")
     engine = engines(sidecar, instance="e")
     engine.save(KEYS), engine.save(chain("b", 5)), sidecar.ctl("evict")
-    disk.hold("read", SUMMARIES + 5 * PAGE)
+    disk.hold("read", SUMMARIES + 5 * PAGE, count=len(KEYS))
     assert engine.fetch(KEYS, timeout=0.2) == 0
     eventually(lambda: causes(sidecar) == {"deadline": 8})
     disk.release()
