@@ -250,6 +250,22 @@ START_TEST(a_slow_peer_delays_the_first_hit_a_little_and_later_ones_not_at_all)
 }
 END_TEST
 
+/* As when another holder has served the hit while this peer was still being connected to. */
+START_TEST(a_peer_that_has_sent_nothing_yet_is_still_asked_for_little)
+{
+    start();
+    hold(FIRST, IN_RAM, SLOW_NS);
+    begin(0, store_lookup, ++last_chain, 1, MILLISECOND);
+    finish(0);
+    source_deliver_leading(flights[--flight_count].batch, 0);
+    places[FIRST].asked_blocks = 0;
+    begin(0, store_lookup, ++last_chain, 100, MINUTE);
+    settle();
+    ck_assert_uint_eq(places[FIRST].asked_blocks, 2 * MIB / BLOCK_BYTES);
+    stop();
+}
+END_TEST
+
 START_TEST(a_slow_peer_that_recovers_gets_its_share_again)
 {
     start();
@@ -406,6 +422,7 @@ void add_source_tests(TCase *tests)
     tcase_add_test(tests, what_peers_have_sent_by_the_deadline_is_a_leading_part);
     tcase_add_loop_test(tests, a_slow_peer_delays_the_first_hit_a_little_and_later_ones_not_at_all,
                         0, 3);
+    tcase_add_test(tests, a_peer_that_has_sent_nothing_yet_is_still_asked_for_little);
     tcase_add_test(tests, a_slow_peer_that_recovers_gets_its_share_again);
     tcase_add_loop_test(tests, another_holder_takes_over_from_a_fast_one_that_stalls, 0, 2);
     tcase_add_test(tests,

@@ -37,7 +37,9 @@ void reads_init(struct reads *reads, struct blocks *blocks, read_ending *ended)
 static void set_depth(const struct reads *reads, struct holder *holder)
 {
     struct read_speed speed = forecast_speed(reads, holder, holder->last_path);
-    bool is_known = meter_is_known(&holder->meters[holder->last_path], reads->now_ns);
+    const struct meter *meter = &holder->meters[holder->last_path];
+    /* Reads that were cancelled at once leave the hopeful guess standing. */
+    bool is_known = meter_is_known(meter, reads->now_ns) && meter->bytes > 0;
     double bytes = speed.bytes_per_ns * (double)(2 * speed.latency_ns + QUEUED_NS);
     bytes = MIN(MAX(bytes, (double)MIN_DEPTH_BYTES),
                 (double)(is_known ? MAX_DEPTH_BYTES : UNKNOWN_DEPTH_BYTES));
