@@ -20,8 +20,16 @@ CRAWL = 300_000
 
 
 @pytest.fixture
-def throttles(mounts):
-    return lambda rate: mounts.enter_context(contextlib.closing(Throttle(rate)))
+def throttles(mounts, sidecars):
+    """They are released before the sidecars are checked, since a read under way has pins."""
+    with contextlib.ExitStack() as releases:
+
+        def make(rate):
+            throttle = mounts.enter_context(contextlib.closing(Throttle(rate)))
+            releases.callback(throttle.release)
+            return throttle
+
+        yield make
 
 
 def owners_behind(cluster, *throttles):
