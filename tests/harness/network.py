@@ -53,6 +53,7 @@ class Site:
         self.lab, self.folder, self.stack = lab, folder, stack
         self.sidecars, self.engines = sidecars, engines
         self.directory = None
+        self.env = {"KVRING_META_TIMEOUT": "5s", "KVRING_NICS": "none"}
 
     def start_directory(self, *flags, build=BUILD, ipv6=False):
         machine = self.lab.machine()
@@ -69,8 +70,7 @@ class Site:
             flags += ("--listen", f"{listen}:7101")
         if ssd:
             flags += ("--ssd-dir", self.folder / f"ssd{machine.number}", "--ssd-size", ssd)
-        env = {"KVRING_META_TIMEOUT": "5s", "KVRING_NICS": "none"}
-        sidecar = self.sidecars(*flags, env=env, build=build, launcher=machine.launcher)
+        sidecar = self.sidecars(*flags, env=self.env, build=build, launcher=machine.launcher)
         host = Host(sidecar, self.engines(sidecar, **{"piece": PIECE} | engine))
         host.machine = machine
         return host.await_directory()

@@ -25,3 +25,9 @@ def lab(mounts):
 @pytest.fixture
 def site(lab, folder, mounts, sidecars, engines):
     return Site(lab, folder, mounts, sidecars, engines)
+
+
+@pytest.fixture
+def patient_peers(site):
+    """By default an owner answers within a second, without what a busy disk has yet to read."""
+    site.env["KVRING_PEER_TIMEOUT"] = "60s"

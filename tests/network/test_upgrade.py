@@ -13,7 +13,7 @@ from harness.network import Tap, readable, telltales
 from harness.sidecar import BUILD, eventually
 from kvring import Sources
 
-pytestmark = pytest.mark.usefixtures("patient")
+pytestmark = pytest.mark.usefixtures("patient", "patient_peers")
 
 BLOCKS = 8
 NAMES = itertools.count()

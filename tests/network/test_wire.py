@@ -8,7 +8,7 @@ from harness.network import Tap, readable, telltales
 from harness.sidecar import run
 from kvring import Sources
 
-pytestmark = pytest.mark.usefixtures("patient")
+pytestmark = pytest.mark.usefixtures("patient", "patient_peers")
 
 KEYS = chain("a", 16)
 

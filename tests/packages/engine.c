@@ -10,6 +10,7 @@
 #define BLOCKS 32
 #define BLOCK_WORDS 16384
 #define WORDS ((uint64_t)BLOCKS * BLOCK_WORDS)
+#define TIMEOUT_NS 20000000000
 
 static uint64_t word_of(uint64_t prompt, uint64_t index)
 {
@@ -54,7 +55,8 @@ int main(void)
         return 1;
     struct kvr_run layer = {words, sizeof *words * BLOCK_WORDS, sizeof *words * BLOCK_WORDS};
     struct kvr_group group = {.runs = &layer, .run_count = 1, .block_count = BLOCKS};
-    struct kvr_attach_options options = {sizeof options, .groups = &group, .group_count = 1};
+    struct kvr_attach_options options = {sizeof options, .groups = &group, .group_count = 1,
+                                         .timeout_ns = TIMEOUT_NS};
     if (kvr_attach(&options, &client) != 0)
         return 1;
     for (char line[64] = ""; fgets(line, sizeof line, stdin); fflush(stdout)) {
@@ -68,7 +70,7 @@ int main(void)
                                       .key_bytes = sizeof *keys,
                                       .key_count = BLOCKS,
                                       .blocks = blocks,
-                                      .timeout_ns = 20000000000};
+                                      .timeout_ns = TIMEOUT_NS};
         if (strncmp(line, "save", strlen("save")) == 0) {
             for (uint64_t i = 0; i < WORDS; i++)
                 words[i] = word_of(prompt, i);

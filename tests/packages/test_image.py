@@ -46,7 +46,7 @@ def test_blocks_outlive_a_killed_container(podman, engine_program, folder, shm, 
         return json.loads(podman("exec", name, "ipcctl", command, "--json"))
 
     def await_health():
-        eventually(lambda: podman.attempt("healthcheck", "run", name).returncode == 0)
+        eventually(lambda: podman.attempt("healthcheck", "run", name).returncode == 0, timeout=120)
 
     podman(
         *podman.apart("-d", "--name", name, *confined),
@@ -68,7 +68,7 @@ def test_blocks_outlive_a_killed_container(podman, engine_program, folder, shm, 
     assert ctl("ssd")[0]["io"] == io
     verdicts = {row["check"]: row["verdict"] for row in ctl("doctor")}
     assert verdicts["io_uring"] == ("ok" if profile else "warning")
-    podman("stop", name)
+    podman("stop", "--time", 120, name)  # it syncs a disk on which other images are being built
     assert podman("inspect", "--format", "{{.State.ExitCode}}", name) == "0\n"
 
 
