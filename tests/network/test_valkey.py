@@ -11,6 +11,7 @@ from harness.directory import Directory, DirectoryError
 from harness.engine import chain
 from harness.redis_servers import (
     MASTER_NAME,
+    PATIENT_MS,
     Redis,
     RedisCluster,
     RedisError,
@@ -94,12 +95,13 @@ class Site:
 
 
 @pytest.fixture
-def site(folder, mounts, sidecars, engines):
+def site(folder, shm, mounts, sidecars, engines):
     """`over` is "TLS" or an address. The URL names the first `seeds` hosts, or all."""
 
     def make(kind, over, seeds=None):
         options = {"tls": Authority(folder / "ca").issue()} if over == "TLS" else {"host": over}
-        servers = mounts.enter_context(kind(folder, **options))
+        # Each step of a fail-over syncs a file, and a busy disk would make it time out.
+        servers = mounts.enter_context(kind(shm, **options))
         servers.seeds = servers.seeds[:seeds]
         return Site(Cluster(folder, sidecars, engines, servers))
 
@@ -129,10 +131,15 @@ def test_a_killed_master_is_replaced_and_then_comes_back_as_a_second_master(site
 def test_a_sentinel_is_told_to_fail_over(site):
     made = site(RedisWithSentinels, "127.0.0.1")
     made.servers.await_sentinels()
+    *others, leader = made.servers.sentinels
+    # The others undo a promotion that the leader has not announced within four of these periods.
+    for other in others:
+        other("SENTINEL", "DEBUG", "PUBLISH-PERIOD", PATIENT_MS)
+    leader("SENTINEL", "SET", MASTER_NAME, "failover-timeout", PATIENT_MS)
 
     def is_accepted():
         with contextlib.suppress(RedisError):
-            return made.servers.sentinels[-1]("SENTINEL", "FAILOVER", MASTER_NAME)
+            return leader("SENTINEL", "FAILOVER", MASTER_NAME)
 
     with made.failing_over():
         eventually(is_accepted, "the Sentinel has heard enough from the replica")
