@@ -1,6 +1,8 @@
 """What stays in the pool of an erased block, and what is said of blocks that cannot stay."""
 
+import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -44,6 +46,30 @@ def test_overwriting_leaves_no_byte_of_an_erased_block_while_saves_go_on(
     assert traces(left, engine, SECRET) == 0
     assert not named or key_in_table not in left
     assert (engine.fetch(KEPT), [other.fetch(keys) for keys in saved]) == (20, [1] * 30)
+
+
+def test_erased_bytes_that_a_read_brings_while_a_ring_is_overwritten_do_not_stay(
+    sidecars, engines, disk, shm
+):
+    """A read of a record that is being erased fails, but has filled its pages all the same."""
+    pool = ("--pool-size", "1MiB", "--pool-file", shm / "pool")
+    sidecar = sidecars(*pool, "--ssd-dir", disk.path, "--ssd-size", "3MiB")
+    engine = engines(sidecar)
+    engine.save(KEPT)
+    engine.save(SECRET, erase_tag="alice")
+    sidecar.ask("flush")
+    piece = bytes(engine.content(SECRET[0])[0])
+    place = pool_of(sidecar).index(piece)
+    disk.hold("read")
+    with ThreadPoolExecutor() as threads:
+        erasing = threads.submit(sidecar.ctl, "erase", "tag", "alice", "--overwrite")
+        eventually(disk.holding)
+        with (shm / "pool").open("r+b") as file:
+            os.pwrite(file.fileno(), piece, place)
+        disk.release()
+        erasing.result()
+    assert traces(pool_of(sidecar), engine, SECRET) == 0
+    assert engine.fetch(KEPT) == len(KEPT)
 
 
 def test_the_padding_of_a_block_is_zero_whatever_had_its_pages_before(sidecars, engines):
