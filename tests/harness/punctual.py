@@ -55,3 +55,11 @@ class PunctualSidecars:
             return True
         may_read = isinstance(operation, kvring.Prefetch | kvring.Hint | kvring.Lookup)
         return bool(self.stopped) and may_read and not request.flags & _native.RAM_ONLY
+
+
+class PunctualAnswers(PunctualSidecars):
+    """Only for the probes and pins, which have a deadline. Copies and reads take their time."""
+
+    def is_held_up(self, request, operation):
+        has_deadline = isinstance(operation, kvring.Probe) or request.flags & _native.RAM_ONLY
+        return not has_deadline or super().is_held_up(request, operation)

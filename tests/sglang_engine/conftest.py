@@ -5,6 +5,7 @@ import pytest
 
 from harness.held_copies import HeldCopies
 from harness.kv_events import Index
+from harness.punctual import PunctualAnswers
 from harness.sglang_process import ENVIRONMENT
 
 os.environ |= ENVIRONMENT
@@ -19,11 +20,13 @@ def clock(monkeypatch):
 
 
 @pytest.fixture
-def rigs(sidecars, clock):
+def rigs(sidecars, clock, monkeypatch):
     """Makes engines around the real prefix tree. None may hold a page once it is idle."""
     from harness.sglang_rig import Scheduler
 
     made = []
+    PunctualAnswers(monkeypatch)
+    monkeypatch.setattr("kvring.sglang.namespace._REATTACH_SECONDS", 60)
 
     def make(sidecar, *shape, **options):
         made.append(Scheduler(getattr(sidecar, "socket", sidecar), clock, *shape, **options))

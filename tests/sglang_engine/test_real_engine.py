@@ -128,6 +128,7 @@ def test_output_is_equal_across_a_restart_a_kill_and_new_weights(
     server.flush()
     other = make_model(folder / "other", "llama", seed=1)
     server.call("update_weights_from_disk", {"model_path": other})
+    sidecar.await_clients(1)
     renewed, cached = server.generate(PROMPT)
     assert (cached, renewed != plain) == (0, True)
     server.flush()
