@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from harness.sidecar import eventually
 from harness.tiny_models import VOCABULARY, make_adapter, make_model
-from harness.vllm_process import ALWAYS_LOAD, Vllm, with_connector
+from harness.vllm_process import ALWAYS_LOAD, Vllm, await_saves, with_connector
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -33,6 +33,7 @@ def start(sidecar, folder):
 def loads(engine, sidecar, **options):
     before = sidecar["loaded_blocks"]
     tokens = engine.generate(TEXT, **options)
+    await_saves(sidecar)
     engine.generate(TEXT[:2])  # steps, in which the saves are reported
     return tokens, sidecar["loaded_blocks"] - before
 

@@ -18,7 +18,7 @@ import pytest
 from harness.cluster import free_port
 from harness.sidecar import eventually
 from harness.tiny_models import VOCABULARY, make_adapter, make_eagle, make_model
-from harness.vllm_process import ALWAYS_LOAD, Vllm, with_connector
+from harness.vllm_process import ALWAYS_LOAD, Vllm, await_saves, with_connector
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -54,6 +54,7 @@ def start(sidecar, folder, llama):
 
 def computed_then_loaded(engine, sidecar, **options):
     computed = engine.generate(TEXT, **options)
+    await_saves(sidecar)
     engine.generate(TEXT[:2])  # steps, in which the saves are reported
     assert engine.call("reset_prefix_cache")
     before = sidecar["loaded_blocks"]
@@ -100,6 +101,7 @@ def test_an_engine_on_two_nodes_hits_what_both_of_their_sidecars_hold(
     with start(**spread) as engine, later:
 
         def loads():
+            await_saves(sidecar), await_saves(far)
             before = [node["loaded_blocks"] for node in (sidecar, far)]
             assert engine.generate(TEXT) == expected[:1]
             return [sidecar["loaded_blocks"] - before[0], far["loaded_blocks"] - before[1]]
@@ -307,12 +309,14 @@ def test_under_vllm_serve_no_request_fails_whatever_becomes_of_the_sidecar(
         goal = len(answered) + count
         eventually(lambda: len(answered) >= goal or any(f.done() for f in senders), timeout=120)
 
-    with ThreadPoolExecutor(4) as threads:
+    with ThreadPoolExecutor(5) as threads:
         senders = [threads.submit(keep_asking, number) for number in range(4)]
         try:
             await_answers()
             metrics = get(f"{server}/metrics")
             with sidecar.frozen():
+                # A copy that has started holds its request, and each sender may have one.
+                senders.append(threads.submit(keep_asking, 0))
                 await_answers()
             for _ in range(2):
                 loads = sidecar["loads"]

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from harness.sidecar import eventually
 from harness.tiny_models import VOCABULARY, make_adapter, make_eagle, make_model
-from harness.vllm_process import ALWAYS_LOAD, with_connector
+from harness.vllm_process import ALWAYS_LOAD, await_saves, with_connector
 from harness.vllm_v2 import VllmV2
 
 pytestmark = pytest.mark.timeout(600)
@@ -70,17 +70,18 @@ def start(sidecar, folder):
     return start
 
 
-def forget(engine):
-    """Empties vLLM's own cache, which it refuses while a save holds a block."""
+def forget(engine, sidecar):
+    """Empties vLLM's own cache. A request's last save is submitted only in a later step."""
     eventually(
         lambda: engine.generate(TEXT[:2], tokens=1) and engine.call("reset_prefix_cache"),
-        "the saves are reported",
+        "vLLM resets its cache",
         timeout=120,
     )
+    await_saves(sidecar)
 
 
 def answers_and_loads(engine, sidecar, *prompts, **options):
-    forget(engine)
+    forget(engine, sidecar)
     before = sidecar["loaded_blocks"]
     answers = engine.generate(*prompts, tokens=TOKENS, **options)
     assert "kvring: recomputing" not in engine.log
@@ -90,7 +91,7 @@ def answers_and_loads(engine, sidecar, *prompts, **options):
 @contextlib.contextmanager
 def load_held_while_another_decodes(engine, sidecar, other):
     """Asks for `other` and TEXT. The first saves a block only once it has decoded enough."""
-    forget(engine)
+    forget(engine, sidecar)
     loads, saves = sidecar["loads"], sidecar["saves"]
     with sidecar.stuck("copy"):
         engine.ask([other, TEXT], tokens=TOKENS)

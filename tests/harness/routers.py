@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from harness.ports import free_port
 from harness.sidecar import Sidecar, eventually
-from harness.vllm_process import ALWAYS_LOAD, ENVIRONMENT, with_connector
+from harness.vllm_process import ALWAYS_LOAD, ENVIRONMENT, await_saves, with_connector
 from serving.models import BLOCK_TOKENS
 from serving.processes import Server
 
@@ -193,9 +193,10 @@ class Host(ChatService):
         return self.ask("/tokenize", {"model": MODEL_NAME, "messages": messages})["tokens"]
 
     def reset_prefix_cache(self, connector=False):
-        """vLLM refuses while the connector holds blocks, so this also waits for the saves."""
+        """It also waits for the saves."""
         path = f"/reset_prefix_cache?reset_external={json.dumps(connector)}"
         eventually(lambda: self.ask(path, {})["success"], "vLLM resets its cache")
+        await_saves(self.sidecar)
 
 
 class DynamoIndexer(Service):

@@ -6,6 +6,8 @@ import os
 import signal
 import time
 
+from harness.sidecar import eventually
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 # Without the first four, vLLM reaches for addresses outside this machine.
@@ -53,6 +55,16 @@ def with_connector(socket, settings=None, **transfer):
         }
         | transfer
     }
+
+
+def await_saves(sidecar):
+    """Those that were submitted. Neither an answer nor a reset of vLLM's cache waits for them."""
+
+    def is_idle():
+        status = sidecar.ask("status")
+        return status["queued_operations"] == status["running_operations"] == 0
+
+    eventually(is_idle, "the saves end")
 
 
 class Vllm:

@@ -8,7 +8,10 @@ import multiprocessing
 import os
 from unittest import mock
 
+import kvring
 from harness.vllm_process import Vllm, serve
+
+MAX_ANSWER_NS = 300 * 10**9
 
 
 class VllmV2(Vllm):
@@ -37,7 +40,19 @@ def serve_v2(*arguments):
     os.environ.update(TRITON_INTERPRET="1", VLLM_USE_V2_MODEL_RUNNER="1")
     accept_the_interpreter()
     keep_asynchronous_scheduling()
+    wait_for_the_sidecar()
     serve(*arguments)
+
+
+def wait_for_the_sidecar():
+    """Tests hold a copy up for some steps. Interpreted, those can outlast its 5 s to start."""
+    submit = kvring.Cache._submit
+
+    def submit_patiently(cache, function, request, operation):
+        request.timeout_ns = MAX_ANSWER_NS
+        submit(cache, function, request, operation)
+
+    kvring.Cache._submit = submit_patiently
 
 
 def accept_the_interpreter():
