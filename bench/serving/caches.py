@@ -37,6 +37,10 @@ class Cache:
     async def start(self) -> None:
         """Starts the servers, and fills in `connector` and `environment`."""
 
+    def is_saving(self) -> bool:
+        """Once vLLM has emptied its own cache. A peer holds that up until it has saved."""
+        return False
+
     def stop(self) -> None:
         while self.servers:
             self.servers.pop().stop()
@@ -84,10 +88,15 @@ class Kvring(Cache):
 
     async def await_reads(self) -> None:
         """Those that were under way when a hit was declined would reach into the next round."""
+        await self.servers[0].wait_until(lambda: self._status()["pins"] == 0)
+
+    def is_saving(self) -> bool:
+        status = self._status()
+        return bool(status["queued_operations"] or status["running_operations"])
+
+    def _status(self) -> Any:
         command = ["ipcctl", "status", "--json", "--socket", str(self.socket)]
-        await self.servers[0].wait_until(
-            lambda: json.loads(subprocess.check_output(command))["pins"] == 0
-        )
+        return json.loads(subprocess.check_output(command))
 
     async def _start_sidecar(self, name: str, *flags: object) -> None:
         def is_up() -> bool:

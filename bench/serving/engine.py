@@ -109,7 +109,7 @@ class Engine:
         return await asyncio.gather(*map(complete, requests))
 
     async def empty_own_cache(self) -> None:
-        """vLLM refuses while a connector holds blocks, so this also waits for the saves."""
+        """vLLM refuses while blocks are held, as a peer's are until it has saved them."""
         deadline = time.monotonic() + _MAX_REPLY_SECONDS
         while time.monotonic() < deadline:
             async with self._http.post("/reset_prefix_cache") as response:

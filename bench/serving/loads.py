@@ -16,6 +16,7 @@ from serving.results import KVRING, Request, Series, Turn
 from serving.turns import counting, rounds_within, take_turns
 
 _MAX_WARM_UP_SECONDS = 90
+_MAX_SAVING_SECONDS = 120
 _SAVE_SECONDS = 0.1  # for the last request's saves, before the engine is paused
 _CHATS, _CHAT_MESSAGES = 6, 8
 _AGENT_REQUESTS = 8  # a round
@@ -63,7 +64,12 @@ async def _serve_and_save(requests: Sequence[Request], contender: Contender) -> 
     start = time.perf_counter()
     replies = await contender.engine.complete_all(requests)
     await contender.engine.empty_own_cache()
-    return Turn(time.perf_counter() - start, replies)
+    end = time.perf_counter()
+    while contender.cache.is_saving():
+        end = time.perf_counter()
+        if end > start + _MAX_SAVING_SECONDS:
+            raise RuntimeError(f"the saves had not ended after {_MAX_SAVING_SECONDS} s")
+    return Turn(end - start, replies)
 
 
 async def chats(contenders: Sequence[Contender], model: Model, rounds: int | None) -> Series:
