@@ -187,6 +187,12 @@ def test_each_salt_has_its_own_blocks(model):
     assert [loaded(model, PROMPT, cache_salt=salt) for salt in "aab"] == [0, 96, 0]
 
 
+def test_a_salt_is_an_erase_tag(model, sidecar):
+    assert [loaded(model, PROMPT, cache_salt=salt) for salt in "ab"] == [0, 0]
+    assert sidecar.ctl("erase", "tag", "a")["ram_blocks"] == 3
+    assert [loaded(model, PROMPT, cache_salt=salt) for salt in ("a", "b", None)] == [0, 96, 96]
+
+
 def test_other_weights_or_another_configuration_share_nothing(model, attach, sidecar):
     for other in (build(seed=1), build(rms_norm_eps=0.1)):
         assert loaded(attach(other, sidecar), PROMPT) == 0
@@ -227,6 +233,18 @@ def test_each_state_of_the_adapters_has_its_own_blocks(attach, sidecar):
         layer._active_adapter = [name]
         hits.append(loaded(model, PROMPT))
     assert hits == [0, 0, 96]
+
+
+@pytest.mark.parametrize("trained", ["v_proj.gain", "k_proj.bias"])
+def test_a_name_for_the_weights_does_not_cover_an_adapter(attach, sidecar, trained):
+    def adapted(value):
+        model = build(attention_bias=True)
+        attention = model.model.layers[0].self_attn
+        attention.v_proj = AdaptedLayer(attention.v_proj).eval()
+        attention.get_parameter(trained).data.fill_(value)
+        return attach(model, sidecar, weights_id="base")
+
+    assert [loaded(adapted(value), PROMPT) for value in (1, 2, 1)] == [0, 0, 96]
 
 
 def test_a_copy_of_the_model_is_not_attached(model):

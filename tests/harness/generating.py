@@ -13,10 +13,11 @@ class AdaptedLayer(torch.nn.Module):
 
     def __init__(self, base):
         super().__init__()
-        self.base, self._active_adapter, self.scaling = base, ["a"], {"a": 2.0, "b": 3.0}
+        self.base_layer, self._active_adapter, self.scaling = base, ["a"], {"a": 2.0, "b": 3.0}
+        self.gain = torch.nn.Parameter(torch.ones(()))
 
     def forward(self, hidden):
-        return self.base(hidden) * self.scaling[self._active_adapter[0]]
+        return self.base_layer(hidden) * self.gain * self.scaling[self._active_adapter[0]]
 
 
 def build(kind="llama", seed=0, auto=AutoModelForCausalLM, **changes):

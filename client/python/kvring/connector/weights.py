@@ -36,12 +36,13 @@ def stored_tensors(module: Any) -> list[tuple[str, Any]]:
     return [(name, tensor) for name, tensor in pairs if not tensor.is_meta]
 
 
-def digest_model(model: Any) -> str:
-    """Of a torch model as it is now. Tied weights are read once."""
+def digest_model(model: Any, is_wanted: Callable[[str], bool] = lambda _: True) -> str:
+    """Of a torch model as it is now, or its tensors of some names. Tied weights are read once."""
     named = [
         (path, name, tensor)
         for path, module in model.named_modules()
         for name, tensor in stored_tensors(module)
+        if is_wanted(f"{path}.{name}")
     ]
     digests = digest.digest_by_id(tensor for _, _, tensor in named)
     return digest.digest_of([(path, name, digests[id(tensor)]) for path, name, tensor in named])

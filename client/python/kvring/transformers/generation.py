@@ -59,7 +59,7 @@ class Generation:
         owner = self._owner
         with owner.or_uncached():
             self._pads = checks.check_inputs(inputs, self._prompt_length, owner.length_limit)
-            self._root, self._era = owner.root_key(self._salt), owner.era()
+            self._root, self._terms = owner.root_key(self._salt), owner.retention(self._salt)
             # The last token is always computed, since no block holds its logits.
             prompts = inputs["input_ids"][:, : self._prompt_length - 1].tolist()
             keys = [
@@ -112,4 +112,4 @@ class Generation:
             if rows and self._owner.root_key(self._salt) != self._root:
                 raise checks.UncachedError("its adapter was switched during the call")
             for keys, start, parts in rows.values():
-                self._owner.save(keys, start, parts, self._era)
+                self._owner.save(keys, start, parts, self._terms)

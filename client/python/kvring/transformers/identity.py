@@ -29,7 +29,7 @@ def factors_of(model: Any, weights_id: str | None) -> dict[str, str]:
         for name, buffer in module.named_buffers(recurse=False)
         if name in module._non_persistent_buffers_set
     ]
-    return {
+    factors = {
         "engine": f"transformers {transformers.__version__}",
         "model": weights_id or weights.identity_of([weights.digest_model(model)]).value,
         "kvring.name": model.name_or_path or type(model).__name__,
@@ -38,6 +38,20 @@ def factors_of(model: Any, weights_id: str | None) -> dict[str, str]:
         "attention": str(model.config._attn_implementation),
         "derived_buffers": digest.digest_of(digest.digest_each(derived)),
     }
+    if weights_id and (layers := tuple(f"{path}." for path in _adapted_layers(model))):
+        factors["adapters"] = weights.digest_model(model, lambda name: _is_trained(name, layers))
+    return factors
+
+
+def _adapted_layers(model: Any) -> dict[str, Any]:
+    """PEFT's, by their paths."""
+    return {path: one for path, one in model.named_modules() if "_active_adapter" in vars(one)}
+
+
+def _is_trained(name: str, layers: tuple[str, ...]) -> bool:
+    """Whether an adapter may have brought this tensor. Some replace the base model's biases."""
+    is_base = ".base_layer." in name or ".original_module." in name
+    return name.endswith(".bias") or (name.startswith(layers) and not is_base)
 
 
 def fingerprint_of(model: Any) -> list[Any]:
@@ -66,8 +80,7 @@ def root_key(model: Any, salt: str | None) -> bytes:
     """Where a call's chain of keys begins: what may differ between calls to the same weights."""
     adapters = [
         [vars(module).get(name) for name in _ADAPTER_STATE]
-        for module in model.modules()
-        if "_active_adapter" in vars(module)  # a layer of PEFT
+        for module in _adapted_layers(model).values()
     ]
     return hashlib.sha256(repr((salt, adapters)).encode()).digest()
 

@@ -17,6 +17,7 @@ import kvring
 from kvring.connector import clock
 from kvring.connector.costs import Costs, Step
 from kvring.connector.lookups import Lookups
+from kvring.connector.retention import Arrival, Retention
 from kvring.connector.search import Search
 from kvring.connector.settings import CommonSettings
 from kvring.connector.stats import Recorder, tier_of
@@ -130,8 +131,9 @@ class PrefixCache:
             )
         return identity.root_key(self._model, salt)
 
-    def era(self) -> int:
-        return self._transfer.cache.status().era
+    def retention(self, salt: str | None) -> Retention:
+        """The salt is the erase tag. What is erased from now on, the call does not save."""
+        return Retention(Arrival(self._transfer.cache.status().era), salt or None)
 
     def load(self, keys: list[list[bytes]], pads: list[int]) -> tuple[list[Any], int]:
         """The KV of a batch's first columns, as far as all rows have it, and their number."""
@@ -149,12 +151,12 @@ class PrefixCache:
                     return [], 0
             return [part[:, :, :columns] for part in kv], columns
 
-    def save(self, keys: list[bytes], start: int, row: list[Any], era: int) -> None:
+    def save(self, keys: list[bytes], start: int, row: list[Any], terms: Retention) -> None:
         with self._lock:
             if not (self._transfer.is_free() and self._transfer.cache.status().connected):
                 return
             try:
-                saved = self._transfer.save(keys, start, row, era)
+                saved = self._transfer.save(keys, start, row, terms)
                 self._recorder.add("saved_bytes", "", saved * self._transfer.block_bytes)
             except kvring.Error as error:
                 self._recorder.add("failed_saves", "", 1)

@@ -8,11 +8,13 @@ KV is a list with each layer's keys and then its values, each [row, head, token,
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
 
 import kvring
+from kvring.connector.retention import Retention, save_on_terms
 from kvring.connector.settings import CommonSettings
 from kvring.transformers.identity import BLOCK_TOKENS
 
@@ -73,14 +75,15 @@ class Transfer:
             if self._buffers[0].is_cuda:  # the buffer's next user may have another stream
                 torch.cuda.current_stream(self._buffers[0].device).synchronize()
 
-    def save(self, keys: list[bytes], start: int, row: list[Any], era: int) -> int:
+    def save(self, keys: list[bytes], start: int, row: list[Any], terms: Retention) -> int:
         """Stores a row's blocks from `start` on. Returns how many of those the sidecar holds."""
         for first in range(start, len(keys), self._capacity):
             chunk = keys[first : first + self._capacity]
             for part, buffer in zip(row, self._buffers, strict=True):
                 buffer[: len(chunk)].copy_(_as_blocks(part, first, len(chunk)))
             parent = keys[first - 1] if first else None
-            held = self._wait(self.cache.save(chunk, range(len(chunk)), parent, era=era))
+            save = functools.partial(self.cache.save, chunk, range(len(chunk)), parent)
+            held = self._wait(save_on_terms(save, terms, terms.arrival.era, None))
             if held < len(chunk):  # the pool is full, and blocks after a gap cannot hit
                 return first + held - start
         return len(keys) - start
