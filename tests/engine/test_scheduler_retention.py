@@ -18,6 +18,15 @@ def test_erasing_a_tag_removes_its_requests_blocks_alone(sidecar, rigs, terms):
     assert [rig.ask(TEXT, **terms), rig.ask(OTHER), rig.ask(TEXT, **terms)] == [0, HIT, HIT]
 
 
+def test_kv_hints_give_a_tag_and_a_time_to_live_too(sidecar, rigs):
+    protocol, rig = pytest.importorskip("vllm.v1.kv_hints"), rigs(sidecar)
+    for text, payload in ((TEXT, {"kvring_erase_tag": "alice"}), (OTHER, {"kvring_ttl": 0.5})):
+        action = protocol.KvHintAction("1", "kvring.hint", "1", payload)
+        rig.ask(text, kv_hints=protocol.KvHintsEnvelope("1", "message", [action]))
+    eventually(lambda: sidecar["outlived_blocks"] == 5)
+    assert sidecar.ctl("erase", "tag", "alice")["ram_blocks"] == 5
+
+
 @pytest.mark.parametrize("steps", [0, 2])
 def test_a_request_from_before_the_erasure_saves_no_more(sidecar, rigs, steps):
     rig = rigs(sidecar)

@@ -93,8 +93,6 @@ def _check_engine(config: Any, kv_cache_config: Any) -> None:
         raise UnsupportedError("it extracts hidden states, which a loaded block does not have")
     if any(getattr(group, "host_resident", False) for group in kv_cache_config.kv_cache_groups):
         raise UnsupportedError("part of its KV cache lives in a host pool of vLLM's own")
-    if getattr(config.cache_config, "calculate_kv_scales", False):
-        raise UnsupportedError("--calculate-kv-scales gives every start its own scales")
     if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
         raise UnsupportedError("under an external launcher each rank has a scheduler of its own")
     if (

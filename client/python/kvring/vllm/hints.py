@@ -75,7 +75,7 @@ def discard_unreadable_params(request: Any, warnings: Warnings) -> None:
         warnings.say("params", "a request's kv_transfer_params are ignored: they must be an object")
 
 
-def _given(request: Any, warnings: Warnings) -> dict[Any, Any]:
+def given_params(request: Any, warnings: Warnings) -> dict[Any, Any]:
     """An orchestrator's `kv_hints` go before the caller's `kv_transfer_params`."""
     given = dict(transfer_params(request))
     actions = getattr(getattr(request, "kv_hints", None), "actions", None)
@@ -109,8 +109,8 @@ def _without_conflicts(values: dict[str, Any], warnings: Warnings) -> dict[str, 
     return values
 
 
-def hints_of(request: Any, warnings: Warnings) -> Hints:
-    values, given = {}, _given(request, warnings)
+def hints_of(given: Mapping[Any, Any], warnings: Warnings) -> Hints:
+    values = {}
     for name, value in given.items():
         if name in _READERS and value is not None:
             try:

@@ -14,8 +14,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from kvring import Sources, Token
 from kvring.connector.descriptions import Passage
 from kvring.connector.hosts import Answers, Questions
+from kvring.connector.retention import Retention
 from kvring.vllm.adapters import Adapter
-from kvring.vllm.retention import Retention
 
 BlockLists = list[list[int | None]]  # a list for each cached group; None leaves a position out
 

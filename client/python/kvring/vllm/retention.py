@@ -1,20 +1,14 @@
-"""A request's erase tag and time to live, as vLLM gives them and as its hosts count erasures."""
+"""A worker's saves on a request's terms, as its own host counts erasures."""
 
 from __future__ import annotations
 
 import functools
-import logging
 from collections import deque
 from typing import Any
 
 import kvring
 from kvring.connector.heads import Copies, Shards
-from kvring.connector.retention import Arrival, Retention, read_retention, save_on_terms
-from kvring.vllm.params import transfer_params
-
-__all__ = ["Arrival", "Eras", "Retention", "retention_of", "save"]
-
-logger = logging.getLogger("vllm.kvring")
+from kvring.connector.retention import Arrival, Retention, save_on_terms
 
 _MAX_ERAS = 1024
 
@@ -32,10 +26,6 @@ class Eras:
     def at(self, step: int) -> int:
         """For a step that is forgotten, the first era of all."""
         return next((change.era for change in reversed(self._changes) if change.step <= step), 1)
-
-
-def retention_of(request: Any, arrival: Arrival) -> Retention | None:
-    return read_retention(transfer_params(request), request.cache_salt, arrival, logger)
 
 
 def save(

@@ -11,6 +11,7 @@ import kvring
 from kvring.connector.costs import Costs, Step
 from kvring.connector.hosts import Hosts
 from kvring.connector.lookups import Lookups
+from kvring.connector.retention import Arrival, Retention, read_retention
 from kvring.connector.search import Search
 from kvring.connector.stats import Recorder
 from kvring.vllm import hooks
@@ -18,14 +19,13 @@ from kvring.vllm.adapters import KnownAdapters
 from kvring.vllm.coverage.requests import RequestRules
 from kvring.vllm.groups import Geometry
 from kvring.vllm.hinting import Hinter
-from kvring.vllm.hints import Warnings, discard_unreadable_params, hints_of
+from kvring.vllm.hints import Warnings, discard_unreadable_params, given_params, hints_of
 from kvring.vllm.keys import Keys, Naming, complete_hashes, describe_lora, hashes_media
 from kvring.vllm.loading import Loader
 from kvring.vllm.messages import Commands, Report
 from kvring.vllm.params import SAVED_TOKENS, transfer_params
 from kvring.vllm.placement import may_span_hosts, this_host
 from kvring.vllm.prefetching import Prefetcher
-from kvring.vllm.retention import Arrival, Retention, retention_of
 from kvring.vllm.routing import Routing
 from kvring.vllm.saving import Saver
 from kvring.vllm.settings import Settings
@@ -182,9 +182,11 @@ class SchedulerSide:
                 return None
             adapter = self._adapters.identify(lora) if lora else None
             keys = Keys(request, self._naming, adapter)
-            hints = hints_of(request, self._warnings)
+            given = given_params(request, self._warnings)
+            hints = hints_of(given, self._warnings)
             may_load = self._transfer.is_kv_consumer and keys.may_load
-            retention = retention_of(request, self._arrivals.get(request.request_id, Arrival()))
+            arrival = self._arrivals.get(request.request_id, Arrival())
+            retention = read_retention(given, request.cache_salt, arrival, logger)
             may_save = self._transfer.is_kv_producer and retention is not None
             tracked = Tracked(request, keys, may_load, may_save, retention or Retention(), hints)
             self._tracked[request.request_id] = tracked

@@ -17,10 +17,10 @@ from typing import Any
 
 import kvring
 from kvring.connector import clock
+from kvring.connector.retention import Retention
 from kvring.connector.search import Search
 from kvring.vllm.hints import Hints
 from kvring.vllm.keys import Keys
-from kvring.vllm.retention import Retention
 
 
 class Phase(enum.Enum):
