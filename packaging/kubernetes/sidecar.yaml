@@ -1,4 +1,4 @@
-# One sidecar on each GPU node. docs/deploying.md has the secret and the seccomp profile to set up.
+# One sidecar on each GPU node. docs/kubernetes.md has the secret and the seccomp profile to set up.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -58,7 +58,7 @@ spec:
             - {name: KVRING_ERASURE_LOG, value: /var/lib/kvring/erasures}
             - {name: KVRING_SSD_SIZE, value: 200Gi}
             - {name: KVRING_META, value: "kvring://kvring-meta:7100"}
-            - {name: KVRING_LISTEN, value: "$(POD_IP):7101"}
+            - {name: KVRING_LISTEN, value: "[$(POD_IP)]:7101"}
             - {name: KVRING_SECRET_FILE, value: /etc/kvring/secret}
             - {name: KVRING_HTTP, value: ":7102"}
             - {name: KVRING_LOG_FORMAT, value: json}

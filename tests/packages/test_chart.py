@@ -53,6 +53,18 @@ def test_the_charts_version_and_settings_are_the_programs():
     )
 
 
+def test_the_schema_allows_the_counts_that_the_program_does():
+    schema = json.loads((CHART / "values.schema.json").read_text())
+    settings = schema["properties"]["settings"]["properties"]
+    bounded = {name: rule for name, rule in settings.items() if "maximum" in rule}
+    assert "peer-streams" in bounded
+    for name, rule in bounded.items():
+        low, high = rule["minimum"], rule["maximum"]
+        for value in (low - 1, low, high, high + 1):
+            said = run("kvringd", f"--{name}={value}", "--advertise", "alone").stderr
+            assert ("--advertise needs --listen" in said) == (low <= value <= high), said
+
+
 @pytest.mark.parametrize(
     ("values", "error"),
     [
@@ -71,6 +83,8 @@ def test_the_charts_version_and_settings_are_the_programs():
         ("tenants.default.ram=1Gi", "takes no ram"),
         ("tenants.lab.ssd=1Gi", "tenants.lab.ssd needs"),
         ("tenants.a.ram=29.5GiB,tenants.b.ram=512Mi", "leave some of pool.size 30Gi"),
+        ("tenants.a.ram=8Gi,tenants.a.keep=6Gi", "half of its ram"),
+        ("tenants.a.ram=20Gi,tenants.b.keep=3Gi,tenants.default.keep=3Gi", "together keep half"),
         (f"{DISK},tenants.a.ssd=1.1TB", "leave some of ssd.size 1Ti"),
         (",".join(f"tenants.t{n}.ttl=1h" for n in range(32)), "32 tenants"),
         ("hostFolders.tenants=/run/kvring/tenants", "which engines mount"),

@@ -25,6 +25,18 @@
 {{- else if and $ssd (ge (int64 $ssd) (include "kvring.bytes" .Values.ssd.size | int64)) }}
 {{- fail (printf "the tenants' ssd must leave some of ssd.size %s for the rest" .Values.ssd.size) }}
 {{- end }}
+{{- $sharedKeeps := 0 }}
+{{- range $name, $tenant := .Values.tenants }}
+{{- $keep := include "kvring.bytes" $tenant.keep | int64 }}
+{{- if not $tenant.ram }}
+{{- $sharedKeeps = add $sharedKeeps $keep }}
+{{- else if gt (mul 2 $keep) (include "kvring.bytes" $tenant.ram | int64) }}
+{{- fail (printf "tenants.%s.keep may be half of its ram at most" $name) }}
+{{- end }}
+{{- end }}
+{{- if gt (add $ram (mul 2 $sharedKeeps)) (include "kvring.bytes" .Values.pool.size | int64) }}
+{{- fail "the tenants without ram may together keep half of what the others leave of pool.size" }}
+{{- end }}
 {{- if gt (len (omit .Values.tenants "default")) 31 }}
 {{- fail "there can be 32 tenants, with the default one" }}
 {{- end }}
