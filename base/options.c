@@ -270,8 +270,10 @@ static void answer_and_exit_if_asked(const struct program *program, char **argv)
     exit(EXIT_SUCCESS);
 }
 
+static bool given[MAX_OPTIONS]; /* by a flag or a variable */
+
 /* Takes the flag at argv[0], and its value. Returns how many arguments that was. */
-static int take_flag(const struct program *program, char **argv, bool *given)
+static int take_flag(const struct program *program, char **argv)
 {
     struct word flag = word_until(argv[0], "=");
     const struct option_spec *option = nearest_option(program, flag.text, flag_of);
@@ -316,9 +318,9 @@ void options_warn_of_unknown_variables(const struct program *program)
 
 unsigned options_parse(const struct program *program, int argc, char **argv)
 {
-    bool given[MAX_OPTIONS] = {false};
     unsigned words = 0;
     bool only_words = false;
+    memset(given, 0, sizeof given);
     if (argc > 2 && strcmp(argv[1], COMPLETION_QUESTION) == 0) {
         completion_answer(program, argv + 2);
         exit(EXIT_SUCCESS);
@@ -330,7 +332,7 @@ unsigned options_parse(const struct program *program, int argc, char **argv)
             only_words = true;
             i++;
         } else if (!only_words && argv[i][0] == '-' && argv[i][1])
-            i += take_flag(program, argv + i, given);
+            i += take_flag(program, argv + i);
         else if (program->commands)
             argv[words++] = argv[i++];
         else
@@ -343,10 +345,18 @@ unsigned options_parse(const struct program *program, int argc, char **argv)
         INVARIANT(option - program->options < MAX_OPTIONS, "an option table is too long");
         if (given[option - program->options])
             continue;
-        if (text && *text)
+        if ((given[option - program->options] = text && *text))
             set(program, option, variable.text, text);
         else if (option->fallback)
             set(program, option, option->name, option->fallback);
     }
     return words;
+}
+
+bool options_was_given(const struct program *program, const void *value)
+{
+    const struct option_spec *option = program->options;
+    while (option->name && option->value != value)
+        option++;
+    return option->name && given[option - program->options];
 }

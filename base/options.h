@@ -67,6 +67,9 @@ struct program {
  */
 unsigned options_parse(const struct program *program, int argc, char **argv);
 
+/* Whether a flag or a variable set the option that is stored there, if only to its default. */
+bool options_was_given(const struct program *program, const void *value);
+
 /* Logs each KVRING_ variable that is not in the table. */
 void options_warn_of_unknown_variables(const struct program *program);
 

@@ -10,6 +10,7 @@
 #include "base/thread.h"
 #include "base/units.h"
 #include "shmipc/endpoint.h"
+#include "sidecar/doctor/doctor.h"
 #include "sidecar/store/store.h"
 
 #define MAX_DEFAULT_COPY_THREADS 8
@@ -106,7 +107,7 @@ void config_read(struct config *config, int argc, char **argv)
         {"meta-tls-key", OPTION_TEXT, &cluster->meta_tls.key, "PATH", NULL,
          "The private key of --meta-tls-cert."},
         {"listen", OPTION_TEXT, &cluster->listen, "HOST:PORT", NULL,
-         "Serve peers here. Without it, this host fetches and shares nothing."},
+         "Serve peers here. Without it, this host still fetches, but shares nothing."},
         {"advertise", OPTION_TEXT, &cluster->advertise, "HOST[:PORT]", NULL,
          "What peers should dial, if not the address of --listen."},
         CREDENTIALS_OPTIONS(cluster->credentials),
@@ -185,6 +186,11 @@ void config_read(struct config *config, int argc, char **argv)
     options_parse(&program, argc, argv);
     log_configure(config->log);
     options_warn_of_unknown_variables(&program);
+    if (config->doctor) {
+        doctor_ask_running(config->tenants.sockets[DEFAULT_TENANT], config->admin_socket);
+        doctor_fill_in(&config->pool, options_was_given(&program, &config->pool.bytes),
+                       &config->ssd);
+    }
     struct error error;
     if (tenants_read(&config->tenants, &tenants, config->pool.bytes, &error) != 0)
         options_refuse(&program, "%s", error.text);

@@ -33,6 +33,9 @@ struct findings {
 /* Shared with the checks' processes, of which one runs at a time. */
 static struct findings *findings;
 
+/* The answers of a running sidecar, or NULL. The options point into them until the end. */
+static json_t *running_status, *running_rings;
+
 void doctor_note(const char *subject, enum verdict verdict, const char *fix, const char *format,
                  ...)
 {
@@ -47,12 +50,12 @@ void doctor_note(const char *subject, enum verdict verdict, const char *fix, con
     findings->count = MIN(findings->count + 1, MAX_FINDINGS);
 }
 
-static json_t *ask(const struct doctor_config *config, const char *command)
+static json_t *ask(const char *socket, const char *admin_socket, const char *command)
 {
     struct error ignored;
     json_t *answer = NULL;
-    int fd = config->admin_socket ? endpoint_connect(config->admin_socket, &ignored)
-                                  : command_connect(config->socket, &ignored);
+    int fd =
+        admin_socket ? endpoint_connect(admin_socket, &ignored) : command_connect(socket, &ignored);
     if (fd >= 0) {
         command_ask_json(fd, command, "", &answer, ANSWER_NS, &ignored);
         close(fd);
@@ -64,6 +67,11 @@ static json_t *ask(const struct doctor_config *config, const char *command)
 static void note_running(const json_t *status, const json_t *rings)
 {
     const json_t *pool = json_object_get(status, "pool"), *item;
+    if (!pool) {
+        doctor_note("sidecar", VERDICT_SKIPPED, NULL, "%s",
+                    status ? "one runs, but its admin socket is out of reach" : "none answers");
+        return;
+    }
     uint32_t before = findings->count;
     size_t i;
     json_array_foreach (json_object_get(status, "problems"), i, item)
@@ -83,35 +91,36 @@ static void note_running(const json_t *status, const json_t *rings)
                     json_text(status, "version"), json_text(status, "socket"));
 }
 
-/* Where the options are silent, those of a running sidecar are what is tried. */
-static void consult_running(struct doctor_config *config)
+void doctor_ask_running(const char *socket, const char *admin_socket)
 {
-    static char pool_file[PATH_MAX], folders[OPTION_LIST_MAX][PATH_MAX];
-    json_t *status = ask(config, "status");
-    config->has_running_sidecar = status != NULL;
-    if (!json_object_get(status, "pool")) {
-        doctor_note("sidecar", VERDICT_SKIPPED, NULL, "%s",
-                    status ? "one runs, but its admin socket is out of reach" : "none answers");
-        json_decref(status);
-        return;
+    running_status = ask(socket, admin_socket, "status");
+    if (json_object_get(running_status, "pool"))
+        running_rings = ask(socket, admin_socket, "ssd");
+}
+
+void doctor_fill_in(struct pool_config *pool, bool has_pool_size, struct ssd_config *ssd)
+{
+    static char folders[OPTION_LIST_MAX][PATH_MAX];
+    const json_t *running_pool = json_object_get(running_status, "pool"), *ring;
+    if (running_pool && !has_pool_size)
+        pool->bytes = json_count(running_status, "pool_bytes");
+    if (!pool->file && *json_text(running_pool, "file"))
+        pool->file = json_text(running_pool, "file");
+    struct option_list *directories = &ssd->directories;
+    bool has_directories = directories->count > 0;
+    uint64_t ssd_bytes = 0;
+    size_t i;
+    json_array_foreach (running_rings, i, ring) {
+        ssd_bytes += MAX(json_count(ring, "size_bytes"), MIN_SSD_RING_BYTES);
+        /* Each folder has one common ring. */
+        if (has_directories || *json_text(ring, "share") || directories->count == OPTION_LIST_MAX)
+            continue;
+        char *path = folders[directories->count];
+        text_copy(path, PATH_MAX, json_text(ring, "path"));
+        directories->items[directories->count++] = dirname(path);
     }
-    json_t *rings = ask(config, "ssd");
-    note_running(status, rings);
-    if (config->pool.bytes == DEFAULT_POOL_BYTES)
-        config->pool.bytes = json_count(status, "pool_bytes");
-    text_copy(pool_file, sizeof pool_file, json_text(json_object_get(status, "pool"), "file"));
-    if (!config->pool.file && *pool_file)
-        config->pool.file = pool_file;
-    struct option_list *directories = &config->ssd.directories;
-    for (size_t i = 0; directories->count == i && i < MIN(json_array_size(rings), OPTION_LIST_MAX);
-         i++) {
-        if (*json_text(json_array_get(rings, i), "share"))
-            break; /* each folder's common ring comes first */
-        text_copy(folders[i], sizeof folders[i], json_text(json_array_get(rings, i), "path"));
-        directories->items[directories->count++] = dirname(folders[i]);
-    }
-    json_decref(status);
-    json_decref(rings);
+    if (ssd->bytes == 0)
+        ssd->bytes = ssd_bytes;
 }
 
 static void check_in_child(const char *subject, check *function, const struct doctor_config *config)
@@ -169,7 +178,8 @@ int doctor_run(const struct doctor_config *given)
     if (service_adjust_process(&error) != 0)
         doctor_note("start", VERDICT_FAILED, NULL, "%s", error.text);
     log_configure((struct log_config){LOG_ERROR, config.log.format});
-    consult_running(&config);
+    config.has_running_sidecar = running_status != NULL;
+    note_running(running_status, running_rings);
     check_in_child("start", check_start, &config);
     check_in_child("memlock", check_memlock, &config);
     check_in_child("memory limit", check_memory_limit, &config);

@@ -20,5 +20,11 @@ struct doctor_config {
     struct log_config log;
 };
 
-/* For the main thread, before any other starts. Returns the exit status. */
+/* All three are for the main thread, in this order, before any other starts. */
+void doctor_ask_running(const char *socket, const char *admin_socket);
+
+/* Where the options are silent, those of a running sidecar are what is tried. */
+void doctor_fill_in(struct pool_config *pool, bool has_pool_size, struct ssd_config *ssd);
+
+/* Returns the exit status. */
 int doctor_run(const struct doctor_config *config);

@@ -40,6 +40,15 @@ def test_it_tries_a_running_sidecars_pool_and_folders_and_leaves_them_alone(
     assert os.listdir(folder / "ssd") == ["kvring.ring"]
 
 
+def test_options_are_judged_together_with_a_running_sidecars(doctor, sidecars, folder):
+    sidecar = sidecars("--pool-size", "1100MiB", "--ssd-dir", folder / "ssd", "--ssd-size", "2MiB")
+    socket = ("--socket", sidecar.await_recovery().socket)
+    for flags in ((), ("--ssd-size", "8MiB"), ("--tenant", f"a={folder}/a:1GiB")):
+        assert doctor(*socket, *flags)["start"]["verdict"] == "ok", flags
+    assert "1GiB fits" in doctor(*socket, "--pool-size", "1GiB")["memory limit"]["detail"]
+    assert "1GiB fits" in doctor(*socket, KVRING_POOL_SIZE="1GiB")["memory limit"]["detail"]
+
+
 def test_it_finds_huge_pages_where_a_sidecar_gets_them(doctor, sidecar):
     """A busy kernel may lack a free huge page for either, so both may try again."""
 
