@@ -29,6 +29,7 @@ int main(void)
         {"units", add_units_tests},
         {"protocol", add_protocol_tests, "threaded"},
         {"pages", add_pages_tests},
+        {"inventory", add_inventory_tests},
         {"store", add_store_tests},
         {"store properties", add_store_property_tests},
         {"remote", add_remote_tests},

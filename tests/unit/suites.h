@@ -10,6 +10,7 @@
 void add_units_tests(TCase *tests);
 void add_protocol_tests(TCase *tests);
 void add_pages_tests(TCase *tests);
+void add_inventory_tests(TCase *tests);
 void add_store_tests(TCase *tests);
 void add_store_property_tests(TCase *tests);
 void add_remote_tests(TCase *tests);

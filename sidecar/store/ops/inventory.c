@@ -126,11 +126,9 @@ static uint32_t parent_slot(const struct ranking *ranking, uint32_t slot)
     const struct item *item = &ranking->by_slot[slot];
     if (item->parent >= ranking->slot_count || ranking->by_slot[item->parent].space != item->space)
         return 0;
-    /* A link may also pass over a block that is not held. A peer would announce it as the parent.
-     */
+    /* A link may pass over blocks. A peer announces it as the parent, so the key must agree. */
     const struct item *parent = &ranking->by_slot[item->parent];
-    bool is_another = parent->group == item->group && item->parent_key_low &&
-                      parent->key.low != item->parent_key_low;
+    bool is_another = parent->group == item->group && parent->key.low != item->parent_key_low;
     return is_another ? 0 : parent->slot;
 }
 
