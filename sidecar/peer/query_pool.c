@@ -7,7 +7,7 @@
 #include "sidecar/peer/back_off.h"
 
 #define MAX_TRIES 3
-#define MAX_PATIENCE_NS (100 * MILLISECOND) /* before a stall, beyond what answers usually take */
+#define MAX_GRACE_NS (100 * MILLISECOND) /* before a stall, beyond what answers usually take */
 #define PING_EVERY_NS SECOND
 #define PING_NS SECOND
 #define MIN_CONNECT_NS SECOND
@@ -75,7 +75,7 @@ static bool is_due(struct query_pool *pool, int64_t due_ns)
 
 static int64_t stall_ns(const struct query_pool *pool)
 {
-    return MIN(pool->timeout_ns / 4, MAX_PATIENCE_NS) + 2 * pool->usual_ns;
+    return MIN(pool->timeout_ns / 4, MAX_GRACE_NS) + 2 * pool->usual_ns;
 }
 
 static int64_t waiting_from_ns(struct pool_member *member)

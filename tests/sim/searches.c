@@ -60,7 +60,7 @@ static void check_no_block_was_used(const struct before *before, const struct ho
     for (uint32_t id = 1; id < before->slot_count; id++) {
         const struct block *was = &before->slots[id].block, *is = &host->image->slots[id].block;
         SAFETY(!block_is_published(was) || !block_is_published(is) ||
-                   (was->used_at == is->used_at && was->traits == is->traits),
+                   (was->used_at == is->used_at && was->reuse_class == is->reuse_class),
                "a prefetch counted as a use");
     }
 }

@@ -63,9 +63,9 @@ static int64_t allowance_ns(const struct fetching *fetching, uint64_t pages)
 
 static void update_exclusion(struct fetching *fetching)
 {
-    int64_t patience_ns = allowance_ns(fetching, fetching->asked_pages) / EXCLUDE_DIVISOR;
+    int64_t timeout_ns = allowance_ns(fetching, fetching->asked_pages) / EXCLUDE_DIVISOR;
     bool is_awaited = fetching->asked_count > 0 || fetching->is_dialling;
-    int64_t from_ns = is_awaited ? fetching->heard_ns + patience_ns : NEVER;
+    int64_t from_ns = is_awaited ? fetching->heard_ns + timeout_ns : NEVER;
     fetching->excluded_from_ns = fetching->is_down ? 0 : from_ns;
 }
 

@@ -17,7 +17,7 @@
 #define GROUP_BITS 6
 #define EXTENTS_PER_SLOT 7
 #define USED_AT_MASK ((UINT64_C(1) << 44) - 1)
-#define TRAITS_MASK ((1U << 12) - 1)
+#define REUSE_CLASS_MASK ((1U << 12) - 1)
 
 enum block_state {
     BLOCK_FREE,
@@ -68,8 +68,8 @@ struct block {
         } annex;
     };
     struct extent first;
-    uint64_t used_at : 44; /* the number of the turn that used it last */
-    uint64_t traits : 12;  /* of that turn. It is read from the file, so any value must be sound. */
+    uint64_t used_at : 44;     /* the number of the turn that used it last */
+    uint64_t reuse_class : 12; /* of that turn. It comes from the file, so may be any value. */
     /* These have meaning only to the process that wrote them. */
     uint64_t place : 2;
     uint64_t is_branch : 1;  /* it has had two children */

@@ -85,7 +85,7 @@ static bool copy_block(struct rewriting *rewriting, uint32_t id)
     block->kind = old->kind;
     block->key = old->key;
     block->used_at = old->used_at;
-    block->traits = old->traits;
+    block->reuse_class = old->reuse_class;
     table_extra(&rewriting->to, new_id)->parent = table_extra(from, id)->parent;
     table_extra(&rewriting->to, new_id)->stamp = table_extra(from, id)->stamp;
     seal_new_block(&rewriting->to, new_id);

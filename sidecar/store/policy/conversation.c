@@ -25,21 +25,22 @@ static uint8_t size_class(uint32_t key_count)
     return (uint8_t)MIN(bit_count_of(key_count), MAX_SIZE_CLASS);
 }
 
-static void set_sizes(struct traits *traits, uint32_t key_count, uint32_t known)
+static void set_sizes(struct reuse_class *reuse_class, uint32_t key_count, uint32_t known)
 {
-    traits->size = size_class(key_count);
-    traits->known_size = size_class(known);
-    traits->new_size = size_class(key_count - known);
-    traits->new_eighths = (uint8_t)((key_count - known) * UINT64_C(8) / MAX(key_count, 1));
+    reuse_class->size = size_class(key_count);
+    reuse_class->known_size = size_class(known);
+    reuse_class->new_size = size_class(key_count - known);
+    reuse_class->new_eighths = (uint8_t)((key_count - known) * UINT64_C(8) / MAX(key_count, 1));
 }
 
-static void follow(struct traits *traits, const struct traits *before, uint64_t gap)
+static void follow(struct reuse_class *reuse_class, const struct reuse_class *before, uint64_t gap)
 {
-    traits->earlier_turns = (uint8_t)MIN(before->earlier_turns + 1, UINT8_MAX);
-    traits->gap = (uint8_t)age_step(gap);
-    int count = MIN(traits->earlier_turns, AVERAGED_GAPS);
-    int sum = (count - 1) * before->usual_gap + GAP_FRACTIONS * traits->gap + GAP_FRACTIONS / 2;
-    traits->usual_gap = (uint8_t)((sum + count / 2) / count);
+    reuse_class->earlier_turns = (uint8_t)MIN(before->earlier_turns + 1, UINT8_MAX);
+    reuse_class->gap = (uint8_t)age_step(gap);
+    int count = MIN(reuse_class->earlier_turns, AVERAGED_GAPS);
+    int sum =
+        (count - 1) * before->usual_gap + GAP_FRACTIONS * reuse_class->gap + GAP_FRACTIONS / 2;
+    reuse_class->usual_gap = (uint8_t)((sum + count / 2) / count);
 }
 
 /* ---- Finding the turn before ---- */
@@ -72,33 +73,33 @@ struct known_prefix conversation_find(const struct policy *policy, struct prompt
     return (struct known_prefix){known * span, turn};
 }
 
-static struct traits traits_of(const struct policy *policy, struct prompt prompt)
+static struct reuse_class reuse_class_of(const struct policy *policy, struct prompt prompt)
 {
     const struct timeline *line = &policy->shares[prompt.space->share->number].line;
-    struct traits traits = {.tenant = space_tenant_number(policy->blocks, prompt.space)};
+    struct reuse_class reuse_class = {.tenant = space_tenant_number(policy->blocks, prompt.space)};
     if (!policy->eviction->learn)
-        return traits;
+        return reuse_class;
     struct known_prefix known = conversation_find(policy, prompt);
     const struct turn *before = timeline_turn(line, known.turn);
-    set_sizes(&traits, prompt.key_count, known.key_count);
+    set_sizes(&reuse_class, prompt.key_count, known.key_count);
     if (!before)
-        return traits;
+        return reuse_class;
     bool is_repeated =
         known.key_count < prompt.key_count &&
         before->last_mark == mark_of(prompt.space, prompt.keys[prompt.key_count - 1]);
     if (is_repeated)
-        return before->traits;
+        return before->reuse_class;
     if (2 * known.key_count < before->key_count &&
         before->last_mark != mark_of(prompt.space, prompt.keys[known.key_count - 1]))
-        return traits;
-    if (before->traits.kind != TURN_PREFETCH) {
-        follow(&traits, &before->traits, line->now + 1 - known.turn);
+        return reuse_class;
+    if (before->reuse_class.kind != TURN_PREFETCH) {
+        follow(&reuse_class, &before->reuse_class, line->now + 1 - known.turn);
     } else {
-        traits.earlier_turns = before->traits.earlier_turns;
-        traits.gap = before->traits.gap;
-        traits.usual_gap = before->traits.usual_gap;
+        reuse_class.earlier_turns = before->reuse_class.earlier_turns;
+        reuse_class.gap = before->reuse_class.gap;
+        reuse_class.usual_gap = before->reuse_class.usual_gap;
     }
-    return traits;
+    return reuse_class;
 }
 
 /* ---- Beginning ---- */
@@ -159,38 +160,39 @@ static void set_prompt(struct turn *turn, struct prompt prompt, uint32_t key_cou
 }
 
 static uint64_t begin(struct policy *policy, struct prompt prompt, enum turn_kind kind,
-                      struct traits traits, uint32_t key_count)
+                      struct reuse_class reuse_class, uint32_t key_count)
 {
     struct share_policy *share = &policy->shares[prompt.space->share->number];
-    traits.kind = (uint8_t)kind;
-    uint64_t number = turn_begin(policy, share, traits);
+    reuse_class.kind = (uint8_t)kind;
+    uint64_t number = turn_begin(policy, share, reuse_class);
     set_prompt(timeline_turn(&share->line, number), prompt, key_count);
     return number;
 }
 
 uint64_t policy_begin_lookup(struct policy *policy, struct prompt prompt)
 {
-    return begin(policy, prompt, TURN_LOOKUP, traits_of(policy, prompt), prompt.key_count);
+    return begin(policy, prompt, TURN_LOOKUP, reuse_class_of(policy, prompt), prompt.key_count);
 }
 
 uint64_t policy_begin_prefetch(struct policy *policy, struct prompt prompt)
 {
-    return begin(policy, prompt, TURN_PREFETCH, traits_of(policy, prompt), prompt.key_count);
+    return begin(policy, prompt, TURN_PREFETCH, reuse_class_of(policy, prompt), prompt.key_count);
 }
 
 uint64_t policy_begin_for_peer(struct policy *policy, const struct space *space)
 {
     return turn_begin(
         policy, &policy->shares[space->share->number],
-        (struct traits){TURN_PEER, .tenant = space_tenant_number(policy->blocks, space)});
+        (struct reuse_class){TURN_PEER, .tenant = space_tenant_number(policy->blocks, space)});
 }
 
 /* An engine looks up only what its own cache lacks, so the save may be the first to show more. */
 static void link_late(struct share_policy *share, struct turn *turn, const struct turn *before)
 {
-    if (!before || before == turn || turn->traits.known_size || turn->traits.earlier_turns)
+    if (!before || before == turn || turn->reuse_class.known_size ||
+        turn->reuse_class.earlier_turns)
         return;
-    follow(&turn->traits, &before->traits, timeline_age(&share->line, before));
+    follow(&turn->reuse_class, &before->reuse_class, timeline_age(&share->line, before));
     if (turn->queue)
         timeline_enqueue(&share->line, turn, QUEUE_UNVALUED);
 }
@@ -207,7 +209,7 @@ static struct turn *lookup_within(struct policy *policy, struct prompt chunk)
     }
     if (turn)
         link_late(share, turn, last);
-    else if (last && last->traits.kind == TURN_LOOKUP &&
+    else if (last && last->reuse_class.kind == TURN_LOOKUP &&
              timeline_age(&share->line, last) <= turnover_of(share) / JOINING_DIVISOR &&
              last->last_mark == mark_of(chunk.space, chunk.keys[known.key_count - 1]))
         turn = last;
@@ -258,8 +260,8 @@ uint64_t policy_begin_save(struct policy *policy, struct prompt chunk, const str
     if (!turn || !may_join) {
         bool is_declined = before && before->is_declined &&
                            !index_find(&policy->blocks->index, space_kind(space, group), *parent);
-        number = begin(policy, chunk, TURN_SAVE, like ? like->traits : traits_of(policy, chunk),
-                       key_count);
+        number = begin(policy, chunk, TURN_SAVE,
+                       like ? like->reuse_class : reuse_class_of(policy, chunk), key_count);
         timeline_turn(line, number)->is_declined = is_declined;
     } else if (is_generated) {
         set_prompt(turn, chunk, key_count);
@@ -272,22 +274,22 @@ uint64_t policy_begin_save(struct policy *policy, struct prompt chunk, const str
 
 /* ---- In the pool file ---- */
 
-uint32_t traits_pack(const struct traits *traits)
+uint32_t reuse_class_pack(const struct reuse_class *reuse_class)
 {
-    return MIN(bit_count_of(traits->earlier_turns), 7U) << 9 |
-           (uint32_t)traits->usual_gap / GAP_FRACTIONS / 2 << 4 | traits->new_size;
+    return MIN(bit_count_of(reuse_class->earlier_turns), 7U) << 9 |
+           (uint32_t)reuse_class->usual_gap / GAP_FRACTIONS / 2 << 4 | reuse_class->new_size;
 }
 
-struct traits traits_unpack(uint32_t packed, const struct policy *policy, const struct space *space,
-                            uint32_t key_count)
+struct reuse_class reuse_class_unpack(uint32_t packed, const struct policy *policy,
+                                      const struct space *space, uint32_t key_count)
 {
-    struct traits traits = {.tenant = space_tenant_number(policy->blocks, space),
-                            .earlier_turns = (uint8_t)(1U << (packed >> 9 & 7) >> 1)};
-    if (traits.earlier_turns) {
-        traits.gap = (uint8_t)MIN((packed >> 4 & 31) * 2, AGE_STEPS - 2U);
-        traits.usual_gap = (uint8_t)((traits.gap + 1) * GAP_FRACTIONS);
+    struct reuse_class reuse_class = {.tenant = space_tenant_number(policy->blocks, space),
+                                      .earlier_turns = (uint8_t)(1U << (packed >> 9 & 7) >> 1)};
+    if (reuse_class.earlier_turns) {
+        reuse_class.gap = (uint8_t)MIN((packed >> 4 & 31) * 2, AGE_STEPS - 2U);
+        reuse_class.usual_gap = (uint8_t)((reuse_class.gap + 1) * GAP_FRACTIONS);
     }
     uint32_t new_keys = (UINT32_C(1) << (packed & MAX_SIZE_CLASS)) - 1;
-    set_sizes(&traits, key_count, key_count - MIN(new_keys, key_count));
-    return traits;
+    set_sizes(&reuse_class, key_count, key_count - MIN(new_keys, key_count));
+    return reuse_class;
 }

@@ -35,7 +35,7 @@ enum turn_hint {
 #define GAP_FRACTIONS 4
 
 /* What is known of a turn. A size class is the count of bits in a count of keys. */
-struct traits {
+struct reuse_class {
     uint8_t kind, hint, tenant;
     uint8_t earlier_turns;              /* of its conversation. Without any, the gaps are 0. */
     uint8_t gap;                        /* the age step of the turn before, when this one came */
@@ -59,13 +59,14 @@ struct eviction {
 
     /* Of a turn's blocks, the part `waiting` reached that age step, and `returned` came back in it.
      */
-    void (*learn)(void *state, const struct traits *traits, unsigned step, float waiting,
+    void (*learn)(void *state, const struct reuse_class *reuse_class, unsigned step, float waiting,
                   float returned);
 
-    struct worth (*value)(const void *state, const struct traits *traits, unsigned step);
+    struct worth (*value)(const void *state, const struct reuse_class *reuse_class, unsigned step);
 
     /* That a block of age `age` comes back before it is `end` old. */
-    float (*chance)(const void *state, const struct traits *traits, uint64_t age, uint64_t end);
+    float (*chance)(const void *state, const struct reuse_class *reuse_class, uint64_t age,
+                    uint64_t end);
 };
 
 static inline unsigned bit_count_of(uint64_t value)

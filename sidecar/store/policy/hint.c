@@ -76,7 +76,7 @@ static bool refresh(struct policy *policy, struct hinted *hinted, int *budget)
             uint32_t id = block_ending_at(policy, hinted, g, hinted->done);
             if (id && !hinted->turn) {
                 hinted->turn = policy_begin_prefetch(policy, prompt);
-                timeline_turn(line, hinted->turn)->traits.hint = TURN_NEEDED_SOON;
+                timeline_turn(line, hinted->turn)->reuse_class.hint = TURN_NEEDED_SOON;
             }
             if (id)
                 policy_touch(policy, &(struct policy_cursor){hinted->turn}, id);
@@ -93,7 +93,7 @@ static void note_ending(struct policy *policy, const struct hinted *hinted)
     struct turn *turn = timeline_turn(line, known.turn);
     if (!turn || 2 * known.key_count < hinted->key_count)
         return; /* the last to use so little of it may be any conversation */
-    turn->traits.hint = hinted->hint == HINT_TOOL_CALL ? TURN_CALLED_TOOL : TURN_ENDED;
+    turn->reuse_class.hint = hinted->hint == HINT_TOOL_CALL ? TURN_CALLED_TOOL : TURN_ENDED;
     if (turn->queue)
         timeline_enqueue(line, turn, QUEUE_UNVALUED);
 }

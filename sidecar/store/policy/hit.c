@@ -68,7 +68,7 @@ static uint32_t stamp_followers(struct policy *policy, const uint32_t *ids, uint
 {
     union slot *slots = policy->blocks->table.slots;
     const struct block *first = &slots[ids[0]].block;
-    const uint64_t used_at = first->used_at, traits = first->traits;
+    const uint64_t used_at = first->used_at, reuse_class = first->reuse_class;
     const uint8_t promotion = (was.flags ^ first->flags) & (BLOCK_RECLAIMABLE | BLOCK_PROMOTED);
     uint32_t end = 1;
     for (; end < count && ids[end] == was.colder; end++) {
@@ -77,7 +77,7 @@ static uint32_t stamp_followers(struct policy *policy, const uint32_t *ids, uint
             block->parent != ids[end - 1])
             break;
         block->used_at = used_at & USED_AT_MASK;
-        block->traits = traits & TRAITS_MASK;
+        block->reuse_class = reuse_class & REUSE_CLASS_MASK;
         block->place = PLACE_TURN;
         block->flags ^= promotion;
         was.colder = block->colder;

@@ -244,8 +244,8 @@ void policy_list_restored(struct policy *policy, uint32_t id)
     if (!share->lru_oldest && turn)
         share->lru_oldest = block->used_at;
     if (turn)
-        turn->traits = traits_unpack(block->traits, policy, space_of(policy->blocks, block),
-                                     ++turn->key_count);
+        turn->reuse_class = reuse_class_unpack(block->reuse_class, policy,
+                                               space_of(policy->blocks, block), ++turn->key_count);
     turn_give(share, block->used_at, block_pages(policy->blocks, id));
     order_insert_colder_than(&share->line, id, 0);
 }

@@ -1,8 +1,8 @@
 /*
  * `--eviction reuse` learns a turn's hazard: the chance that its blocks come back in an age step,
  * if they have not before. The hazard's log-odds are a sum of weights. Some belong to the step,
- * some to each of the turn's traits, and some to the distance between the step and the gaps of the
- * turn's own conversation.
+ * some to each part of the turn's reuse class, and some to the distance between the step and the
+ * gaps of the turn's own conversation.
  *
  * Each weight has a variance, and an observation moves the uncertain ones most, as a Kalman filter
  * does. So there is no learning rate: a new pool learns within a few hundred requests, and a rare
@@ -89,23 +89,24 @@ static bool is_sound(const void *state)
     return true;
 }
 
-static inline struct selection select_for(const struct model *model, const struct traits *traits)
+static inline struct selection select_for(const struct model *model,
+                                          const struct reuse_class *reuse_class)
 {
-    bool is_later = traits->earlier_turns > 0;
-    unsigned usual_gap = traits->usual_gap / GAP_FRACTIONS;
+    bool is_later = reuse_class->earlier_turns > 0;
+    unsigned usual_gap = reuse_class->usual_gap / GAP_FRACTIONS;
     struct selection chosen = {
         model,
-        {&model->kinds[traits->kind], &model->tenants[traits->tenant],
-         &model->earlier_turns[bit_count_of(traits->earlier_turns)],
-         &model->usual_gaps[is_later + usual_gap / 2], &model->sizes[traits->size],
-         &model->new_eighths[traits->new_eighths],
-         &model->known_sizes[is_later][traits->known_size],
-         &model->new_sizes[is_later][traits->new_size]},
-        traits->hint ? &model->hints[traits->tenant][traits->hint - 1] : NULL,
-        {is_later ? &model->from_gap[AGE_STEPS - traits->gap] : NULL,
+        {&model->kinds[reuse_class->kind], &model->tenants[reuse_class->tenant],
+         &model->earlier_turns[bit_count_of(reuse_class->earlier_turns)],
+         &model->usual_gaps[is_later + usual_gap / 2], &model->sizes[reuse_class->size],
+         &model->new_eighths[reuse_class->new_eighths],
+         &model->known_sizes[is_later][reuse_class->known_size],
+         &model->new_sizes[is_later][reuse_class->new_size]},
+        reuse_class->hint ? &model->hints[reuse_class->tenant][reuse_class->hint - 1] : NULL,
+        {is_later ? &model->from_gap[AGE_STEPS - reuse_class->gap] : NULL,
          is_later ? &model->from_usual_gap[AGE_STEPS - usual_gap] : NULL},
-        PRIOR_LOG_ODDS + (traits->kind == TURN_PREFETCH ? ANNOUNCED_LOG_ODDS : 0),
-        traits->hint == TURN_NEEDED_SOON ? ANNOUNCED_LOG_ODDS : 0,
+        PRIOR_LOG_ODDS + (reuse_class->kind == TURN_PREFETCH ? ANNOUNCED_LOG_ODDS : 0),
+        reuse_class->hint == TURN_NEEDED_SOON ? ANNOUNCED_LOG_ODDS : 0,
         DOUBLINGS,
     };
     chosen.always += model->base.always.mean;
@@ -171,11 +172,11 @@ static void observe(const struct terms *terms, float log_odds, float waiting, fl
     }
 }
 
-static void learn(void *state, const struct traits *traits, unsigned step, float waiting,
+static void learn(void *state, const struct reuse_class *reuse_class, unsigned step, float waiting,
                   float returned)
 {
     const struct model *model = state;
-    struct selection chosen = select_for(model, traits);
+    struct selection chosen = select_for(model, reuse_class);
     float log_odds = unhinted_log_odds(&chosen, step);
     struct terms terms;
     terms.count = 0;
@@ -200,9 +201,9 @@ static void learn(void *state, const struct traits *traits, unsigned step, float
 /* ---- Estimating ---- */
 
 /* The best ratio of hits to time that keeping the block for any further while gives. */
-static struct worth value(const void *state, const struct traits *traits, unsigned step)
+static struct worth value(const void *state, const struct reuse_class *reuse_class, unsigned step)
 {
-    struct selection chosen = select_for(state, traits);
+    struct selection chosen = select_for(state, reuse_class);
     struct worth best = {0, step};
     float waiting = 1, time = 0;
     /* Even if all the rest came back at once, it could not beat `best`. */
@@ -216,9 +217,10 @@ static struct worth value(const void *state, const struct traits *traits, unsign
     return best;
 }
 
-static float chance(const void *state, const struct traits *traits, uint64_t age, uint64_t end)
+static float chance(const void *state, const struct reuse_class *reuse_class, uint64_t age,
+                    uint64_t end)
 {
-    struct selection chosen = select_for(state, traits);
+    struct selection chosen = select_for(state, reuse_class);
     float waiting = 1;
     for (unsigned step = age_step(age); step < AGE_STEPS && step_start(step) < end; step++) {
         uint64_t from = MAX(step_start(step), age), to = MIN(step_start(step + 1), end);

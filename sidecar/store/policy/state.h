@@ -40,7 +40,7 @@ struct share_policy {
     struct valuation {
         uint64_t until;
         struct worth worth;
-        struct traits traits;
+        struct reuse_class reuse_class;
     } valuations[AGE_STEPS];
 };
 
@@ -86,7 +86,8 @@ void learnt_close(struct share_policy *share);
 /* ---- turns.c ---- */
 
 void turns_catch_up(struct policy *policy);
-uint64_t turn_begin(struct policy *policy, struct share_policy *share, struct traits traits);
+uint64_t turn_begin(struct policy *policy, struct share_policy *share,
+                    struct reuse_class reuse_class);
 
 /* For a block that is in no list. Its pages no longer wait in its earlier turn. */
 void turn_take(struct share_policy *share, uint64_t number, uint32_t id);
@@ -119,9 +120,9 @@ struct known_prefix {
 };
 
 struct known_prefix conversation_find(const struct policy *policy, struct prompt prompt);
-uint32_t traits_pack(const struct traits *traits);
-struct traits traits_unpack(uint32_t packed, const struct policy *policy, const struct space *space,
-                            uint32_t key_count);
+uint32_t reuse_class_pack(const struct reuse_class *reuse_class);
+struct reuse_class reuse_class_unpack(uint32_t packed, const struct policy *policy,
+                                      const struct space *space, uint32_t key_count);
 
 /* ---- victim.c ---- */
 

@@ -44,7 +44,7 @@ struct turn {
     uint16_t is_declined : 1; /* the rest of its prompt is not stored */
     uint8_t valued_step,
         last_step; /* its queue is exact in the first, and a floor up to the last */
-    struct traits traits;
+    struct reuse_class reuse_class;
 };
 
 struct timeline {

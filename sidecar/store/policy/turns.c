@@ -99,7 +99,7 @@ void turn_take(struct share_policy *share, uint64_t number, uint32_t id)
     struct block *block = block_at(share->line.blocks, id);
     const struct turn *turn = timeline_turn(&share->line, number);
     block->used_at = number & USED_AT_MASK;
-    block->traits = (turn ? traits_pack(&turn->traits) : 0) & TRAITS_MASK;
+    block->reuse_class = (turn ? reuse_class_pack(&turn->reuse_class) : 0) & REUSE_CLASS_MASK;
     turn_give(share, number, block_pages(share->line.blocks, id));
 }
 
@@ -149,7 +149,7 @@ static void end_steps(const struct eviction *eviction, struct share_policy *shar
         if (step == 0 || mix64(number) & skipped)
             continue;
         float pages = (float)MAX(turn->pages, waiting);
-        eviction->learn(share->learnt->state, &turn->traits, step, (float)waiting / pages,
+        eviction->learn(share->learnt->state, &turn->reuse_class, step, (float)waiting / pages,
                         (float)returned / pages);
         share->learnt->returns += returned && share->learnt->returns < TRUSTED_RETURNS;
     }
@@ -175,12 +175,13 @@ int64_t policy_learn(struct policy *policy, int64_t now_ns, bool is_copying)
     return policy->latest ? policy->learning_due_ns : NEVER;
 }
 
-uint64_t turn_begin(struct policy *policy, struct share_policy *share, struct traits traits)
+uint64_t turn_begin(struct policy *policy, struct share_policy *share,
+                    struct reuse_class reuse_class)
 {
     turns_catch_up(policy);
     follow_lru(share);
     policy->latest = share;
     share->expected_pages -= divide_up(share->expected_pages, EXPECTED_TURNS);
-    timeline_advance(&share->line)->traits = traits;
+    timeline_advance(&share->line)->reuse_class = reuse_class;
     return share->line.now;
 }

@@ -5,7 +5,7 @@
 
 /* Of the turnover: so long may a block wait for the SSD in a burst, however little it is worth. */
 #define UNWRITTEN_DIVISOR 4
-#define VALUE_LIFE_DIVISOR 64 /* likewise: so long a value serves other turns with its traits */
+#define VALUE_LIFE_DIVISOR 64 /* likewise: so long a value serves other turns of its class */
 #define VALUE_COST 4
 #define ALWAYS_STORED_DIVISOR 64 /* of the share: so much of a prompt is never declined */
 
@@ -23,13 +23,14 @@ static bool is_of_idle_model(const struct policy *policy, const struct share_pol
 }
 
 static struct worth learnt_value(const struct policy *policy, struct share_policy *share,
-                                 const struct traits *traits, unsigned step)
+                                 const struct reuse_class *reuse_class, unsigned step)
 {
     struct valuation *last = &share->valuations[step];
-    if (share->line.now >= last->until || memcmp(&last->traits, traits, sizeof *traits) != 0)
+    if (share->line.now >= last->until ||
+        memcmp(&last->reuse_class, reuse_class, sizeof *reuse_class) != 0)
         *last = (struct valuation){share->line.now + 1 + turnover_of(share) / VALUE_LIFE_DIVISOR,
-                                   policy->eviction->value(share->learnt->state, traits, step),
-                                   *traits};
+                                   policy->eviction->value(share->learnt->state, reuse_class, step),
+                                   *reuse_class};
     return last->worth;
 }
 
@@ -45,7 +46,7 @@ static struct worth value_of(struct policy *policy, struct share_policy *share,
         return (struct worth){0};
     if (age <= (is_unwritten ? turnover_of(share) / UNWRITTEN_DIVISOR : spared_age(share)))
         return (struct worth){INFINITY};
-    return learnt_value(policy, share, &turn->traits, age_step(age));
+    return learnt_value(policy, share, &turn->reuse_class, age_step(age));
 }
 
 float policy_value(struct policy *policy, uint32_t id)
@@ -152,10 +153,10 @@ bool policy_declines(struct policy *policy, const struct space *space, uint64_t 
         (policy->writes.ids && !(victim->flags & BLOCK_ONLY_IN_RAM)) ||
         value_of(policy, share, victim).value == 0)
         return false;
-    struct worth lost =
-        learnt_value(policy, share, &other->traits, age_step(timeline_age(&share->line, other)));
-    struct worth gained =
-        learnt_value(policy, share, &turn->traits, age_step(timeline_age(&share->line, turn) + 1));
+    struct worth lost = learnt_value(policy, share, &other->reuse_class,
+                                     age_step(timeline_age(&share->line, other)));
+    struct worth gained = learnt_value(policy, share, &turn->reuse_class,
+                                       age_step(timeline_age(&share->line, turn) + 1));
     turn->is_declined = queue_for(gained.value) < queue_for(lost.value);
     share->winner = number;
     share->loser = victim->used_at;

@@ -116,7 +116,7 @@ static bool weigh(struct policy *policy, struct share_policy *share, struct ssd_
     float chances[COUNT_OF(ends)];
     for (size_t i = 0; i < COUNT_OF(ends); i++)
         chances[i] =
-            policy->eviction->chance(share->learnt->state, &turn->traits, age, age + ends[i]);
+            policy->eviction->chance(share->learnt->state, &turn->reuse_class, age, age + ends[i]);
     ssd->gain = chances[1] - chances[0];
     ssd->loss = 2 * (chances[3] - chances[2]);
     return has_learnt(policy, share) || share->line.now >= TRUSTED_TURNS;
