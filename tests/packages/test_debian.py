@@ -80,6 +80,10 @@ def test_the_package_brings_what_a_plot_needs(host):
     assert "</svg>" in host("cat /plot.svg")
 
 
+def modules_in(package):
+    return {path.relative_to(package) for path in package.rglob("*.py")}
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_python_package_saves_and_loads_from_a_fresh_venv(host, folder, source):
     if source == "git" and not (ROOT / ".git").exists():
@@ -90,6 +94,8 @@ def test_the_python_package_saves_and_loads_from_a_fresh_venv(host, folder, sour
     pip = (sys.executable, "-m", "pip", "--python", folder / "venv/bin/python")
     output(*pip, "install", package, cwd=folder, env=env)
     assert output(*pip, "freeze", env=env).count("\n") == 1
+    (installed,) = (folder / "venv/lib").glob("*/site-packages/kvring")
+    assert modules_in(installed) == modules_in(ROOT / "client/python/kvring")  # each connector's
     host("ipcctl evict")
     chat = [folder / "venv/bin/python", ROOT / "client/examples/chat.py", "--turns", "1", "1"]
     for hits in (" 0 of  48", "48 of  48"):

@@ -214,6 +214,24 @@ def test_a_ring_that_is_copied_alone_knows_every_erasure_and_none_harms_the_rest
     assert host.holds(["kept", "again"])
 
 
+@pytest.mark.long
+def test_more_drops_than_there_can_be_namespaces_spare_the_rest_after_a_restart(host, shm):
+    more = ("--pool-file", shm / "pool", "--ssd-write", "at-once")
+    host.restart(32, "a", more).save(["kept"])
+    for number in range(1100):
+        engine = host.engine(model=number)
+        with engine.cache:
+            assert engine.save(chain("gone", 1)) == 1
+            (client,) = eventually(lambda: len(rows := host.sidecar.ask("clients")) == 1 and rows)
+            host.sidecar.ctl("drop", client["namespace"])
+    host.restart(32, "a", more)
+    assert (host.sidecar["restored_blocks"], host.blocks()) == (CHAIN, CHAIN)
+    assert host.holds(["kept"])
+    host.sidecar.ctl("evict")
+    assert host.holds(["kept"])
+    assert all(host.lacks(["gone"], 1, model=number) for number in (0, 1023, 1024, 1099))
+
+
 def test_a_damaged_erasure_brings_nothing_back(host):
     host.restart(4).save(["gone"], tag="first")
     host.erase_tag("first")
