@@ -27,6 +27,14 @@ def test_kv_hints_give_a_tag_and_a_time_to_live_too(sidecar, rigs):
     assert sidecar.ctl("erase", "tag", "alice")["ram_blocks"] == 5
 
 
+@pytest.mark.parametrize(("version", "tag", "saved"), [("1", None, 5), ("2", "bob", 0)])
+def test_kv_hints_never_leave_a_block_without_its_tag(sidecar, rigs, version, tag, saved):
+    protocol = pytest.importorskip("vllm.v1.kv_hints")
+    action = protocol.KvHintAction("1", "kvring.hint", version, {"kvring_erase_tag": tag})
+    rigs(sidecar).ask(TEXT, kv_hints=protocol.KvHintsEnvelope("1", "message", [action]), **TAGGED)
+    assert sidecar["blocks"] == sidecar.ctl("erase", "tag", "alice")["ram_blocks"] == saved
+
+
 @pytest.mark.parametrize("steps", [0, 2])
 def test_a_request_from_before_the_erasure_saves_no_more(sidecar, rigs, steps):
     rig = rigs(sidecar)
@@ -53,6 +61,7 @@ def test_a_requests_blocks_expire(sidecar, rigs, ttl):
     [
         {"kvring_ttl": "1h"},
         {"kvring_ttl": 0},
+        '{"kvring_ttl": 60}',
         {"kvring_ttl": True},
         {"kvring_erase_tag": ["alice"]},
         {"kvring_erase_tag": ""},

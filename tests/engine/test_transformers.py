@@ -247,6 +247,13 @@ def test_a_name_for_the_weights_does_not_cover_an_adapter(attach, sidecar, train
     assert [loaded(adapted(value), PROMPT) for value in (1, 2, 1)] == [0, 0, 96]
 
 
+def test_a_merged_adapter_shares_nothing_with_a_base_of_the_same_name(attach, sidecar):
+    merged = build()
+    merged.model.layers[0].self_attn.v_proj.weight.data += torch.ones(1, 128) / 100
+    models = [attach(made, sidecar, weights_id="base") for made in (build(), merged, build())]
+    assert [loaded(model, PROMPT) for model in models] == [0, 0, 96]
+
+
 def test_a_copy_of_the_model_is_not_attached(model):
     other = copy.deepcopy(model)
     other.load_state_dict(build(seed=1).state_dict())

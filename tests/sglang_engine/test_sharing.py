@@ -6,12 +6,19 @@ from array import array
 
 import pytest
 import torch
+from sglang.srt.managers.kv_hints import decode_kv_hints_envelope
 from sglang.srt.managers.req_types import Modality, MultimodalDataItem, MultimodalInputs
 
 from harness.sglang_rig import lora, prompt
 from harness.sidecar import eventually
 
 PROMPT, HIT = prompt(200), 192
+
+
+def kv_hints(payload):
+    action = {"action_id": "1", "action_type": "kvring.hint", "action_version": "1"}
+    envelope = {"protocol_version": "0.1", "message_id": "1"}
+    return decode_kv_hints_envelope(envelope | {"actions": [action | {"payload": payload}]})
 
 
 def test_the_package_needs_no_engine():
@@ -142,6 +149,16 @@ def test_a_lora_with_new_bytes_under_its_old_id_waits_for_a_flush(sidecar, rigs,
     assert len(said) == 1
 
 
+def test_a_lora_that_cannot_be_known_is_served_and_not_cached(sidecar, rigs, said):
+    broken, without = rigs(sidecar), rigs(sidecar)
+    broken.loras["id"] = lora(1)
+    broken.loras["id"].config = None
+    without.tp_worker.model_runner.lora_manager = None  # as without --enable-lora
+    assert [rig.serve(PROMPT, lora_id="id") for rig in (broken, without)] == [0, 0]
+    assert sidecar["blocks"] == 0
+    assert ["LoRA is not cached" in warning for warning in said] == [True]
+
+
 def serve_image(rig, pixel):
     item = MultimodalDataItem(
         modality=Modality.IMAGE, feature=torch.full((4, 4), pixel), offsets=[(20, 39)]
@@ -185,7 +202,11 @@ def test_prompt_logprobs_are_computed(sidecar, rigs):
 
 @pytest.mark.parametrize(
     ("fields", "tag"),
-    [({"cache_salt": "ann"}, "ann"), ({"params": {"kvring_erase_tag": "bob"}}, "bob")],
+    [
+        ({"cache_salt": "ann"}, "ann"),
+        ({"params": {"kvring_erase_tag": "bob"}}, "bob"),
+        ({"kv_hints": kv_hints({"kvring_erase_tag": "eve"})}, "eve"),
+    ],
 )
 def test_a_requests_blocks_can_be_erased(sidecar, rigs, fields, tag):
     rigs(sidecar).serve(PROMPT, **fields)

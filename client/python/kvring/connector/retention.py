@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import kvring
 from kvring.connector.heads import Copies
 
-ERASE_TAG, TTL = "kvring_erase_tag", "kvring_ttl"
+TERMS = ERASE_TAG, TTL = "kvring_erase_tag", "kvring_ttl"
 
 _Save = TypeVar("_Save", bound="kvring.Save | Copies[kvring.Save]")
 
@@ -37,6 +37,11 @@ def _seconds(value: Any) -> float:
     if not seconds > 0:
         raise ValueError(value)
     return seconds
+
+
+def unreadable_terms(unread: object) -> dict[str, str]:
+    """In place of the terms that a malformed value names. They keep its request from saving."""
+    return {name: "" for name in TERMS if name in str(unread)}
 
 
 def read_retention(

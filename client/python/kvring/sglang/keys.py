@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from sglang.srt.mem_cache.radix_cache import RadixKey
@@ -16,7 +17,8 @@ from sglang.srt.mem_cache.utils import get_hash_str
 
 from kvring.connector import digest
 from kvring.connector.factors import factor_text
-from kvring.connector.retention import Arrival, Retention, read_retention
+from kvring.connector.kv_hints import with_kv_hints
+from kvring.connector.retention import Arrival, Retention, read_retention, unreadable_terms
 from kvring.sglang.settings import logger
 
 # They change a request's KV, and SGLang's hashes do not cover them.
@@ -27,6 +29,7 @@ UNHASHED_INPUTS = (
     "multi_item_delimiter_indices",
     "decision_layout",
 )
+_UNKNOWN = "unknown"
 _ADAPTER_SETTINGS = ("r", "lora_alpha", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern")
 
 
@@ -61,17 +64,22 @@ class Adapters:
         self._in_tree: dict[str, set[str]] = {}  # by id, the adapters whose KV SGLang may hold
 
     def digest(self, lora_id: str) -> str | None:
-        """None if SGLang's own cache may hold another adapter's KV under this id."""
-        adapter = self._runner.lora_manager.loras.get(lora_id)
+        """None if it is unknown, or SGLang's own cache may hold another's KV under this id."""
+        manager = getattr(self._runner, "lora_manager", None)  # a request may name one all the same
+        adapter = manager.loras.get(lora_id) if manager else None
         if adapter is None:
             return None
         seen = self._in_tree.setdefault(lora_id, set())
         if adapter not in self._digests:
-            self._digests[adapter] = _digest_adapter(adapter)
+            try:
+                self._digests[adapter] = _digest_adapter(adapter)
+            except Exception as error:  # the request must not fail for the cache's sake
+                logger.warning("kvring: a LoRA is not cached: %s", error)
+                self._digests[adapter] = _UNKNOWN
             if seen - {self._digests[adapter]}:
                 logger.warning("kvring: a LoRA has other bytes now; it is cached after a flush")
         seen.add(self._digests[adapter])
-        return self._digests[adapter] if len(seen) == 1 else None
+        return self._digests[adapter] if len(seen) == 1 and _UNKNOWN not in seen else None
 
     def tree_is_emptied(self) -> None:
         """Requests that wait may yet fill it with the adapters that are loaded."""
@@ -97,7 +105,8 @@ class Keys:
         if request.multimodal_inputs is not None and self._trusts_media_hashes:
             return
         params = request.sampling_params.custom_params
-        params = params if isinstance(params, dict) else {}
+        params = params if isinstance(params, dict) else unreadable_terms(params)
+        params = with_kv_hints(params, request, partial(logger.warning, "kvring: %s"))
         retention = read_retention(params, request._user_cache_salt, Arrival(era), logger)
         # An adapter may be missing on one rank alone, so that must not untrack the request.
         if request.lora_id is not None and adapter is None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 from array import array
-from itertools import chain
 from typing import Any
 
 import torch
@@ -38,9 +37,24 @@ def factors_of(model: Any, weights_id: str | None) -> dict[str, str]:
         "attention": str(model.config._attn_implementation),
         "derived_buffers": digest.digest_of(digest.digest_each(derived)),
     }
+    if weights_id:  # a merged adapter leaves no layer of its own, and may keep its base's name
+        factors["samples"] = digest.digest_of(digest.digest_each(_samples_of(model)))
     if weights_id and (layers := tuple(f"{path}." for path in _adapted_layers(model))):
         factors["adapters"] = weights.digest_model(model, lambda name: _is_trained(name, layers))
     return factors
+
+
+def _stored_tensors(model: Any) -> list[Any]:
+    return [tensor for module in model.modules() for _, tensor in weights.stored_tensors(module)]
+
+
+def _samples_of(model: Any) -> list[Any]:
+    """A few values of each plain tensor."""
+    return [
+        tensor.data.view(-1)[:: tensor.numel() // _SAMPLES_A_TENSOR | 1]
+        for tensor in _stored_tensors(model)
+        if type(tensor.data) is torch.Tensor and tensor.is_contiguous()
+    ]
 
 
 def _adapted_layers(model: Any) -> dict[str, Any]:
@@ -62,14 +76,11 @@ def fingerprint_of(model: Any) -> list[Any]:
     """
     marks: list[Any] = [factor_text(model.config), model.config._attn_implementation]
     marks.append({buffer.dtype for buffer in model.buffers()})  # RoPE replaces its own
-    samples: dict[Any, list[Any]] = {}
-    for _, tensor in chain.from_iterable(map(weights.stored_tensors, model.modules())):
+    for tensor in _stored_tensors(model):
         marks.append((tensor.data_ptr(), tensor.shape, tensor.is_inference() or tensor._version))
-        if type(tensor.data) is torch.Tensor and tensor.is_contiguous():
-            step = tensor.numel() // _SAMPLES_A_TENSOR | 1
-            samples.setdefault((tensor.device, tensor.dtype), []).append(
-                tensor.data.view(-1)[::step]
-            )
+    samples: dict[Any, list[Any]] = {}
+    for sample in _samples_of(model):
+        samples.setdefault((sample.device, sample.dtype), []).append(sample)
     return marks + [
         (kind, torch.cat(parts).view(torch.uint8).cpu().numpy().tobytes())
         for kind, parts in samples.items()

@@ -6,15 +6,17 @@ import logging
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from kvring.connector import clock
+from kvring.connector.kv_hints import with_kv_hints
+from kvring.connector.retention import unreadable_terms
 from kvring.connector.settings import read_switch
 from kvring.vllm.params import OTHER_PARAMS, transfer_params
 
 logger = logging.getLogger("vllm.kvring")
 
-ACTION_TYPE, ACTION_VERSION = "kvring.hint", "1"  # of an action in vLLM's `kv_hints`
 _PREFIX = "kvring_"
 _QUIET_SECONDS = 60
 
@@ -71,26 +73,12 @@ _READERS: dict[str, Callable[[Any], Any]] = {
 def discard_unreadable_params(request: Any, warnings: Warnings) -> None:
     """`vllm_xargs` can put any value in their place, at which vLLM's scheduler would raise."""
     if not isinstance(request.kv_transfer_params, Mapping | None):
-        request.kv_transfer_params = None
+        request.kv_transfer_params = unreadable_terms(request.kv_transfer_params) or None
         warnings.say("params", "a request's kv_transfer_params are ignored: they must be an object")
 
 
 def given_params(request: Any, warnings: Warnings) -> dict[Any, Any]:
-    """An orchestrator's `kv_hints` go before the caller's `kv_transfer_params`."""
-    given = dict(transfer_params(request))
-    actions = getattr(getattr(request, "kv_hints", None), "actions", None)
-    for action in actions if isinstance(actions, list | tuple) else ():
-        if getattr(action, "action_type", None) != ACTION_TYPE:
-            continue
-        if action.action_version == ACTION_VERSION and isinstance(action.payload, Mapping):
-            given.update(action.payload)
-        else:
-            warnings.say(
-                "kv_hints",
-                f"a request's {ACTION_TYPE} action is ignored: it must be of version "
-                f"'{ACTION_VERSION}', with an object as its payload",
-            )
-    return given
+    return with_kv_hints(transfer_params(request), request, partial(warnings.say, "kv_hints"))
 
 
 def _without_conflicts(values: dict[str, Any], warnings: Warnings) -> dict[str, Any]:
