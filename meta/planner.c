@@ -234,9 +234,9 @@ static void find_named_owners(const struct planner *planner, struct plan_choice 
     choice->in_ram = choice->on_ssd = 0;
     for (uint32_t i = 0; i < planner->plan->owner_count; i++) {
         if (tiers & IN_RAM && copies_include(copies, copy_of(planner->chosen[i], IN_RAM)))
-            choice->in_ram |= 1U << i;
+            choice->in_ram |= (uint8_t)(1U << i);
         else if (tiers & ON_SSD && copies_include(copies, copy_of(planner->chosen[i], ON_SSD)))
-            choice->on_ssd |= 1U << i;
+            choice->on_ssd |= (uint8_t)(1U << i);
     }
 }
 
