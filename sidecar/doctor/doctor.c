@@ -35,6 +35,8 @@ static struct findings *findings;
 
 /* The answers of a running sidecar, or NULL. The options point into them until the end. */
 static json_t *running_status, *running_rings;
+/* Its size is then the sum of the laps, which is a little short and would look like a shrink. */
+static bool is_ssd_unchanged;
 
 void doctor_note(const char *subject, enum verdict verdict, const char *fix, const char *format,
                  ...)
@@ -119,7 +121,8 @@ void doctor_fill_in(struct pool_config *pool, bool has_pool_size, struct ssd_con
         text_copy(path, PATH_MAX, json_text(ring, "path"));
         directories->items[directories->count++] = dirname(path);
     }
-    if (ssd->bytes == 0)
+    is_ssd_unchanged = !has_directories && ssd->bytes == 0;
+    if (is_ssd_unchanged)
         ssd->bytes = ssd_bytes;
 }
 
@@ -178,6 +181,8 @@ int doctor_run(const struct doctor_config *given)
     if (service_adjust_process(&error) != 0)
         doctor_note("start", VERDICT_FAILED, NULL, "%s", error.text);
     log_configure((struct log_config){LOG_ERROR, config.log.format});
+    if (is_ssd_unchanged)
+        config.ssd.bytes = 0;
     config.has_running_sidecar = running_status != NULL;
     note_running(running_status, running_rings);
     check_in_child("start", check_start, &config);

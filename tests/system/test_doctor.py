@@ -45,6 +45,8 @@ def test_options_are_judged_together_with_a_running_sidecars(doctor, sidecars, f
     socket = ("--socket", sidecar.await_recovery().socket)
     for flags in ((), ("--ssd-size", "8MiB"), ("--tenant", f"a={folder}/a:1GiB")):
         assert doctor(*socket, *flags)["start"]["verdict"] == "ok", flags
+    assert "SSD" not in doctor(*socket)  # no resize is tried that nobody asked for
+    assert doctor(*socket, "--ssd-size", "8MiB")["SSD"]["verdict"] == "ok"
     assert "1GiB fits" in doctor(*socket, "--pool-size", "1GiB")["memory limit"]["detail"]
     assert "1GiB fits" in doctor(*socket, KVRING_POOL_SIZE="1GiB")["memory limit"]["detail"]
 

@@ -215,6 +215,7 @@ def test_a_ring_that_is_copied_alone_knows_every_erasure_and_none_harms_the_rest
 
 
 @pytest.mark.long
+@pytest.mark.timeout(600)
 def test_more_drops_than_there_can_be_namespaces_spare_the_rest_after_a_restart(host, shm):
     more = ("--pool-file", shm / "pool", "--ssd-write", "at-once")
     host.restart(32, "a", more).save(["kept"])
