@@ -345,10 +345,12 @@ unsigned options_parse(const struct program *program, int argc, char **argv)
         INVARIANT(option - program->options < MAX_OPTIONS, "an option table is too long");
         if (given[option - program->options])
             continue;
-        if ((given[option - program->options] = text && *text))
+        if (text && *text) {
+            given[option - program->options] = true;
             set(program, option, variable.text, text);
-        else if (option->fallback)
+        } else if (option->fallback) {
             set(program, option, option->name, option->fallback);
+        }
     }
     return words;
 }

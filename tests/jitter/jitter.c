@@ -67,7 +67,7 @@ static void maybe_stall(void)
 #define STALL_AFTER(type, name, parameters, arguments)                                             \
     type name parameters                                                                           \
     {                                                                                              \
-        type result = NEXT(name) arguments;                                                        \
+        type result = NEXT(name) arguments; /* NOLINT(bugprone-macro-parentheses) */               \
         maybe_stall();                                                                             \
         return result;                                                                             \
     }
