@@ -30,10 +30,19 @@ def folder():
 
 
 @pytest.fixture
-def shm():
+def small_shm():
+    """For what fits the 64 MiB that a container has by default."""
     path = Path(tempfile.mkdtemp(prefix="kvring-test-", dir="/dev/shm"))
     yield path
     shutil.rmtree(path)
+
+
+@pytest.fixture
+def shm(small_shm):
+    """With room for the pool files of all the tests that run at once."""
+    if shutil.disk_usage(small_shm).total < 1 << 30:
+        pytest.skip("/dev/shm has under 1 GiB; give a container --shm-size 1g")
+    return small_shm
 
 
 @pytest.fixture

@@ -32,11 +32,11 @@ def test_the_demo_of_the_readme_prints_what_it_shows(folder):
 
 
 @pytest.mark.long
-def test_the_readme_starts_a_sidecar(folder, shm):
-    need_room(shm, 24 * MIB)
+def test_the_readme_starts_a_sidecar(folder, small_shm):
+    need_room(small_shm, 24 * MIB)
     wait = "until build/bin/ipcctl health; do kill -0 $!; sleep 0.1; done\nkill $!\nwait $!\n"
     steps = [*steps_of(*manual.README_VLLM), Step(wait, None, None)]
-    follow(steps, folder, {"30GiB": "16MiB", "/dev/shm": str(shm)})
+    follow(steps, folder, {"30GiB": "16MiB", "/dev/shm": str(small_shm)})
 
 
 def test_the_readme_gives_vllm_the_settings_that_the_first_hour_runs():
@@ -49,11 +49,13 @@ def test_the_readme_gives_vllm_the_settings_that_the_first_hour_runs():
     assert settings(manual.README_VLLM) == tested
 
 
-def test_the_first_hour_hits_in_ram_on_ssd_and_after_a_kill(folder, shm):
-    need_room(shm, 24 * MIB)
+def test_the_first_hour_hits_in_ram_on_ssd_and_after_a_kill(folder, small_shm):
+    need_room(small_shm, 24 * MIB)
     steps = steps_of(*manual.FIRST_HOUR_BUILD) + steps_of(*manual.FIRST_HOUR_TOY)
-    follow(steps, folder, {"/tmp/first-hour": str(folder / "first-hour"), "/dev/shm": str(shm)})
-    assert not [*folder.glob("first-hour"), *shm.iterdir()], "the page cleans up"
+    follow(
+        steps, folder, {"/tmp/first-hour": str(folder / "first-hour"), "/dev/shm": str(small_shm)}
+    )
+    assert not [*folder.glob("first-hour"), *small_shm.iterdir()], "the page cleans up"
 
 
 def test_the_example_connector_is_right_only_with_chained_keys(folder):
