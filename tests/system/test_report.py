@@ -136,6 +136,7 @@ def test_factors_that_were_refused_or_cut_short_are_left_out(sidecar, engines):
     engines(sidecar, factors={"salt": salts[0]}, instance="e", shards=2)
     with pytest.raises(kvring.UsageError, match=salts[1]):
         engines(sidecar, factors={"salt": salts[1]}, instance="e", shards=2, shard=1)
+    eventually(lambda: "factor 'salt'" in sidecar.log)  # the log's thread notes it for the report
     text = report_text(sidecar.socket, "--checks=off")
     assert f"factor 'salt' is '{WITHHELD}" in text
     assert_hides(text, *salts, *(signature[-20:] for signature in signatures))
