@@ -241,7 +241,7 @@ def test_a_name_for_the_weights_does_not_cover_an_adapter(attach, sidecar, train
         model = build(attention_bias=True)
         attention = model.model.layers[0].self_attn
         attention.v_proj = AdaptedLayer(attention.v_proj).eval()
-        attention.get_parameter(trained).data.fill_(value)
+        attention.get_parameter(trained).data[1] = value  # between the values that are sampled
         return attach(model, sidecar, weights_id="base")
 
     assert [loaded(adapted(value), PROMPT) for value in (1, 2, 1)] == [0, 0, 96]

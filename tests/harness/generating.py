@@ -14,7 +14,7 @@ class AdaptedLayer(torch.nn.Module):
     def __init__(self, base):
         super().__init__()
         self.base_layer, self._active_adapter, self.scaling = base, ["a"], {"a": 2.0, "b": 3.0}
-        self.gain = torch.nn.Parameter(torch.ones(()))
+        self.gain = torch.nn.Parameter(torch.ones(base.out_features))
 
     def forward(self, hidden):
         return self.base_layer(hidden) * self.gain * self.scaling[self._active_adapter[0]]

@@ -38,7 +38,8 @@ def factors_of(model: Any, weights_id: str | None) -> dict[str, str]:
         "derived_buffers": digest.digest_of(digest.digest_each(derived)),
     }
     if weights_id:  # a merged adapter leaves no layer of its own, and may keep its base's name
-        factors["samples"] = digest.digest_of(digest.digest_each(_samples_of(model)))
+        samples = _samples_of(_stored_tensors(model))
+        factors["samples"] = digest.digest_of(digest.digest_each(samples))
     if weights_id and (layers := tuple(f"{path}." for path in _adapted_layers(model))):
         factors["adapters"] = weights.digest_model(model, lambda name: _is_trained(name, layers))
     return factors
@@ -48,11 +49,11 @@ def _stored_tensors(model: Any) -> list[Any]:
     return [tensor for module in model.modules() for _, tensor in weights.stored_tensors(module)]
 
 
-def _samples_of(model: Any) -> list[Any]:
+def _samples_of(tensors: list[Any]) -> list[Any]:
     """A few values of each plain tensor."""
     return [
         tensor.data.view(-1)[:: tensor.numel() // _SAMPLES_A_TENSOR | 1]
-        for tensor in _stored_tensors(model)
+        for tensor in tensors
         if type(tensor.data) is torch.Tensor and tensor.is_contiguous()
     ]
 
@@ -76,10 +77,11 @@ def fingerprint_of(model: Any) -> list[Any]:
     """
     marks: list[Any] = [factor_text(model.config), model.config._attn_implementation]
     marks.append({buffer.dtype for buffer in model.buffers()})  # RoPE replaces its own
-    for tensor in _stored_tensors(model):
+    tensors = _stored_tensors(model)
+    for tensor in tensors:
         marks.append((tensor.data_ptr(), tensor.shape, tensor.is_inference() or tensor._version))
     samples: dict[Any, list[Any]] = {}
-    for sample in _samples_of(model):
+    for sample in _samples_of(tensors):
         samples.setdefault((sample.device, sample.dtype), []).append(sample)
     return marks + [
         (kind, torch.cat(parts).view(torch.uint8).cpu().numpy().tobytes())
